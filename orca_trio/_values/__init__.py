@@ -1,0 +1,1 @@
+"""Immutable values. Nothing here does I/O, and everything else may import it."""

@@ -1,0 +1,178 @@
+"""Expected failures: values first, and exceptions only when somebody raises them."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterable
+from typing import Any, ClassVar, Literal, TypeAlias, get_args
+
+import attrs
+
+FailureKind: TypeAlias = Literal[
+    "launch",
+    "auth",
+    "rate_limited",
+    "model",
+    "timeout",
+    "crashed",
+    "protocol",
+    "session_not_found",
+    "limit",
+    "cleanup",
+    "internal",
+]
+
+_RETRYABLE_KINDS = frozenset({"rate_limited", "timeout", "crashed"})
+_SHOWN_OUTPUT_CHARS = 2000
+
+
+def _strings(items: Iterable[str]) -> tuple[str, ...]:
+    return (items,) if isinstance(items, str) else tuple(items)
+
+
+def _command(command: str | Iterable[str]) -> str:
+    return command if isinstance(command, str) else shlex.join(command)
+
+
+def _with_output(summary: str, output: str | None) -> str:
+    tail = (output or "").strip()[-_SHOWN_OUTPUT_CHARS:]
+    return f"{summary}\n{tail}" if tail and tail not in summary else summary
+
+
+class OrcaError(Exception):
+    """The base of every error value. `tag` is the name of the variant's class."""
+
+    tag: ClassVar[str] = "OrcaError"
+
+    def __init_subclass__(cls) -> None:
+        cls.tag = cls.__name__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Exception's own recipe restores fields with setattr, which a frozen class refuses.
+        return type(self), attrs.astuple(self, recurse=False)  # type: ignore[arg-type]
+
+
+# auto_exc=False makes attrs compare exceptions by value rather than by identity.
+@attrs.frozen(auto_exc=False, slots=False)
+class BackendFailed(OrcaError):
+    """A run failed. `kind` is for programs, and `message` for people."""
+
+    backend: str
+    message: str
+    kind: FailureKind = attrs.field(
+        default="internal", validator=attrs.validators.in_(get_args(FailureKind))
+    )
+    exit_code: int | None = None
+    stderr: str | None = None
+    retry_after: float | None = None
+    status: int | None = None
+    """The HTTP status of the model's API, where that was the cause."""
+
+    @property
+    def retryable(self) -> bool:
+        """Whether the same run, unchanged, could succeed later."""
+        if self.kind == "model":
+            return self.status is None or self.status >= 500 or self.status == 408
+        return self.kind in _RETRYABLE_KINDS
+
+    def __str__(self) -> str:
+        return _with_output(f"{self.backend} ({self.kind}): {self.message}", self.stderr)
+
+
+@attrs.frozen(auto_exc=False, slots=False)
+class StructuredOutputValidationFailed(OrcaError):
+    """The answer did not fit the schema. Each issue starts with a path such as `$.items[0]`."""
+
+    issues: tuple[str, ...] = attrs.field(converter=_strings)
+    raw: str
+
+    def __str__(self) -> str:
+        return f"the answer does not fit the schema: {'; '.join(self.issues)}"
+
+
+@attrs.frozen(auto_exc=False, slots=False)
+class UnsupportedFeature(OrcaError):
+    """Something was asked for that this backend or system cannot honour."""
+
+    feature: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.feature} is not supported: {self.reason}"
+
+
+@attrs.frozen(auto_exc=False, slots=False)
+class CommandFailed(OrcaError):
+    """A command failed. `exit_code` is None if it never started, or was stopped."""
+
+    command: str = attrs.field(converter=_command)
+    exit_code: int | None
+    stdout: str
+    stderr: str
+
+    def __str__(self) -> str:
+        ending = "failed" if self.exit_code is None else f"exited with {self.exit_code}"
+        return _with_output(f"`{self.command}` {ending}", self.stderr.strip() or self.stdout)
+
+
+@attrs.frozen(auto_exc=False, slots=False)
+class NothingToCommit(OrcaError):
+    """A commit was asked for with nothing staged."""
+
+    def __str__(self) -> str:
+        return "nothing is staged to commit"
+
+
+@attrs.frozen(auto_exc=False, slots=False)
+class BranchAlreadyExists(OrcaError):
+    """A new branch was given a name that is taken."""
+
+    branch: str
+
+    def __str__(self) -> str:
+        return f"the branch {self.branch!r} already exists"
+
+
+@attrs.frozen(auto_exc=False, slots=False)
+class PushRejected(OrcaError):
+    """The remote refused a push."""
+
+    remote: str
+    stderr: str
+
+    def __str__(self) -> str:
+        return _with_output(f"{self.remote} rejected the push", self.stderr)
+
+
+@attrs.frozen(auto_exc=False, slots=False)
+class FileSystemError(OrcaError):
+    """A file or a store could not be read or written."""
+
+    path: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.message}"
+
+
+@attrs.frozen(auto_exc=False, slots=False)
+class TerminationContractError(OrcaError):
+    """A loop was run without a rule that could stop it."""
+
+    message: str
+
+    def __str__(self) -> str:
+        return self.message
+
+
+AnyError: TypeAlias = (
+    BackendFailed
+    | StructuredOutputValidationFailed
+    | UnsupportedFeature
+    | CommandFailed
+    | NothingToCommit
+    | BranchAlreadyExists
+    | PushRejected
+    | FileSystemError
+)
+LoopRunError: TypeAlias = AnyError | TerminationContractError
