@@ -1,0 +1,109 @@
+"""One recorded request to the model."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import attrs
+
+from orca_trio.testing._model.history import UserText, items_of, read_history, texts_of
+
+_SIDE_JOB = re.compile(r"\btitle|\bsummar", re.IGNORECASE)
+_COMPACTION_PROMPTS = ("Your task is to create a detailed summary", "CONTEXT CHECKPOINT COMPACTION")
+_OPENING = 300  # characters of a system prompt, enough to hold its statement of the job
+_NOT_PROSE = {"type", "role", "id", "call_id", "tool_use_id", "signature", "cache_control"}
+_IMAGE_DATA = {"source", "image_url"}
+
+
+@attrs.frozen
+class OfferedTool:
+    name: str
+    namespace: str | None = None
+    parameters: tuple[str, ...] = ()
+
+
+@attrs.frozen(repr=False)
+class ModelRequest:
+    """What a CLI sent. `path` has no query string, and header names are in lower case."""
+
+    path: str
+    body: dict[str, Any]
+    headers: Mapping[str, str] = attrs.field(factory=dict)
+
+    @property
+    def model(self) -> str:
+        """The model asked for."""
+        return str(self.body.get("model", ""))
+
+    @property
+    def tools(self) -> tuple[str, ...]:
+        """The names of the tools on offer, without their namespaces."""
+        return tuple(tool.name for tool in offered_tools(self))
+
+    @property
+    def text(self) -> str:
+        """All the text that the model was shown: system prompt, messages, calls and results."""
+        return "\n".join([*self._system_texts(), *_prose(items_of(self.body))])
+
+    @property
+    def prompt(self) -> str:
+        """The newest text from the user, leaving out context that the CLI injected."""
+        entries = reversed(read_history(self.body))
+        return next((entry.text for entry in entries if isinstance(entry, UserText)), "")
+
+    @property
+    def side(self) -> bool:
+        """Whether this is housekeeping (a title, a summary, a token count) and not a turn."""
+        if self.path.endswith("/count_tokens") or self.body.get("max_tokens") == 1:
+            return True
+        prompt = self.prompt
+        if any(marker in prompt for marker in _COMPACTION_PROMPTS):
+            return True
+        # Having no tools is not enough to tell: a real turn may have them all turned off.
+        openings = (text[:_OPENING] for text in self._system_texts())
+        return not self.body.get("tools") and any(map(_SIDE_JOB.search, openings))
+
+    def _system_texts(self) -> list[str]:
+        return texts_of(self.body.get("system") or self.body.get("instructions"))
+
+    def __repr__(self) -> str:
+        return f"<ModelRequest {self.path} model={self.model!r} prompt={self.prompt[:80]!r}>"
+
+
+def offered_tools(request: ModelRequest) -> list[OfferedTool]:
+    offered = []
+    for entry in request.body.get("tools") or ():
+        if entry.get("type") == "namespace":
+            offered += [_offered(tool, entry["name"]) for tool in entry["tools"]]
+        else:
+            offered.append(_offered(entry, None))
+    return offered
+
+
+def conversation_key(request: ModelRequest) -> str:
+    """What tells this conversation from others; each CLI puts its session id somewhere else."""
+    return str(
+        request.body.get("prompt_cache_key")
+        or request.headers.get("x-session-affinity")
+        or request.body.get("metadata")
+    )
+
+
+def _offered(tool: Mapping[str, Any], namespace: str | None) -> OfferedTool:
+    schema = tool.get("input_schema") or tool.get("parameters") or {}
+    name = tool.get("name") or tool["type"]
+    return OfferedTool(name, namespace, tuple(schema.get("properties", ())))
+
+
+def _prose(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        for member in value:
+            yield from _prose(member)
+    elif isinstance(value, dict):
+        for key, member in value.items():
+            if key not in _NOT_PROSE and key not in _IMAGE_DATA:
+                yield from _prose(member)

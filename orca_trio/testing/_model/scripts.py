@@ -1,0 +1,149 @@
+"""Chooses the script for a request, and the step within it.
+
+The position is read from the request's own history, so that retries, forks and concurrent
+conversations cannot disturb each other. A failed attempt leaves no history: only those are counted.
+"""
+
+from __future__ import annotations
+
+import re
+import secrets
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+from orca_trio.testing._model.history import Entry, ModelTurn, UserText, read_history
+from orca_trio.testing._model.request import ModelRequest, conversation_key
+from orca_trio.testing._steps import Cut, HttpError, Say, Stall, Step, Think
+
+UNSCRIPTED_CALL = "call_unscripted_"  # starts the id of a call that stands for no step
+_TAG = re.compile(r"script-[0-9a-f]{8}")
+_CLAUDE_FILLER = "No response requested."  # put in the model's mouth when a broken turn is resumed
+
+
+@attrs.frozen
+class Beat:
+    """A step, with the thoughts that open its response."""
+
+    step: Step
+    thoughts: tuple[str, ...] = ()
+
+
+@attrs.frozen(eq=False)
+class Script:
+    beats: tuple[Beat, ...]
+
+    def at(self, position: int) -> Beat:
+        return self.beats[position] if position < len(self.beats) else Beat(Say("done"))
+
+
+class Scripts:
+    """Every script that one model knows."""
+
+    def __init__(self, default: Sequence[Step]) -> None:
+        self._default = _script(default)
+        self._by_tag: dict[str, Script] = {}
+        self._by_substring: list[tuple[str, Script]] = []
+        self._failures: Counter[tuple[Script, int, str]] = Counter()
+
+    def add_tagged(self, steps: Sequence[Step]) -> str:
+        tag = f"script-{secrets.token_hex(4)}"
+        self._by_tag[tag] = _script(steps)
+        return tag
+
+    def add_matching(self, substring: str, steps: Sequence[Step]) -> None:
+        self._by_substring.insert(0, (substring, _script(steps)))
+
+    def next_beat(self, request: ModelRequest) -> Beat:
+        if request.side:
+            return Beat(Say("ok"))
+        script, since = self._select(read_history(request.body))
+        position = _position(script, since)
+        key = (script, position, conversation_key(request))
+        beat = _after_failures(script, position, self._failures[key])
+        if _is_passing_fault(beat.step):
+            self._failures[key] += 1
+        else:
+            del self._failures[key]
+        return beat
+
+    def _select(self, history: list[Entry]) -> tuple[Script, list[Entry]]:
+        """The script, and what has happened since the message that chose it."""
+        prompts = [
+            (i, entry.text) for i, entry in enumerate(history) if isinstance(entry, UserText)
+        ]
+        for index, text in reversed(prompts):
+            if (script := self._named_by(text)) is not None:
+                return script, history[index + 1 :]
+        return self._default, history[prompts[0][0] + 1 :] if prompts else history
+
+    def _named_by(self, text: str) -> Script | None:
+        tagged = [self._by_tag[tag] for tag in _TAG.findall(text) if tag in self._by_tag]
+        if tagged:
+            return tagged[-1]
+        return next((script for part, script in self._by_substring if part in text), None)
+
+
+def _script(steps: Sequence[Step]) -> Script:
+    for step in steps:
+        if not isinstance(step, Step):
+            raise TypeError(f"expected a step such as Say(...), got {step!r}")
+    return Script(tuple(_beats(steps)))
+
+
+def _beats(steps: Sequence[Step]) -> Iterator[Beat]:
+    thoughts: tuple[str, ...] = ()
+    for step in steps:
+        if isinstance(step, Think):
+            thoughts += (step.text,)
+        elif isinstance(step, HttpError):  # has no response to carry the thoughts
+            yield Beat(step)
+        else:
+            yield Beat(step, thoughts)
+            thoughts = ()
+    if thoughts:
+        yield Beat(Say("done"), thoughts)
+
+
+def _is_passing_fault(step: Step) -> bool:
+    return isinstance(step, HttpError | Cut) and step.times is not None
+
+
+def _position(script: Script, since: list[Entry]) -> int:
+    position = 0
+    for entry in since:
+        ahead = position
+        while _is_passing_fault(script.at(ahead).step):
+            ahead += 1
+        faults = [beat.step for beat in script.beats[position:ahead]]
+        if _completes(script.at(ahead).step, entry) and not _is_remnant(entry, faults):
+            position = ahead + 1
+    return position
+
+
+def _completes(step: Step, entry: Entry) -> bool:
+    if isinstance(step, HttpError | Cut):
+        return False
+    if isinstance(step, Stall):  # never finishes: only the user's next message gets past it
+        return isinstance(entry, UserText)
+    if isinstance(entry, UserText) or entry.text == _CLAUDE_FILLER:
+        return False
+    return not any(call_id.startswith(UNSCRIPTED_CALL) for call_id in entry.call_ids)
+
+
+def _is_remnant(entry: Entry, faults: list[Step]) -> bool:
+    """Whether this is what a CLI kept of a response that was cut."""
+    if not isinstance(entry, ModelTurn) or entry.call_ids:
+        return False
+    return any(isinstance(fault, Cut) and entry.text == fault.text for fault in faults)
+
+
+def _after_failures(script: Script, position: int, failures: int) -> Beat:
+    while True:
+        beat = script.at(position)
+        step = beat.step
+        if not isinstance(step, HttpError | Cut) or step.times is None or failures < step.times:
+            return beat
+        failures -= step.times
+        position += 1

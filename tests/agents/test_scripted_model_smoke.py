@@ -1,0 +1,196 @@
+"""The four real CLIs, run directly, act out the scripted model's steps."""
+
+import base64
+import json
+import subprocess
+
+import pytest
+import trio
+
+from orca_trio.testing import (
+    Answer,
+    Ask,
+    CallTool,
+    Cut,
+    Delegate,
+    HttpError,
+    Say,
+    ScriptedModel,
+    Shell,
+    Stall,
+    Think,
+    WriteFile,
+)
+
+pytestmark = pytest.mark.agents
+
+COMMANDS = {
+    "claude": "claude -p --permission-mode=acceptEdits --allowedTools=Bash",
+    "codex": "codex exec --sandbox=workspace-write",
+    "opencode": "opencode run",
+    "pi": "pi -p",
+}
+EVENT_FLAGS = {
+    "claude": ["--output-format=stream-json", "--verbose"],
+    "codex": ["--json"],
+    "opencode": ["--format=json", "--thinking"],
+    "pi": ["--mode", "json"],
+}
+every_cli = pytest.mark.parametrize("cli", COMMANDS)
+
+
+async def run(model, cli, prompt, *flags, check=True):
+    done = await trio.run_process(
+        [*COMMANDS[cli].split(), *flags],
+        stdin=prompt.encode(),
+        env=model.env,
+        cwd=model.workdir,
+        capture_stdout=True,
+        stderr=subprocess.STDOUT,
+        check=False,
+    )
+    assert done.returncode == 0 or not check, done.stdout.decode()
+    return done.stdout.decode()
+
+
+def turns(model):
+    return [request for request in model.requests if not request.side]
+
+
+@every_cli
+async def test_thinks_edits_runs_and_answers(cli):
+    async with ScriptedModel() as model:
+        prompt = model.prompt(
+            Think("pondering"),
+            WriteFile("a.txt", "one\n\ntwo\n"),
+            Shell("cp a.txt b.txt"),
+            Say("la", repeat=3),
+        )
+        output = await run(model, cli, prompt, *EVENT_FLAGS[cli])
+        assert (model.workdir / "b.txt").read_text() == "one\n\ntwo\n"
+        assert "pondering" in output
+        assert "lalala" in output
+        seen = [(request.model, request.prompt.strip()) for request in turns(model)]
+        assert seen == [("scripted", prompt)] * 3
+
+
+@every_cli
+async def test_gets_past_passing_faults(cli):
+    async with ScriptedModel() as model:
+        prompt = model.prompt(
+            HttpError(500, times=1, retry_after=0),
+            Shell("echo ran >> log"),
+            Cut("half", times=1),
+            Say("recovered"),
+        )
+        assert "recovered" in await run(model, cli, prompt)
+        assert (model.workdir / "log").read_text() == "ran\n"
+        assert len(turns(model)) == 4
+
+
+@every_cli
+async def test_reports_a_refusal(cli):
+    async with ScriptedModel(HttpError(400)) as model:
+        assert "scripted 400" in await run(model, cli, "hello", check=False)
+
+
+@pytest.mark.parametrize(
+    ("cli", "flags", "sign"),
+    [
+        ("claude", ["--model=scripted-alt", "--effort=high"], '"effort": "high"'),
+        ("codex", ["-mscripted-alt", "-cmodel_reasoning_effort=high"], '"effort": "high"'),
+        ("opencode", ["--model=scripted/scripted-alt", "--variant=high"], '"effort": "high"'),
+        (
+            "pi",
+            ["--model", "scripted/scripted-alt", "--thinking", "high"],
+            '"budget_tokens": 16384',
+        ),
+    ],
+)
+async def test_has_a_second_model_and_effort(cli, flags, sign):
+    async with ScriptedModel(Answer({"n": 1})) as model:
+        assert '{"n": 1}' in await run(model, cli, "hello", *flags)
+        [request] = turns(model)
+        assert request.model == "scripted-alt"
+        assert sign in json.dumps(request.body)
+
+
+@pytest.mark.parametrize("cli", ["claude", "codex", "opencode"])
+async def test_delegates(cli):
+    async with ScriptedModel() as model:
+        model.env["CLAUDE_CODE_DISABLE_BACKGROUND_TASKS"] = "1"
+        child = model.prompt(Shell("touch child"), Say("child reporting"))
+        assert "all in" in await run(model, cli, model.prompt(Delegate(child), Say("all in")))
+        assert (model.workdir / "child").exists()
+        assert "child reporting" in turns(model)[-1].text
+
+
+@pytest.mark.parametrize(
+    ("cli", "flags"),
+    [
+        ("claude", ["-c"]),
+        ("codex", ["resume", "--last", "-"]),
+        ("opencode", ["-c"]),
+        ("pi", ["-c"]),
+    ],
+)
+async def test_a_resumed_conversation_gets_past_a_stall(cli, flags):
+    async with ScriptedModel() as model:
+        await run(model, cli, model.prompt(Say("first"), Stall("hm"), Say("third")))
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(run, model, cli, "go on", *flags)
+            await model.wait_for_request(lambda request: "go on" in request.prompt)
+            nursery.cancel_scope.cancel()
+        assert "third" in await run(model, cli, "wake up", *flags)
+
+
+@pytest.mark.parametrize(
+    ("cli", "step"),
+    [
+        ("claude", CallTool("Read", {"file_path": "dot.png"})),
+        ("codex", CallTool("view_image", {"path": "dot.png"})),
+        ("opencode", CallTool("read", {"filePath": "dot.png"})),
+        ("pi", CallTool("read", {"path": "dot.png"})),
+    ],
+)
+async def test_calls_a_tool_by_name_and_takes_images(cli, step):
+    dot = (
+        "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk"
+        "YPhfDwAChwGA60e6kgAAAABJRU5ErkJggg=="
+    )
+    async with ScriptedModel(step) as model:
+        (model.workdir / "dot.png").write_bytes(base64.b64decode(dot))
+        await run(model, cli, "look")
+        assert "iVBORw0KGgo" in json.dumps(turns(model)[-1].body)
+
+
+async def test_claude_takes_a_structured_answer():
+    schema = {"type": "object", "properties": {"n": {"type": "integer"}}}
+    async with ScriptedModel(Answer({"n": 1})) as model:
+        flags = ["--output-format=json", f"--json-schema={json.dumps(schema)}"]
+        result = json.loads((await run(model, "claude", "count", *flags)).splitlines()[-1])
+        assert result["structured_output"] == {"n": 1}
+        assert result["usage"]["cache_read_input_tokens"] == model.USAGE.cache_read
+        assert result["total_cost_usd"] > 0
+
+
+async def test_claude_accepts_a_question():
+    async with ScriptedModel(Ask("Which?", ["red", "blue"])) as model:
+        flags = [*EVENT_FLAGS["claude"], "--permission-prompt-tool=stdio"]
+        await run(model, "claude", "ask", *flags)
+        assert "AskUserQuestion" in turns(model)[0].tools
+        assert "permission request failed" in turns(model)[-1].text  # valid, with nobody to answer
+
+
+async def test_a_turn_without_tools_is_no_side_request():
+    async with ScriptedModel(Say("bare")) as model:
+        assert "bare" in await run(model, "claude", "hello", "--tools=")
+        assert "bare" in await run(model, "pi", "hello", "--no-tools")
+
+
+async def test_opencode_installs_and_rewrites_nothing():
+    async with ScriptedModel() as model:
+        before = [path.read_text() for path in model.config_files]
+        await run(model, "opencode", "hello")
+        assert [path.read_text() for path in model.config_files] == before
+        assert not (model.home / ".npm").exists()
