@@ -1,0 +1,188 @@
+"""Checkpoints, branches and notes, laid out as records. Blocking, and the same on any storage.
+
+    head            the format version, the newest hashes, and the newest checkpoint's notes
+    history/N       a full page of older hashes
+    states/HASH     a state, named after its content
+    branches/NAME   a branch's current state
+    notes/DIGEST    a note, named after its key
+
+Every change takes effect with its last record, which for a checkpoint is `head`. Whatever a crash
+leaves before that is either unreferenced or a copy of something that `head` still holds, so there
+is nothing to recover. Nothing is cached either: after a failed write, the storage is the truth.
+
+Failures are raised as `FileSystemError`.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+
+import msgspec
+
+from .._values.errors import FileSystemError
+from .._values.results import Err
+from .._values.shapes import encode_json, shape_of
+from .storage import StateStorage, blaming
+
+T = TypeVar("T")
+
+FORMAT_VERSION = 1
+HEAD = "head"
+PAGE_LENGTH = 100
+RESTORE = "restore it from a backup, or remove the store to start afresh"
+
+_HASH = re.compile(r"\A[0-9a-f]{32}\Z")
+_BRANCH = re.compile(r"\Abranch-[0-9a-f]{16}\Z")
+_Hash = Annotated[str, msgspec.Meta(pattern=_HASH.pattern)]
+
+
+class _Stamp(msgspec.Struct):
+    """The part of `head` that no later version may change."""
+
+    format: Literal["orca-trio-store"]
+    version: Annotated[int, msgspec.Meta(ge=1)]
+
+
+class _Head(_Stamp):
+    pages: Annotated[int, msgspec.Meta(ge=0)]
+    recent: list[_Hash]
+    notes: dict[str, msgspec.Raw]
+
+
+class _Note(msgspec.Struct):
+    key: str
+    value: msgspec.Raw
+
+
+class Saved(NamedTuple):
+    """The JSON text of a user's value, and where it was found."""
+
+    text: str
+    path: str
+
+
+class Ledger:
+    def __init__(self, storage: StateStorage) -> None:
+        self._storage = storage
+        self.path = storage.locate(HEAD)
+
+    def prepare(self) -> None:
+        """Start a new store, or make sure that this version can read the existing one."""
+        if self._read(HEAD) is None:
+            self._write({HEAD: _text(_Head("orca-trio-store", FORMAT_VERSION, 0, [], {}))})
+        if (version := self._require(HEAD, _Stamp).version) > FORMAT_VERSION:
+            raise FileSystemError(
+                self.path,
+                f"the store has format version {version}, and this orca_trio reads up to"
+                f" {FORMAT_VERSION}; upgrade orca_trio",
+            )
+        self._head()
+
+    def close(self) -> None:
+        with blaming(self.path):
+            self._storage.close()
+
+    def checkpoint(self, state: str, notes: Mapping[str, str]) -> str:
+        head, digest = self._head(), _digest(state)
+        records = {f"states/{digest}": state}
+        for key, value in head.notes.items():
+            if key not in notes:
+                records[_note_key(key)] = _text(_Note(key, value))
+        if len(head.recent) >= PAGE_LENGTH:
+            records[f"history/{head.pages}"] = _text(head.recent)
+            head.pages, head.recent = head.pages + 1, []
+        head.recent.append(digest)
+        head.notes = {key: msgspec.Raw(value) for key, value in notes.items()}
+        self._write({**records, HEAD: _text(head)})
+        return digest
+
+    def history(self) -> list[str]:
+        head = self._head()
+        pages = (self._require(f"history/{page}", list[_Hash]) for page in range(head.pages))
+        return [digest for page in (*pages, head.recent) for digest in page]
+
+    def latest(self) -> Saved | None:
+        recent = self._head().recent
+        return self._existing(f"states/{recent[-1]}") if recent else None
+
+    def state(self, name: str) -> Saved:
+        """The state of a checkpoint or a branch."""
+        folder = "states" if _HASH.match(name) else "branches" if _BRANCH.match(name) else None
+        if folder is None or (saved := self._read(f"{folder}/{name}")) is None:
+            raise FileSystemError(
+                self.path, f"there is no checkpoint or branch {name!r}; history() lists the hashes"
+            )
+        return saved
+
+    def branch(self, state: str) -> str:
+        name = f"branch-{os.urandom(8).hex()}"
+        self._write({f"branches/{name}": state})
+        return name
+
+    def save_branch(self, name: str, state: str) -> str:
+        if not _BRANCH.match(name) or self._read(f"branches/{name}") is None:
+            raise FileSystemError(self.path, f"there is no branch {name!r}; branch() makes one")
+        self._write({f"branches/{name}": state})
+        return name
+
+    def note(self, key: str) -> Saved | None:
+        if (value := self._head().notes.get(key)) is not None:
+            return Saved(_text(value), self.path)
+        if (saved := self._read(_note_key(key))) is None:
+            return None
+        return Saved(_text(_parse(saved, _Note).value), saved.path)
+
+    def save_note(self, key: str, value: str) -> None:
+        head = self._head()
+        if key in head.notes:  # the copy in `head` would hide a record of its own
+            head.notes[key] = msgspec.Raw(value)
+            self._write({HEAD: _text(head)})
+        else:
+            self._write({_note_key(key): _text(_Note(key, msgspec.Raw(value)))})
+
+    def _head(self) -> _Head:
+        return self._require(HEAD, _Head)
+
+    def _require(self, key: str, layout: type[T]) -> T:
+        return _parse(self._existing(key), layout)
+
+    def _existing(self, key: str) -> Saved:
+        if (saved := self._read(key)) is None:
+            raise FileSystemError(self._storage.locate(key), f"{key!r} is missing; {RESTORE}")
+        return saved
+
+    def _read(self, key: str) -> Saved | None:
+        path = self._storage.locate(key)
+        with blaming(path):
+            text = self._storage.read(key)
+        return None if text is None else Saved(text, path)
+
+    def _write(self, records: Mapping[str, str]) -> None:
+        with blaming(self.path):
+            self._storage.write(records)
+
+
+def _parse(saved: Saved, layout: type[T] | Any) -> T:
+    parsed = shape_of(layout).decode(saved.text)
+    if isinstance(parsed, Err):
+        issues = "; ".join(parsed.err_value)
+        raise FileSystemError(saved.path, f"damaged, or no part of a store ({issues}); {RESTORE}")
+    value: T = parsed.ok_value
+    return value
+
+
+def _text(value: object) -> str:
+    return encode_json(value).decode()
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def _note_key(key: str) -> str:
+    # Any text can be a key, but not any text can be a file name.
+    return f"notes/{_digest(key)}"
