@@ -1,1 +1,1 @@
-"""Immutable values. Nothing here does I/O, and everything else may import it."""
+"""Values and small helpers. Nothing here does I/O, and everything else may import it."""

@@ -1,0 +1,1 @@
+"""The supervisor of child processes: agents, git, gh and commands alike."""

@@ -1,0 +1,244 @@
+"""One supervised child process, from spawn to the last of its descendants."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+import trio
+
+from .._values.errors import UnsupportedFeature
+from .._values.nurseries import open_plain_nursery
+from .descendants import MARKS_VARIABLE, Family, open_table
+from .guardian import guard
+from .pipes import Input, Output
+
+# With the grace for an interrupt, these add up to less than two seconds.
+EOF_GRACE_SECONDS = 0.7
+_TERM_GRACE_SECONDS = 0.4
+
+
+class SpawnError(Exception):
+    """The program could not be started. `missing` tells that it was not found at all."""
+
+    def __init__(self, message: str, *, missing: bool = False) -> None:
+        super().__init__(message)
+        self.missing = missing
+
+
+class Child:
+    """A running process. Its output is read, and its exit noticed, whatever is cancelled."""
+
+    def __init__(
+        self, process: trio.Process, stdin: Input, family: Family, nursery: trio.Nursery
+    ) -> None:
+        self._process = process
+        self._stdin = stdin
+        self._family = family
+        self._nursery = nursery
+        self._exited = trio.Event()
+        self._swept = trio.Event()
+        self._survivors: list[int] = []
+
+    @property
+    def pid(self) -> int:
+        """The process id."""
+        return self._process.pid
+
+    @property
+    def running(self) -> bool:
+        """Whether it has yet to exit, as of this instant."""
+        return self._process.poll() is None
+
+    def send(self, data: bytes) -> None:
+        """Queue bytes for stdin. If the child has stopped reading, they are dropped."""
+        self._stdin.send(data, self._nursery)
+
+    def send_eof(self) -> None:
+        """Close stdin, after what is queued."""
+        self._stdin.send_eof()
+
+    async def wait(self) -> int:
+        """The exit code, once the child has exited and all its output has been delivered."""
+        await self._exited.wait()
+        assert self._process.returncode is not None
+        return self._process.returncode
+
+    async def remember_descendants(self) -> None:
+        """Call before anything that may orphan them, such as an interrupt."""
+        await _off_loop(self._family.remember)
+
+    async def kill_leftovers(self) -> None:
+        """Kill what finished tool calls left running, and let the child itself go on."""
+        _require_none(await _off_loop(self._family.kill_leftovers))
+
+    @trio.lowlevel.enable_ki_protection
+    async def stop(self, eof_grace: float = EOF_GRACE_SECONDS) -> None:
+        """Close stdin, then SIGTERM, then SIGKILL, then sweep. Cancellation only hurries it."""
+        with trio.CancelScope(shield=True):
+            if self.running:
+                await self.remember_descendants()
+        try:
+            self.send_eof()
+            with trio.move_on_after(eof_grace):
+                await self._exited.wait()
+        finally:
+            with trio.CancelScope(shield=True):
+                await self._force_exit()
+        _require_none(self._survivors)
+
+    async def _force_exit(self) -> None:
+        self._signal_group(signal.SIGTERM)
+        with trio.move_on_after(_TERM_GRACE_SECONDS):
+            await self._exited.wait()
+        self._signal_group(signal.SIGKILL)
+        await self._swept.wait()
+
+    def _signal_group(self, number: signal.Signals) -> None:
+        # An unreaped leader keeps the group's id from being given to anyone else.
+        if self.running:
+            try:
+                os.killpg(self.pid, number)
+            except (ProcessLookupError, PermissionError):
+                self._process.send_signal(number)
+
+    @trio.lowlevel.enable_ki_protection
+    async def _watch(self, outputs: Sequence[Output]) -> None:
+        try:
+            with trio.CancelScope(shield=True):
+                await self._read_until_exit(outputs)
+        finally:
+            with trio.CancelScope(shield=True):
+                await self._sweep()
+
+    async def _read_until_exit(self, outputs: Sequence[Output]) -> None:
+        async with open_plain_nursery() as readers:
+            for output in outputs:
+                readers.start_soon(output.pump)
+            await self._process.wait()
+            for output in outputs:
+                output.drain()
+                output.close()
+
+    async def _sweep(self) -> None:
+        try:
+            if self.running:  # an output callback raised, so nobody is listening any more
+                await self.remember_descendants()
+                self._signal_group(signal.SIGKILL)
+                await self._process.wait()
+            self._stdin.close()
+            self._exited.set()
+            self._survivors = await _off_loop(self._family.kill_all)
+        finally:
+            self._swept.set()
+
+
+@asynccontextmanager
+@trio.lowlevel.enable_ki_protection
+async def spawn(
+    argv: Sequence[str],
+    *,
+    cwd: Path,
+    env: Mapping[str, str],
+    on_stdout: Callable[[bytes], None],
+    on_stderr: Callable[[bytes], None],
+    keep_daemons: bool = False,
+    eof_grace: float = EOF_GRACE_SECONDS,
+) -> AsyncIterator[Child]:
+    """Run a program in a session of its own. When the block ends, so has all that it started.
+
+    Raises `SpawnError`, or `UnsupportedFeature` on Windows.
+    """
+    if sys.platform == "win32":
+        raise UnsupportedFeature("Windows", "processes are supervised on Linux and macOS; use WSL")
+    mark = os.urandom(12).hex()
+    async with AsyncExitStack() as stack:
+        try:
+            name_child = await stack.enter_async_context(guard(mark, keep_daemons=keep_daemons))
+            pipes = _open_pipes(stack, on_stdout, on_stderr)
+            process = await _open_process(argv, cwd, _marked(env, cwd, mark), pipes)
+        except OSError as error:
+            raise _explain(error, argv[0], cwd) from error
+        started = row.started if (row := open_table().describe(process.pid)) else 0.0
+        name_child(process.pid, started)
+        async with open_plain_nursery() as nursery:
+            family = Family(mark, process.pid, started, keep_daemons=keep_daemons)
+            child = Child(process, pipes[0], family, nursery)
+            nursery.start_soon(child._watch, pipes[1:])
+            try:
+                yield child
+            finally:
+                await child.stop(eof_grace)
+
+
+def _open_pipes(
+    stack: AsyncExitStack, on_stdout: Callable[[bytes], None], on_stderr: Callable[[bytes], None]
+) -> tuple[Input, Output, Output]:
+    stack.callback((stdin := Input()).close)
+    stack.callback((stdout := Output(on_stdout)).close)
+    stack.callback((stderr := Output(on_stderr)).close)
+    return stdin, stdout, stderr
+
+
+async def _open_process(
+    argv: Sequence[str], cwd: Path, env: Mapping[str, str], pipes: tuple[Input, Output, Output]
+) -> trio.Process:
+    stdin, stdout, stderr = pipes
+    try:
+        return await trio.lowlevel.open_process(
+            argv,
+            cwd=cwd,
+            env=env,
+            stdin=stdin.theirs,
+            stdout=stdout.theirs,
+            stderr=stderr.theirs,
+            start_new_session=True,
+        )
+    except (ValueError, subprocess.SubprocessError) as error:
+        raise SpawnError(f"cannot start {argv[0]!r}: {error}") from error
+    finally:
+        for pipe in pipes:
+            pipe.close_theirs()
+
+
+def _marked(env: Mapping[str, str], cwd: Path, mark: str) -> dict[str, str]:
+    # The host's own marks stay, so that a host which is itself somebody's child can be swept.
+    marks = f"{os.environ.get(MARKS_VARIABLE, '')} {mark}".lstrip()
+    # Some programs trust PWD over the real directory.
+    return {**env, "PWD": str(cwd), MARKS_VARIABLE: marks}
+
+
+def _explain(error: OSError, program: str, cwd: Path) -> SpawnError:
+    if error.filename is not None and Path(error.filename) == cwd:
+        return SpawnError(f"cannot work in the directory {str(cwd)!r}: {error.strerror}")
+    if isinstance(error, FileNotFoundError):
+        return SpawnError(f"{program!r} was not found", missing=True)
+    if isinstance(error, PermissionError):
+        return SpawnError(f"{program!r} is not executable; check its permissions")
+    return SpawnError(f"cannot start {program!r}: {error.strerror}")
+
+
+async def _off_loop(scan: Callable[[], list[int] | None]) -> list[int]:
+    # A limiter of its own: cleanup must not queue behind the application's threads.
+    return await trio.to_thread.run_sync(scan, limiter=_scan_limiter()) or []
+
+
+_limiter: trio.lowlevel.RunVar[trio.CapacityLimiter] = trio.lowlevel.RunVar("orca_trio.scans")
+
+
+def _scan_limiter() -> trio.CapacityLimiter:
+    try:
+        return _limiter.get()
+    except LookupError:
+        _limiter.set(trio.CapacityLimiter(2))
+        return _limiter.get()
+
+
+def _require_none(survivors: Sequence[int]) -> None:
+    if survivors:
+        raise ChildProcessError(f"these processes could not be killed: {survivors}")

@@ -1,0 +1,189 @@
+"""Finds and kills what a child process left behind.
+
+A process is provably ours if its environment carries the spawn's unique mark, if it is in the
+session that the child was given, or if it descends from a process that is ours. Processes are
+named by id and start time together, so a recycled id is never signalled.
+
+The guardian runs this file as a script once the host has died. That is why it imports nothing
+from the package, and as little as it can from anywhere.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+MARKS_VARIABLE = "ORCA_TRIO_MARKS"
+_PATIENCE_SECONDS = 5.0
+
+
+class Process(NamedTuple):
+    """One row of the process table."""
+
+    pid: int
+    started: float
+    parent: int
+    session: int
+    zombie: bool
+
+
+class ProcTable:
+    """Linux's table, read directly: a third of psutil's cost, and it is read after every run."""
+
+    def pids(self) -> list[int]:
+        return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+    def describe(self, pid: int) -> Process | None:
+        try:
+            descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+            try:
+                fields = os.read(descriptor, 2048).rpartition(b")")[2].split(None, 20)
+            finally:
+                os.close(descriptor)
+        except (FileNotFoundError, ProcessLookupError, PermissionError):
+            return None
+        # A leader that exits before its threads shows as a zombie while they still run.
+        zombie = fields[0] in b"ZX" and int(fields[17]) <= 1
+        return Process(pid, int(fields[19]), int(fields[1]), int(fields[3]), zombie)
+
+    def carries(self, pid: int, mark: str) -> bool:
+        try:
+            with open(f"/proc/{pid}/environ", "rb", buffering=0) as file:
+                entries = file.read().split(b"\0")
+        except (FileNotFoundError, ProcessLookupError, PermissionError):
+            return False
+        prefix, wanted = f"{MARKS_VARIABLE}=".encode(), mark.encode()
+        return any(wanted in entry for entry in entries if entry.startswith(prefix))
+
+
+class PortableTable:
+    """The table on other systems."""
+
+    def __init__(self) -> None:
+        import psutil
+
+        self._psutil = psutil
+
+    def pids(self) -> list[int]:
+        return self._psutil.pids()
+
+    def describe(self, pid: int) -> Process | None:
+        try:
+            found = self._psutil.Process(pid)
+            zombie = found.status() == self._psutil.STATUS_ZOMBIE
+            return Process(pid, found.create_time(), found.ppid(), os.getsid(pid), zombie)
+        except (self._psutil.Error, ProcessLookupError, PermissionError):
+            return None
+
+    def carries(self, pid: int, mark: str) -> bool:
+        try:
+            return mark in self._psutil.Process(pid).environ().get(MARKS_VARIABLE, "")
+        except (self._psutil.Error, OSError):
+            return False
+
+
+def open_table() -> ProcTable | PortableTable:
+    """This system's process table."""
+    return ProcTable() if sys.platform == "linux" else PortableTable()
+
+
+class Family:
+    """One spawned child and its descendants. Every method blocks."""
+
+    def __init__(self, mark: str, root: int, started: float, *, keep_daemons: bool) -> None:
+        self._table = open_table()
+        self._mark = mark
+        self._root = root
+        self._started = started
+        self._keep_daemons = keep_daemons
+        self._known: set[tuple[int, float]] = {(root, started)}
+
+    def remember(self) -> None:
+        """List the members now: once a parent dies, nothing may tie its children to us."""
+        self._members(self._candidates())
+
+    def kill_all(self) -> list[int]:
+        """Kill every member, and return the ids of any that would not die."""
+        return self._kill(self._members)
+
+    def kill_leftovers(self) -> list[int]:
+        """Kill what tools left running, but not the child itself or the helpers it relies on."""
+        return [] if self._keep_daemons else self._kill(self._leftovers)
+
+    def _candidates(self) -> list[Process]:
+        rows = map(self._table.describe, self._table.pids())
+        return [row for row in rows if row and row.started >= self._started and not row.zombie]
+
+    def _members(self, candidates: list[Process]) -> list[Process]:
+        # A daemon is what has lost its line of parents, so sparing them means trusting only that.
+        recycled = any(row.pid == self._root and row.started != self._started for row in candidates)
+        session = None if recycled else self._root
+        proven = [
+            row
+            for row in candidates
+            if (row.pid, row.started) in self._known
+            or (not self._keep_daemons and self._is_marked(row, session))
+        ]
+        members = _with_descendants(proven, candidates)
+        self._known = {(row.pid, row.started) for row in members}
+        return members
+
+    def _is_marked(self, row: Process, session: int | None) -> bool:
+        return row.session == session or self._table.carries(row.pid, self._mark)
+
+    def _leftovers(self, candidates: list[Process]) -> list[Process]:
+        # Tools run in sessions of their own; launchers and MCP servers stay in the child's.
+        members = self._members(candidates)
+        at_home = [row for row in members if row.session == self._root]
+        kept = set(_with_descendants([row for row in at_home if row.pid == self._root], at_home))
+        return [row for row in members if row not in kept]
+
+    def _kill(self, choose: Callable[[list[Process]], list[Process]]) -> list[int]:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        # Listing again catches what was forked while we were killing.
+        while doomed := choose(self._candidates()):
+            signalled = [row for row in doomed if self._send_kill(row)]
+            if not signalled or time.monotonic() > deadline:
+                return [row.pid for row in doomed]
+            while any(map(self._is_running, signalled)) and time.monotonic() < deadline:
+                time.sleep(0.001)
+        return []
+
+    def _send_kill(self, row: Process) -> bool:
+        try:
+            with suppress(ProcessLookupError):
+                if self._is_running(row):
+                    os.kill(row.pid, signal.SIGKILL)
+        except PermissionError:
+            return False
+        return True
+
+    def _is_running(self, row: Process) -> bool:
+        now = self._table.describe(row.pid)
+        return now is not None and now.started == row.started and not now.zombie
+
+
+def _with_descendants(roots: Iterable[Process], candidates: Iterable[Process]) -> list[Process]:
+    children = defaultdict(list)
+    for row in candidates:
+        children[row.parent].append(row)
+    found = list(roots)
+    for row in found:  # grows as it goes
+        found += children.pop(row.pid, ())
+    return list(dict.fromkeys(found))
+
+
+def _sweep_for_dead_host(mark: str, mode: str, root: str = "-1", started: str = "0") -> None:
+    # The root is missing if the host died in the middle of spawning; the mark still finds it.
+    keep_daemons = mode == "keep" and root != "-1"
+    Family(mark, int(root), float(started), keep_daemons=keep_daemons).kill_all()
+
+
+if __name__ == "__main__":
+    _sweep_for_dead_host(*sys.argv[1:])

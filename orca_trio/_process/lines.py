@@ -1,0 +1,69 @@
+"""Bytes to lines, and the bounded tail of a stream."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+Line: TypeAlias = bytes | bytearray
+
+
+class LineTooLong(Exception):
+    """A line passed the limit. `lines` are the good ones that came before it."""
+
+    def __init__(self, limit: int, lines: Sequence[Line] = ()) -> None:
+        super().__init__(f"a line is longer than Limits.line_bytes ({limit} bytes)")
+        self.lines = lines
+
+
+class LineFramer:
+    """Splits on LF alone, since JSON text may hold any other separator. Linear in the input."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._partial = bytearray()
+
+    def feed(self, data: bytes) -> list[Line]:
+        """The lines that `data` completes, without their LF. Raises `LineTooLong`."""
+        may_overflow = len(self._partial) + len(data) > self._limit
+        lines: list[Line] = list(data.split(b"\n"))
+        rest = lines.pop()
+        if lines and self._partial:
+            self._partial += lines[0]
+            lines[0], self._partial = self._partial, bytearray()  # handed over, not copied
+        self._partial += rest
+        if may_overflow:
+            self._check(lines)
+        return lines
+
+    def finish(self) -> list[Line]:
+        """The last line, if the stream ended without an LF."""
+        rest, self._partial = self._partial, bytearray()
+        return [rest] if rest else []
+
+    def _check(self, lines: list[Line]) -> None:
+        for index, line in enumerate([*lines, self._partial]):
+            if len(line) > self._limit:
+                self._partial = bytearray()
+                raise LineTooLong(self._limit, lines[:index])
+
+
+class Tail:
+    """Keeps the end of a stream, however long the stream is."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._data = bytearray()
+        self.dropped = 0
+        """How many bytes came before what is kept."""
+
+    def feed(self, data: bytes) -> None:
+        """Take the next bytes."""
+        self._data += data
+        if (excess := len(self._data) - self._limit) > 0:
+            del self._data[:excess]
+            self.dropped += excess
+
+    def text(self) -> str:
+        """What is kept."""
+        return self._data.decode(errors="replace")

@@ -1,0 +1,129 @@
+"""The host's ends of a child's pipes.
+
+Data goes straight from `os.read` to a callback. There is no channel and no cancel scope per read,
+because this is the path that every token takes.
+"""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable
+
+import trio
+
+_READ_BYTES = 65536
+_LARGEST_PIPE_BYTES = 1024 * 1024
+
+
+class _Pipe:
+    def __init__(self, ours: int, theirs: int) -> None:
+        os.set_blocking(ours, False)
+        self._ours = ours
+        self.theirs = theirs
+
+    def close_theirs(self) -> None:
+        """Call once the child has its own copy."""
+        if self.theirs >= 0:
+            os.close(self.theirs)
+            self.theirs = -1
+
+    def close(self) -> None:
+        """Close both ends, and end the task that serves this pipe."""
+        self.close_theirs()
+        if self._ours >= 0:
+            trio.lowlevel.notify_closing(self._ours)
+            os.close(self._ours)
+            self._ours = -1
+
+
+class Output(_Pipe):
+    """A child's stdout or stderr."""
+
+    def __init__(self, on_data: Callable[[bytes], None]) -> None:
+        super().__init__(*os.pipe())
+        self._on_data = on_data
+
+    @trio.lowlevel.enable_ki_protection
+    async def pump(self) -> None:
+        """Deliver data until the pipe closes."""
+        try:
+            while self._ours >= 0:
+                await trio.lowlevel.wait_readable(self._ours)
+                self._read()
+        except trio.ClosedResourceError:
+            pass
+
+    def drain(self) -> None:
+        """Deliver what the child wrote before it exited, without waiting for an end of file.
+
+        A grandchild may hold the pipe open, and may write to it for ever.
+        """
+        left = _LARGEST_PIPE_BYTES
+        while left > 0 and (count := self._read()):
+            left -= count
+
+    def _read(self) -> int:
+        if self._ours < 0:
+            return 0
+        try:
+            data = os.read(self._ours, _READ_BYTES)
+        except BlockingIOError:
+            return 0
+        if data:
+            self._on_data(data)
+        else:
+            self.close()
+        return len(data)
+
+
+class Input(_Pipe):
+    """A child's stdin. Sending never waits, so a cancellation cannot leave half a message."""
+
+    def __init__(self) -> None:
+        theirs, ours = os.pipe()
+        super().__init__(ours, theirs)
+        self._backlog: deque[memoryview] = deque()
+        self._closing = False
+
+    def send(self, data: bytes, nursery: trio.Nursery) -> None:
+        """Write what fits now, and the rest from a task in `nursery`."""
+        if self._ours < 0 or self._closing:
+            return
+        self._backlog.append(memoryview(data))
+        if len(self._backlog) == 1:
+            self._write()
+            if self._backlog:
+                nursery.start_soon(self._flush)
+
+    def send_eof(self) -> None:
+        """Close once everything has been written."""
+        self._closing = True
+        if not self._backlog:
+            self.close()
+
+    @trio.lowlevel.enable_ki_protection
+    async def _flush(self) -> None:
+        try:
+            while self._backlog and self._ours >= 0:
+                await trio.lowlevel.wait_writable(self._ours)
+                self._write()
+        except trio.ClosedResourceError:
+            return
+        if self._closing:
+            self.close()
+
+    def _write(self) -> None:
+        try:
+            while self._backlog and self._ours >= 0:
+                rest = self._backlog[0][os.write(self._ours, self._backlog[0]) :]
+                if rest.nbytes:
+                    self._backlog[0] = rest
+                    return
+                self._backlog.popleft()
+        except BlockingIOError:
+            pass
+        except BrokenPipeError:
+            # The child's exit code and stderr will say why, far better than this error could.
+            self._backlog.clear()
+            self.close()

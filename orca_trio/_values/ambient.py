@@ -1,0 +1,46 @@
+"""The directory that a flow or a worktree sets for everything beneath it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import TypeAlias
+
+import attrs
+
+StrPath: TypeAlias = str | os.PathLike[str]
+
+
+@attrs.frozen
+class _Place:
+    directory: Path | None = None
+    mirrors: tuple[tuple[Path, Path], ...] = ()
+
+
+_place = ContextVar("orca_trio.place", default=_Place())  # noqa: B039  # it is immutable
+
+
+def resolve_directory(path: StrPath | None = None) -> Path:
+    """Make `path` absolute against the ambient directory, which is also what None means."""
+    place = _place.get()
+    base = place.directory or Path()
+    resolved = (base / (path or "")).absolute()
+    for original, copy in place.mirrors:
+        real = resolved.resolve()
+        if real.is_relative_to(original) and not real.is_relative_to(copy):
+            resolved = copy / real.relative_to(original)
+    return resolved
+
+
+@contextmanager
+def working_in(directory: Path, *, mirror: tuple[Path, Path] | None = None) -> Iterator[None]:
+    """Set the ambient directory. `mirror` maps the real paths of a checkout to a copy of it."""
+    mirrors = _place.get().mirrors
+    token = _place.set(_Place(directory, (*mirrors, mirror) if mirror else mirrors))
+    try:
+        yield
+    finally:
+        _place.reset(token)

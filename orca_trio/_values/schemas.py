@@ -1,0 +1,123 @@
+"""`schema=`: what the agent is told to produce, and the local check of what it did produce."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+import msgspec
+
+from .errors import StructuredOutputValidationFailed
+from .outcomes import Reply
+from .results import Err, Ok, Result
+from .shapes import encode_json, shape_of
+
+_Check = Callable[[str], Result[Any, tuple[str, ...]]]
+
+_FENCE = re.compile(r"^[ \t]*```.*$", re.MULTILINE)
+_ENVELOPE = "value"
+_MAX_ISSUES = 20
+
+
+@attrs.frozen
+class Schema:
+    """The answer that a run must give."""
+
+    json_schema: Mapping[str, Any]
+    """Always an object at the root, as model APIs demand: anything else is under `"value"`."""
+    _check: _Check = attrs.field(eq=False, repr=False)
+    _enveloped: bool = attrs.field(default=False, eq=False, repr=False)
+
+    @classmethod
+    def of(cls, schema: object) -> Schema:
+        """From a type or a JSON Schema. Raises TypeError or ValueError if it is neither."""
+        described, check = _from_dict(schema) if isinstance(schema, Mapping) else _from_type(schema)
+        if described.get("type") == "object":
+            return cls(described, check)
+        if "properties" in described and "type" not in described:
+            return cls({"type": "object", **described}, check)
+        return cls(_in_envelope(described), check, enveloped=True)
+
+    @property
+    def instructions(self) -> str:
+        """Text that asks for this answer, for CLIs that have no schema option."""
+        return (
+            "Give your final answer as one JSON object and nothing else. "
+            f"It must fit this JSON Schema:\n{encode_json(self.json_schema).decode()}"
+        )
+
+    def validate(self, reply: Reply) -> Result[Any, StructuredOutputValidationFailed]:
+        """The typed answer in a reply."""
+        raw = reply.output if reply.structured is None else encode_json(reply.structured).decode()
+        checked = self._check(self._without_envelope(answer_json(raw)))
+        if isinstance(checked, Ok):
+            return checked
+        return Err(StructuredOutputValidationFailed(checked.err_value[:_MAX_ISSUES], raw))
+
+    def repair_prompt(self, failure: StructuredOutputValidationFailed) -> str:
+        """Ask once more, saying what was wrong."""
+        issues = "".join(f"- {issue}\n" for issue in failure.issues)
+        return f"That answer cannot be used:\n{issues}Do no further work. {self.instructions}"
+
+    def _without_envelope(self, text: str) -> str:
+        if not self._enveloped:
+            return text
+        try:
+            fields = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            return text
+        return bytes(fields[_ENVELOPE]).decode() if fields.keys() == {_ENVELOPE} else text
+
+
+def answer_json(text: str) -> str:
+    """The part of an answer that should be JSON: its last fenced block, else all of it."""
+    pieces = _FENCE.split(text)
+    blocks = pieces[1:-1:2]
+    return blocks[-1] if blocks else text
+
+
+def _in_envelope(described: dict[str, Any]) -> dict[str, Any]:
+    at_root = {key: described[key] for key in ("$defs", "definitions") if key in described}
+    inner = {key: part for key, part in described.items() if key not in (*at_root, "$schema")}
+    return {
+        "type": "object",
+        "properties": {_ENVELOPE: inner},
+        "required": [_ENVELOPE],
+        "additionalProperties": False,
+        **at_root,
+    }
+
+
+def _from_type(annotation: object) -> tuple[dict[str, Any], _Check]:
+    try:
+        shape = shape_of(annotation)
+        return shape.json_schema, shape.decode
+    except TypeError as error:
+        raise TypeError(f"schema must be a JSON Schema dict or a JSON-able type: {error}") from None
+
+
+def _from_dict(schema: Mapping[str, Any]) -> tuple[dict[str, Any], _Check]:
+    # Slow to load, and most programs use types.
+    import jsonschema
+    import referencing
+
+    described = msgspec.json.decode(encode_json(dict(schema)))  # a copy the caller cannot change
+    dialect = jsonschema.validators.validator_for(described, jsonschema.Draft202012Validator)
+    try:
+        dialect.check_schema(described)
+    except jsonschema.SchemaError as error:
+        raise ValueError(f"schema is not a valid JSON Schema: {error.message}") from None
+    # The default registry would fetch a remote `$ref` over the network.
+    validator = dialect(described, registry=referencing.Registry())
+
+    def check(text: str) -> Result[Any, tuple[str, ...]]:
+        parsed = shape_of(Any).decode(text)
+        if isinstance(parsed, Err):
+            return parsed
+        errors = validator.iter_errors(parsed.ok_value)
+        issues = tuple(f"{error.json_path}: {error.message[:300]}" for error in errors)
+        return Err(issues) if issues else parsed
+
+    return described, check
