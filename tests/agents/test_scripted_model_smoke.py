@@ -142,6 +142,7 @@ async def test_a_resumed_conversation_gets_past_a_stall(cli, flags):
             await model.wait_for_request(lambda request: "go on" in request.prompt)
             nursery.cancel_scope.cancel()
         assert "third" in await run(model, cli, "wake up", *flags)
+        assert len(turns(model)) == 3
 
 
 @pytest.mark.parametrize(
@@ -180,6 +181,12 @@ async def test_claude_accepts_a_question():
         await run(model, "claude", "ask", *flags)
         assert "AskUserQuestion" in turns(model)[0].tools
         assert "permission request failed" in turns(model)[-1].text  # valid, with nobody to answer
+
+
+async def test_codex_accepts_a_question():
+    async with ScriptedModel(Ask("Which?", ["red", "blue"])) as model:
+        await run(model, "codex", "ask", "-cfeatures.default_mode_request_user_input=true")
+        assert '{"answers":{}}' in turns(model)[-1].text
 
 
 async def test_a_turn_without_tools_is_no_side_request():

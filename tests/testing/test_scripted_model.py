@@ -214,11 +214,13 @@ async def test_text_kept_from_a_cut_is_no_step():
         assert (await post(model, user("go"), assistant("half"))).text == "whole"
 
 
-async def test_stall_lasts_until_the_block_ends():
-    async with ScriptedModel(Stall("wait")) as model:
+async def test_stall_lasts_until_the_block_ends_and_a_later_message_gets_past_it():
+    history = [user("go"), assistant("first"), user("on")]
+    async with ScriptedModel(Say("first"), Stall("wait"), Say("third")) as model:
         stream = await connect(model)
-        await send(stream, MESSAGES, body_of(MESSAGES, [user("go")]))
+        await send(stream, MESSAGES, body_of(MESSAGES, history))
         assert b"wait" in await stream.receive_some()
+        assert (await post(model, *history, user("wake up"))).text == "third"
     async with stream:
         assert await stream.receive_some() == b""
 

@@ -15,7 +15,7 @@ import attrs
 
 from orca_trio.testing._model.history import Entry, ModelTurn, UserText, read_history
 from orca_trio.testing._model.request import ModelRequest, conversation_key
-from orca_trio.testing._steps import Cut, HttpError, Say, Stall, Step, Think
+from orca_trio.testing._steps import Answer, Cut, HttpError, Say, Stall, Step, Think
 
 UNSCRIPTED_CALL = "call_unscripted_"  # starts the id of a call that stands for no step
 _TAG = re.compile(r"script-[0-9a-f]{8}")
@@ -112,13 +112,18 @@ def _is_passing_fault(step: Step) -> bool:
 
 def _position(script: Script, since: list[Entry]) -> int:
     position = 0
+    users_turn = False
     for entry in since:
+        if users_turn and isinstance(entry, UserText):  # asks for the next step; cannot end it
+            users_turn = False
+            continue
         ahead = position
         while _is_passing_fault(script.at(ahead).step):
             ahead += 1
         faults = [beat.step for beat in script.beats[position:ahead]]
         if _completes(script.at(ahead).step, entry) and not _is_remnant(entry, faults):
             position = ahead + 1
+            users_turn = isinstance(script.at(ahead).step, Say | Answer)
     return position
 
 
