@@ -18,8 +18,8 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from collections.abc import Hashable, Mapping
+from typing import Annotated, Literal, NamedTuple, TypeVar, cast
 
 import msgspec
 
@@ -166,8 +166,8 @@ class Ledger:
             self._storage.write(records)
 
 
-def _parse(saved: Saved, layout: type[T] | Any) -> T:
-    parsed = shape_of(layout).decode(saved.text)
+def _parse(saved: Saved, layout: type[T]) -> T:
+    parsed = shape_of(cast(Hashable, layout)).decode(saved.text)
     if isinstance(parsed, Err):
         issues = "; ".join(parsed.err_value)
         raise FileSystemError(saved.path, f"damaged, or no part of a store ({issues}); {RESTORE}")

@@ -180,7 +180,8 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
         return text.ok_value
 
     def _decode_state(self, saved: Saved) -> S:
-        return _decode(saved, self._state_type, "the saved state")
+        state: S = _decode(saved, self._state_type, "the saved state")
+        return state
 
 
 def _open_ledger(connect: Callable[[], StateStorage]) -> Ledger:
@@ -201,11 +202,10 @@ def _attempt(work: Callable[[], T]) -> Result[T, AnyError]:
         return Err(error)
 
 
-def _decode(saved: Saved, annotation: type[T] | Any, subject: str) -> T:
+def _decode(saved: Saved, annotation: Any, subject: str) -> Any:
     decoded = shape_of(annotation).decode(saved.text)
     if isinstance(decoded, Ok):
-        value: T = decoded.ok_value
-        return value
+        return decoded.ok_value
     issues = "; ".join(decoded.err_value)
     if isinstance(shape_of(Any).decode(saved.text), Err):
         problem = f"is damaged ({issues}); repair it, or save a good one in its place"
