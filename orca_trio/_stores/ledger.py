@@ -170,7 +170,8 @@ def _parse(saved: Saved, layout: type[T]) -> T:
     parsed = shape_of(cast(Hashable, layout)).decode(saved.text)
     if isinstance(parsed, Err):
         issues = "; ".join(parsed.err_value)
-        raise FileSystemError(saved.path, f"damaged, or no part of a store ({issues}); {RESTORE}")
+        problem = f"damaged, or no part of a store ({issues}); correct it, {RESTORE}"
+        raise FileSystemError(saved.path, problem)
     value: T = parsed.ok_value
     return value
 

@@ -212,8 +212,8 @@ def _decode(saved: Saved, annotation: Any, subject: str) -> Any:
     else:
         name = annotation.__name__ if isinstance(annotation, type) else annotation
         problem = (
-            f"does not fit {name} ({issues}); give new fields a default, or load it with the"
-            " type that saved it and convert it"
+            f"does not fit {name} ({issues}); correct the value, give a new field a default, or"
+            " load it with the type that saved it and convert it"
         )
     raise FileSystemError(saved.path, f"{subject} {problem}")
 
