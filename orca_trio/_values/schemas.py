@@ -79,7 +79,9 @@ def answer_json(text: str) -> str:
 
 
 def _in_envelope(described: dict[str, Any]) -> dict[str, Any]:
-    at_root = {key: described[key] for key in ("$defs", "definitions") if key in described}
+    at_root: dict[str, Any] = {
+        key: described[key] for key in ("$defs", "definitions") if key in described
+    }
     inner = {key: part for key, part in described.items() if key not in (*at_root, "$schema")}
     return {
         "type": "object",

@@ -35,10 +35,12 @@ class Shape(Generic[T]):
             return Err(_issues(error))
 
 
-@functools.lru_cache(maxsize=256)
 def shape_of(annotation: Any) -> Shape[Any]:
     """The shared `Shape` of a type; building one costs far more than using it."""
-    return Shape(annotation)
+    return _cached_shape(annotation)
+
+
+_cached_shape = functools.lru_cache(maxsize=256)(Shape[Any])
 
 
 def encode_json(value: object) -> bytes:

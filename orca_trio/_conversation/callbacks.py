@@ -1,0 +1,118 @@
+"""Runs the caller's code on the agent's behalf: handlers and Python tools."""
+
+from __future__ import annotations
+
+import contextvars
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import trio
+
+from .._values.nurseries import open_plain_nursery
+from .._values.requests import Allow, ApprovalRequest, Denial, Deny, Question
+from .._values.results import Err, Ok
+from .._values.shapes import encode_json
+from .._values.tools import Tool, ToolOutput
+from .deadlines import Deadlines
+from .request import Request
+from .state import RunState, logger
+
+T = TypeVar("T")
+
+NOBODY_TO_ASK = "this run has nobody to ask, so the request is refused"
+_STOPPED = "the run is stopping"
+
+
+class Callbacks:
+    """Each call sees the starter's context variables, pauses `idle`, and ends with the run."""
+
+    def __init__(self, request: Request, state: RunState, deadlines: Deadlines) -> None:
+        self.denials: list[Denial] = []
+        self._request = request
+        self._state = state
+        self._deadlines = deadlines
+        self._tools: dict[str, Tool] = {tool.name: tool for tool in request.given.get("tools", ())}
+        self._context = contextvars.copy_context()
+
+    async def approve(self, request: ApprovalRequest) -> Allow | Deny:
+        """The handler's decision; a refusal if there is no handler, or it fails."""
+        if (handler := self._request.on_approval) is None:
+            await trio.lowlevel.checkpoint()
+            decision: Allow | Deny = Deny(NOBODY_TO_ASK)
+        else:
+            answer = await self._ask("on_approval", lambda: handler(request), (Allow, Deny))
+            decision = Deny(_STOPPED) if answer is None else answer
+        if isinstance(decision, Deny):
+            self.denials.append(Denial(request.tool, decision.reason))
+        return decision
+
+    async def answer(self, question: Question) -> str | None:
+        """The handler's answer; None if there is no handler, or it fails."""
+        if (handler := self._request.on_question) is None:
+            await trio.lowlevel.checkpoint()
+            return None
+        return await self._ask("on_question", lambda: handler(question), (str,))
+
+    async def call_tool(self, name: str, arguments: object) -> ToolOutput:
+        """Run a tool. Whatever goes wrong is the agent's to hear of, and the run goes on."""
+        tool = self._tools.get(name)
+        call = Err(f"there is no tool named {name!r}") if tool is None else tool.bind(arguments)
+        if tool is None or isinstance(call, Err):
+            await trio.lowlevel.checkpoint()
+            return ToolOutput(call.unwrap_err(), is_error=True)
+        try:
+            output = await self._as_the_caller(lambda: _run_tool(tool, call.ok_value))
+        except Exception as error:
+            logger.info("the tool %s raised %s", name, type(error).__name__)
+            return ToolOutput(f"{type(error).__name__}: {error}", is_error=True)
+        return output or ToolOutput(_STOPPED, is_error=True)
+
+    async def _ask(
+        self, name: str, handler: Callable[[], Awaitable[T]], answers: tuple[type[Any], ...]
+    ) -> T | None:
+        async def checked() -> T:
+            if not inspect.isawaitable(pending := handler()):
+                raise TypeError(f"{name} must be an async function")
+            if not isinstance(answer := await pending, answers):
+                expected = " or ".join(kind.__name__ for kind in answers)
+                raise TypeError(f"{name} must return {expected}, not {type(answer).__name__}")
+            return answer
+
+        try:
+            return await self._as_the_caller(checked)
+        except Exception as error:
+            self._state.crash(name, error)
+            return None
+
+    async def _as_the_caller(self, function: Callable[[], Awaitable[T]]) -> T | None:
+        results: list[T] = []
+
+        async def call() -> None:
+            await trio.lowlevel.checkpoint_if_cancelled()  # nothing begins once the run is stopping
+            results.append(await function())
+
+        self._deadlines.pause_idle(call)
+        try:
+            with self._state.stopping.scope():
+                async with open_plain_nursery() as nursery:
+                    # A task inherits from whoever starts it, which may be a shared reader.
+                    self._context.run(nursery.start_soon, call)
+        finally:
+            self._deadlines.resume_idle(call)
+        await trio.lowlevel.checkpoint_if_cancelled()
+        # An approval that crosses with a cancellation must not start a command.
+        return results[0] if results and not self._state.stopping.aborted else None
+
+
+async def _run_tool(tool: Tool, call: Callable[[], Any]) -> ToolOutput:
+    # In a list, because Trio refuses a thread that returns a coroutine, as a decorator's may.
+    [value] = [call()] if tool.is_async else await trio.to_thread.run_sync(lambda: [call()])
+    if inspect.isawaitable(value):
+        value = await value
+    if isinstance(value, Err):
+        return ToolOutput(str(value.err_value), is_error=True)
+    if isinstance(value, Ok):
+        value = value.ok_value
+    text = value if isinstance(value, str) else encode_json(value).decode()
+    return ToolOutput(text.encode(errors="replace").decode())

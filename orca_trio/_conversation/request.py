@@ -1,0 +1,84 @@
+"""What a caller asked for, checked at the call and resolved when the run starts."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+import trio
+
+from .._values.ambient import resolve_directory
+from .._values.errors import FileSystemError
+from .._values.images import Image
+from .._values.requests import ApprovalHandler, QuestionHandler
+from .._values.schemas import Schema
+from .options import RunOptions, parse_text
+from .signal import AbortSignal
+
+_NOT_RESOLVED_HERE = frozenset({"cwd", "images", "signal"})
+
+
+def _prompt(value: object) -> str:
+    return parse_text("prompt", value)
+
+
+def _schema(value: object) -> Schema | None:
+    return None if value is None else Schema.of(value)
+
+
+def _handler(_: object, field: attrs.Attribute[Any], value: object) -> None:
+    if value is not None and (not callable(value) or inspect.isclass(value)):
+        raise TypeError(f"{field.name} must be an async function, not {type(value).__name__}")
+
+
+@attrs.frozen
+class Request:
+    """One call of `run`, `autonomous`, `interactive` or `start_soon`."""
+
+    prompt: str = attrs.field(converter=_prompt)
+    schema: Schema | None = attrs.field(converter=_schema)
+    given: Mapping[str, Any] = attrs.field(repr=False)
+    """Parsed options, merged from the backend's, the session's and the call's."""
+    on_approval: ApprovalHandler | None = attrs.field(default=None, validator=_handler)
+    on_question: QuestionHandler | None = attrs.field(default=None, validator=_handler)
+
+    @property
+    def signal(self) -> AbortSignal | None:
+        """The caller's own signal."""
+        return self.given.get("signal")
+
+    def resolve(self) -> RunOptions:
+        """The options as an adapter sees them, but for the images."""
+        return attrs.evolve(
+            resolve_options(self.given),
+            schema=self.schema,
+            approvals=self.on_approval is not None,
+            questions=self.on_question is not None,
+        )
+
+    async def load_images(self) -> tuple[Image, ...]:
+        """Read those that were given as paths. Raises `FileSystemError`."""
+        return tuple(
+            [
+                image if isinstance(image, Image) else await _load(resolve_directory() / image)
+                for image in self.given.get("images", ())
+            ]
+        )
+
+
+def resolve_options(given: Mapping[str, Any]) -> RunOptions:
+    """Fill in the defaults and the ambient directory."""
+    plain = {name: value for name, value in given.items() if name not in _NOT_RESOLVED_HERE}
+    return RunOptions(cwd=resolve_directory(given.get("cwd")), **plain)
+
+
+async def _load(path: Path) -> Image:
+    try:
+        return Image.of(await trio.to_thread.run_sync(path.read_bytes, abandon_on_cancel=True))
+    except OSError as error:
+        raise FileSystemError(str(path), f"cannot read the image: {error.strerror}") from error
+    except ValueError as error:
+        raise FileSystemError(str(path), str(error)) from None

@@ -1,0 +1,133 @@
+"""Every state transition of a run.
+
+A run goes through three phases, and never back:
+
+    running --(cancel, fail or succeed)--> stopping --(publish)--> settled
+
+Until it is settled, a run only collects facts: a reply, a failure, a request to cancel, a cleanup
+that failed. Any of them can arrive in any order and from any task, and of each kind the first
+counts. `publish` is called once, when cleanup is over, and ranks them:
+
+    cleanup failure > cancellation > failure > success
+
+There are two signals. `stopping` aborts on any of the first three facts, and ends the driver and
+its handlers. `signal` is the user's, and aborts only on a request to cancel.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import trio
+
+from .._values.errors import AnyError, BackendFailed, FailureKind
+from .._values.outcomes import BackendResult, Cancelled, Failed, Outcome, Success
+from .._values.secrets import redact, redact_error
+from .._values.usage import Usage
+from .options import RunOptions
+from .signal import AbortSignal
+
+logger = logging.getLogger("orca_trio")
+
+
+class RunState:
+    """The facts about one run, and the outcome that follows from them."""
+
+    def __init__(self, tag: str, options: RunOptions) -> None:
+        self.tag = tag
+        self.signal = AbortSignal()
+        self.stopping = AbortSignal()
+        self.settled = trio.Event()
+        self.outcome: Outcome[Any] | None = None
+        self.usage: Usage | None = None
+        self.session_id: str | None = None
+        self._options = options
+        self._result: BackendResult[Any] | None = None
+        self._failure: AnyError | None = None
+        self._cleanup_error: Exception | None = None
+        self._cancellers = 0
+
+    @property
+    def cleanup_failed(self) -> bool:
+        """Whether any cleanup so far has failed."""
+        return self._cleanup_error is not None
+
+    def request_cancel(self, reason: str | None) -> None:
+        """Abort the signal and stop the driver, unless the outcome is already out."""
+        if self.outcome is None:
+            self.signal._abort(reason)
+            self.stopping._abort(None)
+
+    def succeed(self, result: BackendResult[Any]) -> None:
+        """Record the driver's valid reply."""
+        self._result = result
+        self.stopping._abort(None)
+
+    def fail(self, error: AnyError) -> None:
+        """Record a failure and stop the driver. The signal is not touched."""
+        if self._failure is None:
+            self._failure = error
+        self.stopping._abort(None)
+
+    def crash(self, culprit: str, error: Exception) -> None:
+        """Record a bug in an adapter or a handler as a failure."""
+        if self.signal.aborted or self._failure is not None:  # the outcome will not show it
+            self._log(f"{culprit} failed while the run was stopping", error)
+        self.fail(self._wrap(f"{culprit} raised {error!r}", "internal", error))
+
+    def fail_cleanup(self, error: Exception) -> None:
+        """Record that a cleanup raised or overran."""
+        if self._cleanup_error is None:
+            self._cleanup_error = error
+        else:
+            self._log("a further cleanup failed", error)
+
+    def publish(self) -> None:
+        """Settle the run."""
+        assert self.outcome is None
+        self.outcome = self._rank()
+        if self._cleanup_error is not None and not self._cancellers:
+            self._log("cleanup failed", self._cleanup_error)
+        self.settled.set()
+
+    async def cancel(self, reason: str | None) -> None:
+        """Request cancellation and wait for it. Raises what a failed cleanup raised."""
+        self.request_cancel(reason)
+        self._cancellers += 1
+        try:
+            await self.settled.wait()
+        finally:
+            self._cancellers -= 1
+        if self._cleanup_error is not None and self.signal.aborted:
+            raise self._cleanup_error
+
+    def _rank(self) -> Outcome[Any]:
+        if (cause := self._cleanup_error) is not None:
+            return self._failed(self._wrap(f"cleanup failed: {cause!r}", "cleanup", cause))
+        if self.signal.aborted:
+            return Cancelled(self.signal.reason, usage=self.usage, session_id=self.session_id)
+        if self._failure is not None:
+            return self._failed(self._failure)
+        assert self._result is not None
+        return Success(self._result)
+
+    def _failed(self, error: AnyError) -> Failed:
+        clean = redact_error(error, self._environ)
+        return Failed(clean, usage=self.usage, session_id=self.session_id)
+
+    def _wrap(self, message: str, kind: FailureKind, cause: Exception) -> BackendFailed:
+        error = BackendFailed(self.tag, message, kind)
+        error.__cause__ = cause
+        return error
+
+    def _log(self, what: str, error: Exception) -> None:
+        told = redact(repr(error), self._environ)
+        # A traceback repeats the exception's text, so it is left out if that held a secret.
+        details = error if told == repr(error) else None
+        logger.error("%s: %s: %s", self.tag, what, told, exc_info=details)
+
+    @property
+    def _environ(self) -> Mapping[str, str]:
+        return self._options.environ

@@ -1,0 +1,1 @@
+"""What adapters for agent CLIs have in common: process, framing, requests, retries, errors."""

@@ -1,0 +1,89 @@
+"""JSON lines to messages, with no good line lost to a bad one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import msgspec
+
+from .._process.lines import Line
+
+_SHOWN_BYTES = 2000
+# Escaped backslashes and whole pairs are matched only so that they are stepped over.
+_ESCAPES = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)", re.IGNORECASE)
+_UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
+
+
+@attrs.frozen
+class Stray:
+    """A line that is not protocol: a banner, a warning or broken JSON."""
+
+    text: str
+
+
+class MessageDecoder:
+    """Decodes JSON objects as `message_type`: a dict, or a msgspec Struct where speed counts."""
+
+    def __init__(self, message_type: Any = dict[str, Any]) -> None:
+        self._decode = msgspec.json.Decoder(message_type).decode
+
+    def decode_clean(self, lines: Sequence[Line]) -> list[Any] | None:
+        """The messages, or None if any line needs `decode`'s care."""
+        try:
+            return list(map(self._decode, lines))
+        except _UNREADABLE:
+            return None
+
+    def decode(self, line: Line) -> Any | Stray | None:
+        """A message, a stray line, or None for a blank line or an object of another shape."""
+        try:
+            return self._decode(line)
+        except _UNREADABLE:
+            pass
+        # Node programs emit invalid UTF-8 and halves of surrogate pairs, which msgspec refuses.
+        text = line.decode("utf-8-sig", errors="replace").strip()
+        try:
+            return self._decode(_ESCAPES.sub(_without_lone_surrogate, text))
+        except _UNREADABLE as error:
+            if isinstance(error, msgspec.ValidationError) and text.startswith("{"):
+                return None
+            return Stray(text[:_SHOWN_BYTES]) if text else None
+
+
+def _without_lone_surrogate(escape: re.Match[str]) -> str:
+    return "\ufffd" if escape[1] else escape[0]
+
+
+def count(value: object) -> int:
+    """A token count from the wire, where anything else means none."""
+    return value if type(value) is int and value > 0 else 0
+
+
+def amount(value: object) -> float | None:
+    """A cost or a delay from the wire, where anything else means unknown."""
+    known = isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 1e15
+    return float(value) if known else None  # type: ignore[arg-type]
+
+
+def dig(data: object, *keys: str) -> Any:
+    """`data[a][b]...`, or None as soon as something is missing or is no object."""
+    for key in keys:
+        if not isinstance(data, dict):
+            return None
+        data = data.get(key)
+    return data
+
+
+def listed(value: object) -> list[Any]:
+    """A list from the wire, where anything else means an empty one."""
+    return value if isinstance(value, list) else []
+
+
+def text_of(content: object) -> str:
+    """The text in a string, or in a list of content blocks."""
+    if isinstance(content, str):
+        return content
+    return "\n".join(text for block in listed(content) if type(text := dig(block, "text")) is str)

@@ -1,0 +1,107 @@
+"""Joins a translator to its turn."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import trio
+
+from .._conversation.turn import Turn
+from .._values.errors import AnyError
+from .._values.events import Notice
+from .._values.outcomes import Reply
+from .._values.results import Err, Ok, Result
+from .translator import Translator
+
+T = TypeVar("T", bound=Translator)
+
+
+class Feed(Generic[T]):
+    """Push wire messages in from any task; the turn gets the events, and `result` the reply."""
+
+    def __init__(self, turn: Turn[Any], translator: T) -> None:
+        self.turn = turn
+        self.translator = translator
+        self.held = False
+        """While true, events wait for `flush`, so that a whole read costs one emit."""
+        self._heard: list[Any] = []
+        self._error: AnyError | None = None
+        self._bug: Exception | None = None
+        self._closed = False
+        self._waiters: dict[trio.Event, Callable[[], object]] = {}
+
+    def push(self, message: Any) -> None:
+        """Translate one message."""
+        self.push_all((message,))
+
+    def push_all(self, messages: Sequence[Any]) -> None:
+        """Translate several."""
+        if self._closed:
+            return
+        self._heard += messages
+        try:
+            self.translator.feed_all(messages)
+        except Exception as error:  # it is this turn's failure, not that of a shared reader
+            self._bug = error
+        if not self.held:
+            self.flush()
+
+    def notice(self, message: str) -> None:
+        """Report something that did not come through the protocol."""
+        self.translator.events.append(Notice(message))
+        self.flush()
+
+    def fail(self, error: AnyError) -> None:
+        """The transport is gone. A reply that has already arrived still stands."""
+        self._error = self._error or error
+        self.flush()
+
+    def flush(self) -> None:
+        """Hand over what the translator has produced."""
+        translator = self.translator
+        if not self._closed:
+            self._hand_over()
+            self._closed = isinstance(translator.result, Ok)  # nothing follows a success
+        translator.events.clear()
+        for event, condition in self._waiters.items():
+            if condition() or self._error is not None or self._bug is not None:
+                event.set()
+
+    def close(self) -> None:
+        """Report any usage that is still owed, and take no more."""
+        self.translator.announce_usage()
+        self.flush()
+        self._closed = True
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        """Wait until a message makes `condition` true. Raises the error if the transport goes."""
+        event = trio.Event()
+        self._waiters[event] = condition
+        try:
+            self.flush()
+            await event.wait()
+        finally:
+            del self._waiters[event]
+        if self._bug is not None:
+            raise self._bug
+        if self._error is not None and not condition():
+            raise self._error
+
+    async def result(self) -> Result[Reply, AnyError]:
+        """Wait for the turn's reply or failure."""
+        await self.until(lambda: self.translator.result is not None or self._error is not None)
+        if self.translator.result is not None:
+            return self.translator.result
+        assert self._error is not None
+        return Err(self._error)
+
+    def _hand_over(self) -> None:
+        if self._heard:
+            heard, self._heard = self._heard, []
+            self.turn._trace(heard)
+        if self.translator.events:
+            self.turn.emit_all(self.translator.events)
+        if self.translator.progressed:
+            self.translator.progressed = False
+            self.turn.note_progress()

@@ -1,0 +1,43 @@
+"""Everything needed to write a backend."""
+
+from ._conversation.adapter import Transport
+from ._conversation.backend import Backend
+from ._conversation.options import RunOptions
+from ._conversation.turn import Turn
+from ._values.images import Image
+from ._values.outcomes import Reply
+from ._values.schemas import Schema
+from ._values.tools import Tool, ToolOutput
+from ._wire.agent import AgentProcess
+from ._wire.backend import TranslatingBackend
+from ._wire.decoding import amount, count, dig, listed, text_of
+from ._wire.failures import describe_failure
+from ._wire.feed import Feed
+from ._wire.program import Program
+from ._wire.rpc import JsonRpcProcess, RpcError
+from ._wire.translator import Translator
+
+__all__ = [
+    "AgentProcess",
+    "Backend",
+    "Feed",
+    "Image",
+    "JsonRpcProcess",
+    "Program",
+    "Reply",
+    "RpcError",
+    "RunOptions",
+    "Schema",
+    "Tool",
+    "ToolOutput",
+    "TranslatingBackend",
+    "Translator",
+    "Transport",
+    "Turn",
+    "amount",
+    "count",
+    "describe_failure",
+    "dig",
+    "listed",
+    "text_of",
+]
