@@ -1,0 +1,1 @@
+"""Flows: a directory, tools, a budget and saved stages for everything beneath them."""
