@@ -1,0 +1,74 @@
+"""What the real-CLI tests share."""
+
+import attrs
+import psutil
+
+from orca_trio import Notice, Usage
+from orca_trio.testing import ScriptedModel, Shell
+from tests.support import processes_with, until
+
+# Plain, nohup, setsid and double-forked, under a shell that goes on running.
+DESCENDANTS = (
+    "sleep 601 >/dev/null 2>&1 & nohup sleep 602 >/dev/null 2>&1 & "
+    "setsid sleep 603 >/dev/null 2>&1 & (sleep 604 >/dev/null 2>&1 &) ; "
+)
+LONG_COMMAND = Shell(DESCENDANTS + "touch running; sleep 600")
+
+
+@attrs.frozen
+class Verdict:
+    approved: bool
+    reasons: list[str]
+    score: int = 5
+
+
+def tokens(usage):
+    return attrs.evolve(usage, cost_usd=None)
+
+
+def tokens_of(responses):
+    return sum([ScriptedModel.USAGE] * responses, Usage())
+
+
+def kinds(events):
+    return [type(event).__name__ for event in events if not isinstance(event, Notice)]
+
+
+def turns(model, prompt=""):
+    """The model requests, housekeeping aside, that were shown this prompt."""
+    return [request for request in model.requests if not request.side and prompt in request.text]
+
+
+def alt_model(name):
+    return "scripted/scripted-alt" if name in ("opencode", "pi") else "scripted-alt"
+
+
+def instructions_file(name):
+    return "CLAUDE.md" if name == "claude" else "AGENTS.md"
+
+
+def everything_running(model):
+    return processes_with("HOME", str(model.home))
+
+
+def sleepers(model):
+    commands = map(_command, everything_running(model))
+    return [command for command in commands if command.startswith("sleep 6")]
+
+
+def agent_pids(model):
+    """The processes that this one spawned for `model`."""
+    children = {child.pid for child in psutil.Process().children()}
+    return {process.pid for process in everything_running(model)} & children
+
+
+async def tool_is_running(model):
+    await until((model.workdir / "running").exists)
+    (model.workdir / "running").unlink()
+
+
+def _command(process):
+    try:
+        return " ".join(process.cmdline())
+    except psutil.Error:
+        return ""

@@ -1,0 +1,93 @@
+"""Many turns on one live process."""
+
+import os
+import signal
+
+import pytest
+import trio
+
+from orca_trio import Cancelled, Failed, TextDelta, Timeouts, UnsupportedFeature
+from orca_trio.testing import Answer, Say, Shell, Stall
+from tests.agents.helpers import (
+    LONG_COMMAND,
+    Verdict,
+    agent_pids,
+    everything_running,
+    sleepers,
+    tokens,
+    tokens_of,
+    tool_is_running,
+    turns,
+)
+from tests.support import failure_of, first, result_of
+
+pytestmark = pytest.mark.agents
+
+
+async def test_turns_share_a_context_and_a_process(agent, model):
+    async with agent.session() as session:
+        one = result_of(await session.run(model.prompt(Say("one"), text="quince")))
+        pids = agent_pids(model)
+        two = result_of(await session.run(model.prompt(Say("two"))))
+        assert agent_pids(model) == pids
+        assert "quince" in turns(model)[-1].text
+        assert (one.output, two.output) == ("one", "two")
+        assert one.session_id == two.session_id == session.id
+        assert tokens(two.usage) == tokens_of(1)
+        assert two.usage.cost_usd == pytest.approx(one.usage.cost_usd)
+        refused = await session.run("x", access="read-only")
+        assert isinstance(refused, Failed)
+        assert isinstance(refused.error, UnsupportedFeature)
+    assert everything_running(model) == []
+    async with agent.session(resume=session.id) as later:
+        assert result_of(await later.run(model.prompt(Say("three")))).session_id == session.id
+    assert "quince" in turns(model)[-1].text
+
+
+async def test_a_schema_is_for_one_turn(agent, model):
+    answer = Answer({"approved": True, "reasons": [], "score": 2})
+    async with agent.session() as session:
+        result_of(await session.run(model.prompt(Say("one"), text="quince")))
+        typed = result_of(await session.run(model.prompt(answer), schema=Verdict))
+        plain = result_of(await session.run(model.prompt(Say("prose"))))
+    assert (typed.structured, plain.structured) == (Verdict(True, [], 2), None)
+    assert plain.output == "prose"
+    assert "quince" in turns(model)[-1].text
+
+
+async def test_the_turn_after_a_cancel_or_a_timeout_gets_its_own_answer(agent, model):
+    async def next_turn_is_right(word):
+        assert result_of(await session.run(model.prompt(Say(word)))).output == word
+
+    async with agent.session(access="full") as session:
+        await next_turn_is_right("first")
+        pids = agent_pids(model)
+        async with session.autonomous(model.prompt(Stall("so far"))) as convo:
+            await first(convo, TextDelta)
+        await next_turn_is_right("after the stream")
+        async with session.autonomous(model.prompt(LONG_COMMAND)) as convo:
+            await tool_is_running(model)
+        assert isinstance(convo.outcome, Cancelled)
+        assert "sleep 600" not in sleepers(model)
+        await next_turn_is_right("after the tool")
+        failure_of(await session.run(model.prompt(Stall()), timeouts=Timeouts(idle=1)), "timeout")
+        await next_turn_is_right("after the timeout")
+        assert agent_pids(model) == pids
+        for delay in (0.001, 0.005, 0.02):
+            with trio.move_on_after(delay):
+                await session.run(model.prompt(Shell("sleep 2; touch too-late")))
+            await next_turn_is_right(f"after {delay}")
+    assert not (model.workdir / "too-late").exists()
+
+
+async def test_the_turn_after_a_crash_resumes_in_a_new_process(agent, model):
+    async with agent.session() as session:
+        id = result_of(await session.run(model.prompt(Say("one"), text="quince"))).session_id
+        async with session.autonomous(model.prompt(Stall("so far"))) as convo:
+            await first(convo, TextDelta)
+            os.kill(*agent_pids(model), signal.SIGKILL)
+            failure_of(await convo.await_result(), "crashed")
+        assert result_of(await session.run(model.prompt(Say("two")))).session_id == id
+        os.kill(*agent_pids(model), signal.SIGKILL)  # and between turns, where no turn is lost
+        assert result_of(await session.run(model.prompt(Say("three")))).output == "three"
+    assert "quince" in turns(model)[-1].text

@@ -1,0 +1,161 @@
+"""Independent conversations on processes that are used again."""
+
+import gc
+import os
+import random
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+import trio
+
+from orca_trio import Cancelled, Success, TextDelta
+from orca_trio.testing import Say, Shell, Stall
+from tests.agents.helpers import (
+    DESCENDANTS,
+    LONG_COMMAND,
+    agent_pids,
+    alt_model,
+    everything_running,
+    instructions_file,
+    sleepers,
+    tokens,
+    tokens_of,
+    tool_is_running,
+    turns,
+)
+from tests.support import failure_of, first, result_of, until
+
+pytestmark = pytest.mark.agents
+
+
+async def test_a_warm_conversation_is_fresh(name, agent, model):
+    instructions = model.workdir / instructions_file(name)
+    instructions.write_text("Prefer quinces.")
+    (model.workdir / "sub").mkdir()
+    async with agent.warm() as warm:
+        one = result_of(await warm.run(model.prompt(Shell("cd sub"), Say("one"), text="medlar")))
+        pids = agent_pids(model)
+        assert "Prefer quinces." in turns(model)[-1].text
+        instructions.write_text("Prefer damsons.")
+        (model.workdir / "newly-untracked.txt").touch()
+        two = result_of(await warm.run(model.prompt(Shell("touch here"), Say("two"))))
+        assert agent_pids(model) == pids
+        shown = turns(model)[-1].text
+        # Another process can take the first conversation up while this one stays warm.
+        result_of(await agent.run(model.prompt(Say("three")), resume=one.session_id))
+        assert "medlar" in turns(model)[-1].text
+    assert "Prefer damsons." in shown
+    assert "Prefer quinces." not in shown
+    assert "medlar" not in shown
+    assert ("newly-untracked.txt" in shown) == (name == "claude")  # the rest show no git status
+    assert (model.workdir / "here").exists()
+    assert one.session_id != two.session_id
+    assert tokens(two.usage) == tokens_of(2)
+    assert two.usage.cost_usd == pytest.approx(one.usage.cost_usd)
+
+
+async def test_each_conversation_has_its_own_options(name, agent, model):
+    other = model.workdir / "other"
+    other.mkdir()
+
+    async def note(file, **options):
+        result_of(await warm.run(model.prompt(Shell(f'echo "$WORD" > {file}')), **options))
+        return turns(model)[-1]
+
+    async with agent.warm() as warm:
+        assert (await note("a", cwd=other, model=alt_model(name))).model == "scripted-alt"
+        assert "Rhyme." in (await note("b", access="read-only", system_prompt="Rhyme.")).text
+        await note("c", env={"WORD": "quince"})
+        plain = await note("d")
+    assert plain.model != "scripted-alt"
+    assert "Rhyme." not in plain.text
+    assert (other / "a").exists()
+    assert not (model.workdir / "b").exists()
+    assert [(model.workdir / file).read_text() for file in "cd"] == ["quince\n", "\n"]
+
+
+async def test_leftovers_end_with_the_conversation_and_idle_processes_retire(agent, model):
+    async with agent.warm(idle_timeout=3) as warm:
+        result_of(await warm.run(model.prompt(Shell(DESCENDANTS + "true")), access="full"))
+        assert sleepers(model) == []
+        assert agent_pids(model)
+        await until(lambda: not everything_running(model))
+
+
+async def test_cancelling_one_conversation_stops_its_tool_and_spares_the_other(agent, model):
+    waits = Shell("touch waiting; while [ ! -e go ]; do sleep 0.05; done")
+    async with agent.warm() as warm, trio.open_nursery() as nursery:
+        other = warm.start_soon(nursery, model.prompt(waits, Say("spared")), access="full")
+        await until((model.workdir / "waiting").exists)
+        async with warm.autonomous(model.prompt(LONG_COMMAND), access="full"):
+            await tool_is_running(model)
+        assert "sleep 600" not in sleepers(model)
+        (model.workdir / "go").touch()
+        assert result_of(await other.await_result()).output == "spared"
+        assert sleepers(model) == []
+
+
+async def test_a_crash_fails_its_conversations_and_no_later_ones(name, agent, model):
+    async with agent.warm() as warm, trio.open_nursery() as nursery:
+        convos = [warm.start_soon(nursery, model.prompt(Stall("so far"))) for _ in range(2)]
+        for convo in convos:
+            await first(convo, TextDelta)
+        assert len(agent_pids(model)) == (1 if name in ("codex", "opencode") else 2)
+        for pid in agent_pids(model):
+            os.kill(pid, signal.SIGKILL)
+        for convo in convos:
+            failure_of(await convo.await_result(), "crashed")
+        assert result_of(await warm.run(model.prompt(Say("later")))).output == "later"
+
+
+async def test_closing_cancels_conversations_that_others_own(agent, model):
+    async with trio.open_nursery() as nursery:
+        async with agent.warm() as warm:
+            convo = warm.start_soon(nursery, model.prompt(LONG_COMMAND))
+            await tool_is_running(model)
+        assert isinstance(convo.outcome, Cancelled)
+        assert everything_running(model) == []
+
+
+def footprint(model):
+    gc.collect()
+    host = psutil.Process()
+    pipes = [fd for fd in os.listdir("/dev/fd") if not _is_socket(fd)]  # the model's come and go
+    return len(pipes), len(agent_pids(model)), host.memory_info().rss
+
+
+def _is_socket(descriptor):
+    return Path("/dev/fd", descriptor).is_socket()
+
+
+@pytest.mark.timeout(900)
+async def test_200_turns_with_random_cancels(agent, model):
+    dice = random.Random(7)
+    finished = 0
+
+    async def turn(number):
+        model.requests.clear()  # the stand-in's own log is not the runtime's memory
+        prompt = model.prompt(Say(f"<{number}>", repeat=3, gap=0.005))
+        async with warm.autonomous(prompt) as convo:
+            with trio.move_on_after(dice.uniform(0, 0.15) if dice.random() < 0.3 else 120):
+                await convo.await_result()
+        texts = {event.text async for event in convo.events() if isinstance(event, TextDelta)}
+        assert texts <= {f"<{number}>"}
+        assert isinstance(convo.outcome, Success | Cancelled), convo.outcome
+        if isinstance(convo.outcome, Success):
+            assert convo.outcome.result.output == f"<{number}>" * 3
+        return isinstance(convo.outcome, Success)
+
+    async with agent.warm(limit=1) as warm:
+        for number in range(200):
+            finished += await turn(number)
+            if number in (20, 199):
+                result_of(await warm.run(model.prompt(Say("settle"))))
+            if number == 20:
+                pipes, processes, memory = footprint(model)
+        pipes_after, processes_after, memory_after = footprint(model)
+    assert 100 < finished < 200
+    assert (pipes_after, processes_after) == (pipes, processes)
+    assert memory_after - memory < 15 * 2**20
