@@ -1,0 +1,39 @@
+"""The Pi coding agent, over `pi --mode rpc` and a small extension of our own."""
+
+from __future__ import annotations
+
+from contextlib import AbstractAsyncContextManager
+from typing import Unpack
+
+from ..._conversation.backend import Backend
+from ..._conversation.options import ADAPTER_OPTIONS, Options, RunOptions
+from ..._wire.backend import TranslatingBackend
+from ..._wire.program import Program
+from .process import PiProcess
+from .settings import launch_arguments
+from .translator import PiTranslator
+
+__all__ = ["pi"]
+
+PROGRAM = Program("pi", "pi", "@earendil-works/pi-coding-agent", "1.11.0")
+
+
+class PiBackend(TranslatingBackend):
+    """One process serves one conversation at a time."""
+
+    tag = PROGRAM.tag
+    supports = ADAPTER_OPTIONS
+    reports_cost = True
+    translator = PiTranslator
+    # The extension sets the rest for each turn.
+    fixed_at_launch = frozenset(
+        {"cwd", "env", "inherit_env", "command", "extra_args", "keep_daemons", "model", "effort"}
+    )
+
+    def connect(self, options: RunOptions) -> AbstractAsyncContextManager[PiProcess]:
+        return PiProcess(PROGRAM, options).running(launch_arguments(options))
+
+
+def pi(**options: Unpack[Options]) -> Backend:
+    """The Pi coding agent. `model` is `provider/id`, or any pattern that `pi --model` takes."""
+    return PiBackend(**options)

@@ -1,0 +1,85 @@
+"""From a run's options to Pi's flags and the extension's settings, or to a refusal."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..._conversation.options import RunOptions
+from ..._values.errors import UnsupportedFeature
+from ..._wire.decoding import listed
+
+EXTENSION = Path(__file__).with_name("extension.mjs")
+ANSWER_TOOL = "StructuredOutput"
+QUESTION_TOOL = "ask_user"
+
+_EFFORTS = ("off", "minimal", "low", "medium", "high", "xhigh", "max")
+_READING_TOOLS = ("read", "grep", "find", "ls")
+_TAKEN_NAMES = {*_READING_TOOLS, "bash", "powershell", "edit", "write", ANSWER_TOOL, QUESTION_TOOL}
+_ANSWER_RULE = f"When your work is done, give your final answer by calling {ANSWER_TOOL}, alone."
+_QUESTION_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "question": {"type": "string"},
+        "options": {"type": "array", "items": {"type": "string"}, "description": "Likely answers"},
+    },
+    "required": ["question"],
+}
+
+
+def launch_arguments(options: RunOptions) -> list[str]:
+    """Flags outlast `new_session`, and leave the user's settings alone."""
+    arguments = ["--mode", "rpc", "--extension", str(EXTENSION)]
+    if options.model is not None:
+        arguments += ["--model", options.model]
+    if options.effort is not None:
+        if options.effort not in _EFFORTS:  # Pi would only warn
+            raise UnsupportedFeature("effort", f"Pi's levels are {', '.join(_EFFORTS)}")
+        arguments += ["--thinking", options.effort]
+    return arguments
+
+
+def turn_settings(options: RunOptions) -> dict[str, Any]:
+    """What the extension is to offer, add and guard during one turn."""
+    tools = _our_tools(options)
+    instructions = (options.system_prompt, _ANSWER_RULE if options.schema else None)
+    return {
+        "tools": tools,
+        "harmless": [*_READING_TOOLS, *(tool["name"] for tool in tools)],
+        "readOnly": options.access == "read-only",
+        "approvals": options.approvals,
+        "instructions": "\n\n".join(filter(None, instructions)),
+    }
+
+
+def require_capable_model(options: RunOptions, report: Mapping[str, Any]) -> None:
+    """Refuse what Pi would quietly leave out for the model that it has chosen."""
+    if not (inputs := listed(report.get("inputs"))):
+        return  # it has no model, and the prompt's failure will say why
+    model = report.get("model")
+    if options.images and "image" not in inputs:
+        raise UnsupportedFeature("images", f"Pi lists {model} as a model that takes no images")
+    if options.effort not in (None, nearest := report.get("effort")):
+        reason = f"{model} has no level {options.effort!r} in Pi; the nearest is {nearest!r}"
+        raise UnsupportedFeature("effort", reason)
+
+
+def _our_tools(options: RunOptions) -> list[dict[str, Any]]:
+    if taken := sorted(_TAKEN_NAMES.intersection(tool.name for tool in options.tools)):
+        reason = f"a tool named {taken[0]!r} would replace the one that Pi has; rename the function"
+        raise UnsupportedFeature("tools", reason)
+    tools = [_tool(tool.name, tool.description, tool.input_schema) for tool in options.tools]
+    if options.questions:
+        description = "Ask the user a question, and wait for the answer."
+        tools.append(_tool(QUESTION_TOOL, description, _QUESTION_SCHEMA))
+    if options.schema is not None:
+        description = "Give your final answer. This ends your turn."
+        tools.append(_tool(ANSWER_TOOL, description, options.schema.json_schema, final=True))
+    return tools
+
+
+def _tool(
+    name: str, description: str, parameters: Mapping[str, Any], *, final: bool = False
+) -> dict[str, Any]:
+    return {"name": name, "description": description, "parameters": parameters, "final": final}

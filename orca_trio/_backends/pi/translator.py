@@ -1,0 +1,204 @@
+"""Pi's events for one prompt, as ours."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..._values.bounds import Limits
+from ..._values.events import Notice, TextDelta, ThinkingDelta
+from ..._values.requests import Denial
+from ..._values.schemas import answer_json
+from ..._values.shapes import encode_json
+from ..._values.usage import Usage
+from ..._wire.decoding import amount, count, dig, listed, text_of
+from ..._wire.translator import Translator
+from .messages import TURN, Message
+from .settings import ANSWER_TOOL
+
+_FAILED = ("error", "aborted")
+
+
+class PiTranslator(Translator):
+    """Only `agent_settled` ends a turn: retries and compaction come after `agent_end`."""
+
+    message_type = Message
+
+    def __init__(self, tag: str, retries: int = Limits().retries) -> None:
+        super().__init__(tag, retries)
+        self.running = False
+        """Whether Pi has begun. Until then, it would lose an abort."""
+        self._known_id: str | None = None
+        self._permitted: list[Any] | None = None
+        self._responses = 0
+        self._message_id: str | None = None
+        self._last: dict[str, Any] = {}
+        self._structured: Any = None
+
+    def feed(self, message: Message) -> None:
+        self.feed_all((message,))
+
+    def feed_all(self, messages: Sequence[Message]) -> None:
+        for message in messages:
+            kind = message.type
+            if kind == "message_update":
+                self._on_update(message.assistant_message_event)
+            elif isinstance(kind, str) and (handle := _HANDLERS.get(kind)):
+                handle(self, message)
+
+    def _on_update(self, update: object) -> None:
+        if type(update) is not dict or type(text := update.get("delta")) is not str or not text:
+            return
+        kind = update.get("type")
+        if kind == "text_delta":
+            self.events.append(TextDelta(text, message_id=self._message_id))
+        elif kind == "thinking_delta":
+            self.events.append(ThinkingDelta(text, message_id=self._message_id))
+        else:
+            self.progressed = True  # a long tool call is being written
+
+    def _on_turn(self, message: Message) -> None:
+        session_id, permitted = dig(message.data, "sessionId"), dig(message.data, "permitted")
+        self._known_id = session_id if isinstance(session_id, str) else None
+        self._permitted = permitted if isinstance(permitted, list) else None
+
+    def _on_response(self, message: Message) -> None:
+        if message.command != "prompt":
+            return
+        if message.success is False:
+            self._refused(text_of(message.error))
+        elif dig(message.data, "disposition") == "handled":
+            self.ended = True
+            self.fail("one of Pi's extensions took the prompt, so no agent ran", kind="protocol")
+
+    def _on_extension_error(self, message: Message) -> None:
+        if message.event == "send_user_message" and not self.running:
+            self._refused(text_of(message.error))
+        else:
+            self.events.append(Notice(f"an extension failed: {text_of(message.error)}"))
+
+    def _on_ui_request(self, message: Message) -> None:
+        if message.method == "notify" and (text := text_of(message.message)):
+            self.events.append(Notice(text))
+
+    def _refused(self, reason: str) -> None:
+        self.ended = True
+        self.fail(reason)
+
+    def _on_agent_start(self, _: Message) -> None:
+        self.running = True
+
+    def _on_message_start(self, message: Message) -> None:
+        if dig(message.message, "role") == "assistant":
+            self._announce_session()
+            self._responses += 1
+            # The time keeps ids apart across turns, as a schema repair is a second one in a run.
+            self._message_id = f"{count(message.message.get('timestamp'))}-{self._responses}"
+
+    def _on_message_end(self, message: Message) -> None:
+        match dig(message.message, "role"):
+            case "user":  # Pi creates the session's file with its first message
+                self._announce_session()
+            case "assistant":
+                self._on_model_response(message.message)
+            case "toolResult":  # a tool may have called a model itself
+                self._add_usage(message.message.get("usage"))
+
+    def _announce_session(self) -> None:
+        self.running = True
+        if self._known_id is not None:
+            self.start(self._known_id)
+
+    def _on_model_response(self, response: dict[str, Any]) -> None:
+        self._last = response
+        if response.get("stopReason") not in _FAILED:
+            self.reset_retries()
+            # Opened here, before Pi runs them, so that the usage waits for their results.
+            for block in _blocks(response, "toolCall"):
+                self._open_call(block.get("id"), block.get("name"), block.get("arguments"))
+        self._add_usage(response.get("usage"))
+
+    def _on_tool_start(self, message: Message) -> None:
+        self._open_call(message.tool_call_id, message.tool_name, message.args)
+
+    def _open_call(self, id: object, name: object, arguments: object) -> None:
+        if name == ANSWER_TOOL:
+            self._structured = arguments
+        elif isinstance(id, str) and isinstance(name, str):
+            self.call(id, name, arguments if isinstance(arguments, dict) else {})
+
+    def _on_tool_end(self, message: Message) -> None:
+        name, failed = message.tool_name, message.is_error is True
+        if isinstance(message.tool_call_id, str):
+            output = text_of(dig(message.result, "content"))
+            self.end_call(message.tool_call_id, output, is_error=failed)
+        if failed and self._permitted and isinstance(name, str) and name not in self._permitted:
+            self.denials.append(Denial(name, "this run is read-only"))
+
+    def _on_retry(self, message: Message) -> None:
+        self.retry(text_of(message.error_message), message_id=self._message_id)
+
+    def _on_compaction_start(self, _: Message) -> None:
+        self._announce_session()  # it may come before the prompt, but never in a new session
+        self.events.append(Notice("Pi is compacting the conversation"))
+        self.progressed = True
+
+    def _on_compaction_end(self, message: Message) -> None:
+        self.progressed = True
+        self._add_usage(dig(message.result, "usage"))
+        if problem := text_of(message.error_message):
+            self.events.append(Notice(problem))
+        if message.will_retry is True and self._last:
+            reason = text_of(self._last.get("errorMessage")) or "the context window was full"
+            self.retry(reason, message_id=self._message_id)
+
+    def _add_usage(self, reported: object) -> None:
+        tokens = (count(dig(reported, k)) for k in ("input", "output", "cacheRead", "cacheWrite"))
+        input, output, cache_read, cache_write = tokens
+        cost = amount(dig(reported, "cost", "total")) or None  # 0 means that Pi has no price
+        if (usage := Usage(input, output, cache_read, cache_write, cost)).total:
+            self.report_usage(usage if self.usage is None else self.usage + usage)
+
+    def _on_settled(self, message: Message) -> None:
+        self.ended = True
+        reason = self._last.get("stopReason")
+        if reason == "error":
+            self.fail(text_of(self._last.get("errorMessage")))
+        elif reason == "aborted" or message.aborted is True:
+            self.fail("the turn was aborted inside Pi, perhaps by an extension", kind="internal")
+        elif reason == "length":
+            self.fail_truncated()
+        elif reason in ("stop", "toolUse"):  # a tool can end the turn, as the answer tool does
+            self._answer()
+        else:
+            self.fail(f"Pi stopped with no answer (stop reason: {reason})", kind="protocol")
+
+    def _answer(self) -> None:
+        text = "".join(text_of(block.get("text")) for block in _blocks(self._last, "text"))
+        # A call that Pi rejected still counts, for the sake of its issues, unless JSON followed.
+        in_text = self._last["stopReason"] == "stop" and answer_json(text).lstrip().startswith("{")
+        if self._structured is None or in_text:
+            self.succeed(text)
+        else:
+            self.succeed(encode_json(self._structured).decode(), self._structured)
+
+
+def _blocks(response: dict[str, Any], kind: str) -> list[dict[str, Any]]:
+    return [block for block in listed(response.get("content")) if dig(block, "type") == kind]
+
+
+_HANDLERS: dict[str, Callable[[PiTranslator, Message], None]] = {
+    TURN: PiTranslator._on_turn,
+    "response": PiTranslator._on_response,
+    "extension_error": PiTranslator._on_extension_error,
+    "extension_ui_request": PiTranslator._on_ui_request,
+    "agent_start": PiTranslator._on_agent_start,
+    "message_start": PiTranslator._on_message_start,
+    "message_end": PiTranslator._on_message_end,
+    "tool_execution_start": PiTranslator._on_tool_start,
+    "tool_execution_end": PiTranslator._on_tool_end,
+    "auto_retry_start": PiTranslator._on_retry,
+    "compaction_start": PiTranslator._on_compaction_start,
+    "compaction_end": PiTranslator._on_compaction_end,
+    "agent_settled": PiTranslator._on_settled,
+}
