@@ -1,0 +1,117 @@
+"""Runs one program to its end.
+
+Inside this package a failure is raised, so that a sequence of steps reads straight down.
+`attempt` turns it into a value at each public call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar, cast
+
+import attrs
+import trio
+
+from .._process.child import Child, SpawnError, spawn
+from .._process.lines import Tail
+from .._values.errors import AnyError, CommandFailed, OrcaError, UnsupportedFeature
+from .._values.results import Err, Ok, Result
+from .._values.secrets import redact
+
+T = TypeVar("T")
+
+DEFAULT_TIMEOUT = 600.0
+TAIL_BYTES = 1024 * 1024
+WHOLE_OUTPUT_BYTES = 256 * 1024 * 1024
+
+
+async def attempt(steps: Awaitable[T]) -> Result[T, AnyError]:
+    try:
+        return Ok(await steps)
+    except OrcaError as error:
+        return Err(cast("AnyError", error))
+
+
+@attrs.frozen
+class Invocation:
+    """A program, and all that it needs to run."""
+
+    argv: Sequence[str]
+    cwd: Path
+    env: Mapping[str, str] = attrs.field(repr=False)
+    timeout: float
+    stdin: bytes = b""
+    grace: float = 0
+    """How long it may go on after a cancellation, so as not to stop halfway."""
+
+    async def run(self, stdout: Tail, stderr: Tail, accept: Collection[int] = (0,)) -> int:
+        """The exit code, if it is an accepted one. Raises `CommandFailed`."""
+        exit_code, cause = None, ""
+        try:
+            exit_code = await self._supervise(stdout, stderr)
+        except (SpawnError, UnsupportedFeature, ChildProcessError, TimeoutError) as error:
+            cause = str(error)
+        if exit_code is not None and exit_code in accept:
+            return exit_code
+        complaint = "\n".join(filter(None, [marked_text(stderr), cause]))
+        raise self.failure(complaint, exit_code, marked_text(stdout))
+
+    async def read(self, accept: Collection[int] = (0,)) -> tuple[int, bytearray]:
+        """The exit code and all of stdout: output that is to be parsed is never cut."""
+        stdout = _Whole()
+        try:
+            return await self.run(stdout, Tail(TAIL_BYTES), accept), stdout.data
+        except _TooLarge:
+            raise self.failure(f"its output is larger than {WHOLE_OUTPUT_BYTES} bytes") from None
+
+    def failure(self, stderr: str, exit_code: int | None = None, stdout: str = "") -> CommandFailed:
+        # Redacted before quoting, which would change a secret that holds a quote.
+        argv = [redact(argument, self.env) for argument in self.argv]
+        return CommandFailed(argv, exit_code, redact(stdout, self.env), redact(stderr, self.env))
+
+    async def _supervise(self, stdout: Tail, stderr: Tail) -> int:
+        await trio.lowlevel.checkpoint()
+        async with spawn(
+            self.argv,
+            cwd=self.cwd,
+            env=self.env,
+            on_stdout=stdout.feed,
+            on_stderr=stderr.feed,
+            eof_grace=0,
+        ) as child:
+            child.send(self.stdin)
+            child.send_eof()
+            with trio.move_on_after(self.timeout):
+                return await self._wait(child)
+            raise TimeoutError(f"timed out after {self.timeout:g} s; pass a larger timeout")
+
+    async def _wait(self, child: Child) -> int:
+        try:
+            return await child.wait()
+        finally:
+            with trio.move_on_after(self.grace, shield=True):
+                await child.wait()
+
+
+def marked_text(tail: Tail) -> str:
+    """What is kept of a stream, with a first line that tells if there was more."""
+    return f"[{tail.dropped} earlier bytes cut]\n{tail.text()}" if tail.dropped else tail.text()
+
+
+class _TooLarge(Exception):
+    pass
+
+
+class _Whole(Tail):
+    """Keeps all of a stream, beside the tail that an error would quote."""
+
+    def __init__(self) -> None:
+        super().__init__(TAIL_BYTES)
+        self.data = bytearray()
+
+    def feed(self, data: bytes) -> None:
+        super().feed(data)
+        self.data += data
+        if len(self.data) > WHOLE_OUTPUT_BYTES:
+            raise _TooLarge

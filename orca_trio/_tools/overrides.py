@@ -1,0 +1,76 @@
+"""The four tools as callers get them: the real ones, unless a flow has put in its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import attrs
+
+from .._values.ambient import StrPath
+from .command_tool import Command
+from .execution import DEFAULT_TIMEOUT
+from .fs_tool import FileSystem
+from .gh_tool import GitHub
+from .git_tool import Git
+
+
+@attrs.frozen
+class _Overrides:
+    git: Git | None = None
+    fs: FileSystem | None = None
+    command: Command | None = None
+    gh: GitHub | None = None
+
+
+_overrides = ContextVar("orca_trio.tools", default=_Overrides())  # noqa: B039  # it is immutable
+
+
+@contextmanager
+def overriding(
+    *,
+    git: Git | None = None,
+    fs: FileSystem | None = None,
+    command: Command | None = None,
+    gh: GitHub | None = None,
+) -> Iterator[None]:
+    """Replace tools for everything beneath the block. Those not given stay as they were."""
+    outer = _overrides.get()
+    merged = _Overrides(
+        outer.git if git is None else git,
+        outer.fs if fs is None else fs,
+        outer.command if command is None else command,
+        outer.gh if gh is None else gh,
+    )
+    token = _overrides.set(merged)
+    try:
+        yield
+    finally:
+        _overrides.reset(token)
+
+
+def git(cwd: StrPath | None = None, *, timeout: float = DEFAULT_TIMEOUT) -> Git:
+    """Git, for the repository around `cwd` or the ambient directory."""
+    override = _overrides.get().git
+    return Git(cwd, timeout=timeout) if override is None else override
+
+
+def fs() -> FileSystem:
+    """Text files, relative to the ambient directory."""
+    override = _overrides.get().fs
+    return FileSystem() if override is None else override
+
+
+def command() -> Command:
+    """Programs, run in the ambient directory."""
+    override = _overrides.get().command
+    return Command() if override is None else override
+
+
+def gh(
+    cwd: StrPath | None = None, *, repo: str | None = None, timeout: float = DEFAULT_TIMEOUT
+) -> GitHub:
+    """GitHub, for `repo` (`[HOST/]OWNER/NAME`) or else the one that the checkout points to."""
+    override = _overrides.get().gh
+    return GitHub(cwd, repo=repo, timeout=timeout) if override is None else override

@@ -1,0 +1,102 @@
+"""The working tree as git would commit it, staged in a scratch index and object folder.
+
+Diffs and fingerprints come from here, so they write nothing to the repository and take no lock.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+
+import attrs
+import trio
+
+from .._files import file_error
+from .checkout import Checkout, git_environment
+from .status import StatusEntry, read_status
+
+_SCRATCH_SETTINGS = (
+    "core.abbrev=12",
+    "core.bigFileThreshold=512m",
+    "core.hooksPath=/dev/null",
+    "core.looseCompression=0",
+    "core.safecrlf=false",
+    "core.splitIndex=false",
+)
+
+
+async def read_diff(here: Checkout, base: str | None) -> str:
+    top = await here.top()
+    start = await top.commit_of(base) if base else await _head_or_empty_tree(top)
+    async with _staged(top, await read_status(top)) as scratch:
+        # Unlike `git diff`, this reads none of the settings for prefixes, context or drivers.
+        patch = await scratch.read("diff-index", "--cached", "--patch", "-M", start, "--")
+    return patch.decode(errors="replace")
+
+
+async def read_fingerprint(here: Checkout) -> str:
+    top = await here.top()
+    changes = await read_status(top)
+    async with _staged(top, changes) as scratch:
+        parts = [await top.find_commit("HEAD") or "", await scratch.line("write-tree")]
+    for entry in [entry for entry in changes if entry.is_repository]:
+        # A tree holds only the commit of an inner repository, not the edits on top of it.
+        inner = top.directory / entry.path
+        if await trio.Path(inner, ".git").exists() and await top.at(inner).top() != top:
+            parts += [entry.path, await read_fingerprint(top.at(inner))]
+    return hashlib.sha256(os.fsencode("\0".join(parts))).hexdigest()
+
+
+async def _head_or_empty_tree(top: Checkout) -> str:
+    return await top.find_commit("HEAD") or await top.line("hash-object", "-t", "tree", "--stdin")
+
+
+@contextlib.asynccontextmanager
+async def _staged(top: Checkout, changes: Sequence[StatusEntry]) -> AsyncIterator[Checkout]:
+    index = await top.locate("--git-path", "index")
+    objects = await top.locate("--git-path", "objects")
+    async with _scratch_folder() as folder:
+        await trio.to_thread.run_sync(_furnish, folder, index, objects)
+        env = git_environment(*_SCRATCH_SETTINGS)
+        env.update(GIT_INDEX_FILE=f"{folder}/index", GIT_OBJECT_DIRECTORY=f"{folder}/objects")
+        scratch = attrs.evolve(top, env=env)
+        if changes:
+            await scratch.read("add", "--all", "--sparse", "--", ".", *_exclusions(changes))
+        yield scratch
+
+
+def _exclusions(changes: Sequence[StatusEntry]) -> list[str]:
+    # Git refuses to stage an inner repository that has no commit.
+    return [
+        f":(exclude,literal){entry.path}"
+        for entry in changes
+        if entry.is_repository and entry.unstaged == "untracked"
+    ]
+
+
+@contextlib.asynccontextmanager
+async def _scratch_folder() -> AsyncIterator[Path]:
+    try:
+        folder = await trio.to_thread.run_sync(lambda: tempfile.mkdtemp(prefix="orca-git-"))
+        try:
+            yield Path(folder)
+        finally:
+            with trio.CancelScope(shield=True):
+                await trio.to_thread.run_sync(shutil.rmtree, folder, True)
+    except OSError as error:
+        raise file_error(error.filename or "the temporary folder", error) from error
+
+
+def _furnish(folder: Path, index: Path, objects: Path) -> None:
+    (folder / "objects/info").mkdir(parents=True)
+    (folder / "objects/info/alternates").write_bytes(os.fsencode(objects) + b"\n")
+    with contextlib.suppress(FileNotFoundError):  # nothing was ever staged
+        # Git rereads files that are as new as the index, so the copy must not look newer.
+        written = index.stat()
+        shutil.copyfile(index, folder / "index")
+        os.utime(folder / "index", ns=(written.st_atime_ns, written.st_mtime_ns))
