@@ -43,6 +43,11 @@ def alt_model(name):
     return "scripted/scripted-alt" if name in ("opencode", "pi") else "scripted-alt"
 
 
+def unconfined(agent):
+    """The access in which a command's descendants can escape. Claude refuses "full" as root."""
+    return "write" if agent.tag == "claude" else "full"
+
+
 def instructions_file(name):
     return "CLAUDE.md" if name == "claude" else "AGENTS.md"
 

@@ -1,10 +1,12 @@
 """What each access level really enforces. docs/backends.md has the same table."""
 
+import os
+
 import pytest
 
 from orca_trio.testing import Delegate, Say, Shell, WriteFile
 from tests.agents.helpers import turns
-from tests.support import result_of
+from tests.support import failure_of, result_of
 
 pytestmark = pytest.mark.agents
 
@@ -46,12 +48,13 @@ async def test_write_access_outside_the_work_folder(name, agent, model):
         assert len(result.denials) == 1
 
 
-async def test_full_access_writes_anywhere_and_commits(agent, model):
+async def test_full_access_writes_anywhere_and_commits(name, agent, model):
     outside = model.home / "by-edit"
     commit = Shell("git commit -q --allow-empty -m made")
-    result = result_of(
-        await agent.run(model.prompt(WriteFile(outside, "x\n"), commit), access="full")
-    )
-    assert result.denials == ()
+    outcome = await agent.run(model.prompt(WriteFile(outside, "x\n"), commit), access="full")
+    if name == "claude" and os.geteuid() == 0:
+        assert "as root" in failure_of(outcome, "launch").message
+        return
+    assert result_of(outcome).denials == ()
     assert outside.exists()
     assert (model.workdir / ".git/refs/heads/main").exists()

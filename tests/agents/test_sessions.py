@@ -18,6 +18,7 @@ from tests.agents.helpers import (
     tokens_of,
     tool_is_running,
     turns,
+    unconfined,
 )
 from tests.support import failure_of, first, result_of
 
@@ -59,7 +60,7 @@ async def test_the_turn_after_a_cancel_or_a_timeout_gets_its_own_answer(agent, m
     async def next_turn_is_right(word):
         assert result_of(await session.run(model.prompt(Say(word)))).output == word
 
-    async with agent.session(access="full") as session:
+    async with agent.session(access=unconfined(agent)) as session:
         await next_turn_is_right("first")
         pids = agent_pids(model)
         async with session.autonomous(model.prompt(Stall("so far"))) as convo:

@@ -15,6 +15,7 @@ from tests.agents.helpers import (
     sleepers,
     tool_is_running,
     turns,
+    unconfined,
 )
 from tests.support import failure_of, first, result_of, until
 
@@ -70,7 +71,7 @@ async def test_cancel_mid_tool(name, agent, model):
 
 async def test_an_outer_scope_cancels_mid_tool(agent, model):
     with trio.CancelScope() as scope:
-        async with agent.autonomous(model.prompt(LONG_COMMAND), access="full") as convo:
+        async with agent.autonomous(model.prompt(LONG_COMMAND), access=unconfined(agent)) as convo:
             await tool_is_running(model)
             assert len(sleepers(model)) >= 4
             scope.cancel()
@@ -83,10 +84,12 @@ async def test_an_outer_scope_cancels_mid_tool(agent, model):
 
 async def test_daemons_end_with_a_successful_run_unless_kept(agent, model):
     prompt = model.prompt(Shell("setsid sleep 600 >/dev/null 2>&1 </dev/null & sleep 0.2"))
-    result_of(await agent.run(prompt, access="full", keep_daemons=True))
+    result_of(await agent.run(prompt, access=unconfined(agent), keep_daemons=True))
     [daemon] = everything_running(model)
     try:
-        result_of(await agent.run(model.prompt(Shell(DESCENDANTS + "true")), access="full"))
+        result_of(
+            await agent.run(model.prompt(Shell(DESCENDANTS + "true")), access=unconfined(agent))
+        )
         assert everything_running(model) == [daemon]
     finally:
         daemon.kill()
@@ -125,13 +128,14 @@ async def test_total_timeout_mid_tool(agent, model):
 HOST = """
 import json, sys, trio, orca_trio
 name, prompt, options = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
-trio.run(getattr(orca_trio, name)(access="full", **options).run, prompt)
+trio.run(getattr(orca_trio, name)(**options).run, prompt)
 """
 
 
-async def test_a_killed_host_leaves_nothing(name, model):
+async def test_a_killed_host_leaves_nothing(name, agent, model):
     prompt = model.prompt(LONG_COMMAND, Shell("touch too-late"))
-    argv = [sys.executable, "-c", HOST, name, prompt, json.dumps(model.options, default=str)]
+    options = json.dumps({**model.options, "access": unconfined(agent)}, default=str)
+    argv = [sys.executable, "-c", HOST, name, prompt, options]
     host = await trio.lowlevel.open_process(argv)
     try:
         await tool_is_running(model)

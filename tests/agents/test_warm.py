@@ -24,6 +24,7 @@ from tests.agents.helpers import (
     tokens_of,
     tool_is_running,
     turns,
+    unconfined,
 )
 from tests.support import failure_of, first, result_of, until
 
@@ -78,7 +79,9 @@ async def test_each_conversation_has_its_own_options(name, agent, model):
 
 async def test_leftovers_end_with_the_conversation_and_idle_processes_retire(agent, model):
     async with agent.warm(idle_timeout=3) as warm:
-        result_of(await warm.run(model.prompt(Shell(DESCENDANTS + "true")), access="full"))
+        result_of(
+            await warm.run(model.prompt(Shell(DESCENDANTS + "true")), access=unconfined(agent))
+        )
         assert sleepers(model) == []
         assert agent_pids(model)
         await until(lambda: not everything_running(model))
@@ -87,9 +90,11 @@ async def test_leftovers_end_with_the_conversation_and_idle_processes_retire(age
 async def test_cancelling_one_conversation_stops_its_tool_and_spares_the_other(agent, model):
     waits = Shell("touch waiting; while [ ! -e go ]; do sleep 0.05; done")
     async with agent.warm() as warm, trio.open_nursery() as nursery:
-        other = warm.start_soon(nursery, model.prompt(waits, Say("spared")), access="full")
+        other = warm.start_soon(
+            nursery, model.prompt(waits, Say("spared")), access=unconfined(agent)
+        )
         await until((model.workdir / "waiting").exists)
-        async with warm.autonomous(model.prompt(LONG_COMMAND), access="full"):
+        async with warm.autonomous(model.prompt(LONG_COMMAND), access=unconfined(agent)):
             await tool_is_running(model)
         assert "sleep 600" not in sleepers(model)
         (model.workdir / "go").touch()

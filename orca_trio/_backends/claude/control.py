@@ -1,0 +1,66 @@
+"""Answers to the requests that Claude blocks on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..._conversation.callbacks import NOBODY_TO_ASK
+from ..._conversation.turn import Turn
+from ..._values.requests import ApprovalRequest, Deny, Question
+from ..._values.tools import Tool, ToolOutput
+from ..._wire.decoding import dig, listed
+from ..._wire.mcp import answer_mcp
+from .launch import QUESTION_TOOL
+
+_FORCE_PROMPT = {"hookSpecificOutput": {"hookEventName": "PreToolUse", "permissionDecision": "ask"}}
+
+
+async def answer(
+    request: object, turn: Turn[Any] | None, tools: Sequence[Tool]
+) -> dict[str, Any] | None:
+    """The response to a control request, or None if it is of a kind that we do not know."""
+    match dig(request, "subtype"):
+        case "hook_callback":
+            return _FORCE_PROMPT if turn is None or turn.options.approvals else {}
+        case "can_use_tool":
+            return await _decide(str(dig(request, "tool_name")), dig(request, "input"), turn)
+        case "mcp_message":
+            call = _no_turn if turn is None else turn.call_tool
+            return {"mcp_response": await answer_mcp(dig(request, "message"), tools, call)}
+        case "elicitation":
+            return {"action": "decline"}
+    return None
+
+
+async def _decide(tool: str, given: object, turn: Turn[Any] | None) -> dict[str, Any]:
+    arguments = given if isinstance(given, dict) else {}
+    if turn is None:
+        return _deny(NOBODY_TO_ASK)
+    if tool == QUESTION_TOOL:
+        return await _put_questions(arguments, turn)
+    decision = await turn.ask(ApprovalRequest(tool, arguments))
+    return _deny(decision.reason) if isinstance(decision, Deny) else _allow(arguments)
+
+
+async def _put_questions(arguments: dict[str, Any], turn: Turn[Any]) -> dict[str, Any]:
+    answers = {}
+    for asked in listed(arguments.get("questions")):
+        text = str(dig(asked, "question"))
+        labels = [str(dig(option, "label")) for option in listed(dig(asked, "options"))]
+        if (reply := await turn.ask(Question(text, labels))) is None:
+            return _deny(NOBODY_TO_ASK)
+        answers[text] = reply
+    return _allow({**arguments, "answers": answers})
+
+
+async def _no_turn(name: str, arguments: object) -> ToolOutput:
+    return ToolOutput("no conversation is running", is_error=True)
+
+
+def _allow(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {"behavior": "allow", "updatedInput": arguments}
+
+
+def _deny(reason: str) -> dict[str, Any]:
+    return {"behavior": "deny", "message": reason}

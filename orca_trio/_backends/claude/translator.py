@@ -1,0 +1,264 @@
+"""Claude's stream-json messages, as events and a reply."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from ..._values.events import Notice, TextDelta, ThinkingDelta
+from ..._values.requests import Denial
+from ..._values.usage import Usage
+from ..._wire.decoding import amount, count, dig, listed, text_of
+from ..._wire.translator import Translator
+from .launch import PYTHON_TOOL_PREFIX, QUESTION_TOOL
+from .messages import TURN, Message, StreamEvent
+
+SESSION_NOT_FOUND = ("No conversation found", "does not match any session")
+_ANSWER_TOOL = "StructuredOutput"
+_OUT_OF_TRIES = "error_max_structured_output_retries"
+
+
+@attrs.define
+class _Response:
+    """One response of the model, while it streams."""
+
+    id: str | None = None
+    usage: dict[str, Any] = attrs.Factory(dict)
+    complete: bool = True
+
+
+class ClaudeTranslator(Translator):
+    """Ignores everything until a `TURN` message says that its prompt has been sent."""
+
+    message_type = Message
+    _uuid: str | None = None
+
+    def __init__(self, tag: str, retries: int = 5) -> None:
+        super().__init__(tag, retries)
+        self._responses: dict[str | None, _Response] = {None: _Response()}  # by subagent
+        self._streamed: set[str | None] = set()
+        self._counted: set[object] = set()
+        self._settled_usage = Usage()
+        self._verdict: Message | None = None
+        self._busy = False
+        self._asked: set[str] = set()
+        self._tool_errors: dict[str, str] = {}
+        self._last_try: Any = None
+        self._text = ""
+        self._cut_off = ""
+
+    def feed_all(self, messages: Sequence[Message]) -> None:
+        append, main = self.events.append, self._responses[None]
+        for message in messages:
+            # Nearly every message of a long run is this one.
+            if (
+                (event := message.event) is not None
+                and (delta := event.delta) is not None
+                and (text := delta.text)
+                and message.parent_tool_use_id is None
+                and not main.complete
+            ):
+                append(TextDelta(text, message_id=main.id))
+            else:
+                self.feed(message)
+
+    def feed(self, message: Message) -> None:
+        if message.type == TURN:
+            self._uuid = str(message.user_message_uuid)
+        elif self._uuid is None or self.ended:
+            return
+        match message.type:
+            case "stream_event" if message.event is not None:
+                self._on_stream(message.event, message.parent_tool_use_id)
+            case "system":
+                self._on_system(message)
+            case "assistant":
+                self._on_assistant(message.message, message.parent_tool_use_id)
+            case "user":
+                self._on_tool_results(message.message)
+            case "control_request":
+                self._on_request(message.request)
+            case "result":
+                self._on_result(message)
+
+    def _on_stream(self, event: StreamEvent, parent: str | None) -> None:
+        response = self._responses.setdefault(parent, _Response())
+        self.progressed = self.progressed or event.type != "ping"
+        if event.type == "message_start":
+            self._void(response, parent)
+            response.id, response.complete = _text(dig(event.message, "id")), False
+            response.usage = _fields(dig(event.message, "usage"))
+        elif event.type == "message_delta":
+            self._on_response_end(response, event, parent)
+        elif event.delta is not None and event.delta.text:
+            self.events.append(
+                TextDelta(event.delta.text, parent_id=parent, message_id=response.id)
+            )
+        elif event.delta is not None and (thinking := event.delta.thinking):
+            self.events.append(ThinkingDelta(thinking, parent_id=parent, message_id=response.id))
+        self._streamed.add(response.id)
+
+    def _on_response_end(self, response: _Response, event: StreamEvent, parent: str | None) -> None:
+        response.complete = True
+        self.reset_retries()
+        reason = event.delta and event.delta.stop_reason
+        if parent is None and reason == "max_tokens":
+            self._cut_off += self._text  # Claude asks for the rest, and returns only that
+        elif parent is None and reason == "tool_use":
+            self._cut_off = ""
+        self._text = ""
+        self.usage = (self.usage or Usage()) + _tokens({**response.usage, **_fields(event.usage)})
+        if reason == "tool_use":  # the last one waits for the result, which knows the cost
+            self.report_usage(self.usage, parent)
+
+    def _void(self, response: _Response, parent: str | None) -> None:
+        # When a stream breaks, Claude may ask again without announcing a retry.
+        if not response.complete:
+            response.complete = True
+            self.retry("the model's stream broke off", message_id=response.id, parent_id=parent)
+
+    def _on_system(self, message: Message) -> None:
+        match message.subtype:
+            case "init" if isinstance(message.session_id, str):
+                self.start(message.session_id)
+            case "api_retry":
+                self._on_retry(message)
+            case "session_state_changed":
+                self._busy = message.state != "idle"
+                self._conclude()
+            case "compact_boundary":
+                self.progressed = True
+                self.events.append(Notice("the context was compacted"))
+
+    def _on_retry(self, message: Message) -> None:
+        response = self._responses.setdefault(message.parent_tool_use_id, _Response())
+        status, delay = count(message.error_status) or None, amount(message.retry_delay_ms)
+        cause = f"answered {status}" if status else "could not be reached, or broke off"
+        self.retry(
+            f"the model's API {cause} ({message.error})",
+            status=status,
+            retry_after=delay and delay / 1000,
+            message_id=None if response.complete else response.id,
+            parent_id=message.parent_tool_use_id,
+        )
+        response.complete = True
+
+    def _on_assistant(self, body: object, parent: str | None) -> None:
+        if dig(body, "model") == "<synthetic>":  # an error's text, which the result repeats
+            return
+        id = _text(dig(body, "id"))
+        whole = id not in self._streamed
+        if whole:
+            self._void(self._responses.setdefault(parent, _Response()), parent)
+        for block in listed(dig(body, "content")):
+            self._on_block(block, id, parent, whole=whole)
+        if whole and id not in self._counted and (used := _tokens(dig(body, "usage"))).total:
+            self._counted.add(id)
+            self.usage = (self.usage or Usage()) + used
+            if parent is not None:
+                self.report_usage(self.usage, parent)
+
+    def _on_block(self, block: object, id: str | None, parent: str | None, *, whole: bool) -> None:
+        match block:
+            case {"type": "tool_use", "name": name, "input": answer} if name == _ANSWER_TOOL:
+                self._last_try = answer
+            case {"type": "tool_use", "id": str(call_id), "name": str(name)}:
+                name = name.removeprefix(PYTHON_TOOL_PREFIX)
+                self.call(call_id, name, _fields(dig(block, "input")), parent)
+            case {"type": "text", "text": str(text)} if text:
+                self._text += text if parent is None else ""
+                if whole:
+                    self.events.append(TextDelta(text, parent_id=parent, message_id=id))
+            case {"type": "thinking", "thinking": str(text)} if text and whole:
+                self.events.append(ThinkingDelta(text, parent_id=parent, message_id=id))
+
+    def _on_tool_results(self, body: object) -> None:
+        for block in listed(dig(body, "content")):
+            if isinstance(id := dig(block, "tool_use_id"), str):
+                output, failed = text_of(block.get("content")), block.get("is_error") is True
+                self.end_call(id, output, is_error=failed)
+                if failed:
+                    self._tool_errors[id] = output[:500]
+
+    def _on_request(self, request: object) -> None:
+        # The runtime lists the refusals of its own that Claude will report back.
+        if dig(request, "subtype") == "can_use_tool" and dig(request, "tool_name") != QUESTION_TOOL:
+            self._asked.add(str(dig(request, "tool_use_id")))
+
+    def _on_result(self, message: Message) -> None:
+        if self._verdict is None and message.user_message_uuid not in (None, self._uuid):
+            return  # it answers an earlier prompt
+        self._verdict = message
+        self._settled_usage += _result_usage(message)
+        if self._settled_usage.total:
+            self.usage = self._settled_usage
+        for denied in listed(message.permission_denials):
+            if (id := str(dig(denied, "tool_use_id"))) not in self._asked:
+                reason = self._tool_errors.get(id, "denied by Claude's permission rules")
+                self.denials.append(Denial(str(dig(denied, "tool_name")), reason))
+        self._conclude()
+
+    def _conclude(self) -> None:
+        # A prompt can have several results, and only going idle shows which was the last.
+        if (verdict := self._verdict) is None or (self._busy and not _is_failure(verdict)):
+            return
+        self.ended = True
+        text = self._cut_off + (_text(verdict.result) or "")
+        if verdict.subtype == _OUT_OF_TRIES:
+            self.succeed(text, self._last_try)  # the runtime's own check will say what is wrong
+        elif verdict.stop_reason == "max_tokens" or "output token maximum" in _complaint(verdict):
+            self.fail_truncated()
+        elif _is_failure(verdict):
+            self._fail_with(verdict)
+        else:
+            self.succeed(text, verdict.structured_output)
+
+    def _fail_with(self, verdict: Message) -> None:
+        complaint = _complaint(verdict) or f"the turn ended as {verdict.subtype}"
+        if any(phrase in complaint for phrase in SESSION_NOT_FOUND):
+            self.fail(complaint, kind="session_not_found")
+        else:
+            self.fail(complaint, status=count(verdict.api_error_status) or None)
+
+
+def _is_failure(result: Message) -> bool:
+    # An API error has the subtype "success".
+    failed = bool(result.is_error) or result.subtype not in (None, "success")
+    return failed or result.stop_reason == "refusal"
+
+
+def _complaint(result: Message) -> str:
+    if not _is_failure(result):
+        return ""
+    return _text(result.result) or "; ".join(map(str, listed(result.errors)))
+
+
+def _text(value: object) -> str | None:
+    return value if isinstance(value, str) else None
+
+
+def _fields(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _tokens(usage: object) -> Usage:
+    names = ("input", "output", "cache_read_input", "cache_creation_input")
+    return Usage(*(count(dig(usage, f"{name}_tokens")) for name in names))  # type: ignore[arg-type]
+
+
+def _result_usage(result: Message) -> Usage:
+    # Of the result's figures, only these are for this turn alone and include its subagents.
+    if not (by_model := _fields(result.model_usage_since_last_result)):
+        return _tokens(result.usage)
+    total = Usage()
+    for used in by_model.values():
+        total += Usage(
+            count(dig(used, "inputTokens")),
+            count(dig(used, "outputTokens")),
+            count(dig(used, "cacheReadInputTokens")),
+            count(dig(used, "cacheCreationInputTokens")),
+            amount(dig(used, "costUSD")) or None,
+        )
+    return total
