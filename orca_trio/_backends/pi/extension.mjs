@@ -60,6 +60,7 @@ function describeSession(pi, ctx) {
     model: ctx.model?.id,
     inputs: ctx.model?.input,
     effort: pi.getThinkingLevel(),
+    tools: pi.getActiveTools(),
   };
 }
 

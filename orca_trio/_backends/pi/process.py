@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,11 +22,12 @@ from ..._wire.feed import Feed
 from ..._wire.program import Program
 from .callbacks import answer, unpack
 from .messages import TURN, Message
-from .settings import require_capable_model, turn_settings
+from .settings import require_capable_model, require_offered_tools, turn_settings
 from .translator import PiTranslator
 
 _CHANNEL = "orca-trio"  # the name of the extension's command, status line and dialogs
 _DIALOGS = ("select", "confirm", "input", "editor")
+_UNKNOWN_MODEL = re.compile(r'Model ".*" not found')
 
 
 class PiProcess(AgentProcess):
@@ -52,15 +54,16 @@ class PiProcess(AgentProcess):
         report = await self._call_extension("configure", **settings)
         self._live_id = self._check_session(turn.options, report)
         require_capable_model(turn.options, report)
+        require_offered_tools(settings, report)
         permitted = settings["harmless"] if settings["readOnly"] else None
         feed.push(Message(TURN, data={"sessionId": self._live_id, "permitted": permitted}))
         await self._prompt(feed)
         return await feed.result()
 
-    async def release(self, session_id: str) -> None:
+    async def tidy(self) -> None:
         # Another process may add to the session now, so resuming it must read the file again.
         self._live_id = None
-        await super().release(session_id)
+        await super().tidy()
 
     def receive_all(self, messages: Sequence[Message]) -> None:
         events = [m for m in messages if m.type == "message_update" or not self._intercept(m)]
@@ -69,6 +72,12 @@ class PiProcess(AgentProcess):
 
     def receive(self, message: Message) -> None:
         self.receive_all((message,))
+
+    def diagnose(self, exit_code: int, output: str) -> BackendFailed:
+        if not self.spoke and (found := _UNKNOWN_MODEL.search(output)):
+            message = f"{found[0]}; `pi --list-models` shows those that you can use"
+            return BackendFailed(self.program.tag, message, "model")
+        return super().diagnose(exit_code, output)
 
     async def _enter_session(self, options: RunOptions) -> None:
         used, self._used = self._used, True
@@ -144,12 +153,13 @@ class PiProcess(AgentProcess):
         self._report, self._extension_error = None, "it gave no answer"
         request = msgspec.json.encode({"action": action, **fields}).decode()
         response = await self._request("prompt", message=f"/{_CHANNEL} {request}")
-        # This field is newer than all else that we need, so it stands in for a version check.
+        # Pi 0.99 added this field. Asking for `--version` instead would cost a second launch.
         if dig(response, "disposition") is None:
             raise self._give_up(self._upgrade_advice(), "launch")
         if self._report is None:
             message = f"orca_trio's extension could not {action}: {self._extension_error}"
-            raise self._give_up(message, "protocol")
+            advice = f"it is tested with Pi {self.program.tested_version}"
+            raise self._give_up(f"{message}; {advice}", "protocol")
         return self._report
 
     def _upgrade_advice(self) -> str:

@@ -65,6 +65,15 @@ def require_capable_model(options: RunOptions, report: Mapping[str, Any]) -> Non
         raise UnsupportedFeature("effort", reason)
 
 
+def require_offered_tools(settings: Mapping[str, Any], report: Mapping[str, Any]) -> None:
+    """Refuse a turn whose tools Pi has filtered out."""
+    for name in (tool["name"] for tool in settings["tools"]):
+        if name not in listed(report.get("tools")):
+            feature = {ANSWER_TOOL: "schema", QUESTION_TOOL: "on_question"}.get(name, "tools")
+            reason = f"Pi withholds the tool {name!r}; let it past the tool flags in extra_args"
+            raise UnsupportedFeature(feature, reason)
+
+
 def _our_tools(options: RunOptions) -> list[dict[str, Any]]:
     if taken := sorted(_TAKEN_NAMES.intersection(tool.name for tool in options.tools)):
         reason = f"a tool named {taken[0]!r} would replace the one that Pi has; rename the function"
