@@ -82,16 +82,17 @@ class Invocation:
         ) as child:
             child.send(self.stdin)
             child.send_eof()
-            with trio.move_on_after(self.timeout):
-                return await self._wait(child)
-            raise TimeoutError(f"timed out after {self.timeout:g} s; pass a larger timeout")
+            return await self._wait(child)
 
     async def _wait(self, child: Child) -> int:
         try:
-            return await child.wait()
-        finally:
+            with trio.move_on_after(self.timeout):
+                return await child.wait()
+        except trio.Cancelled:
             with trio.move_on_after(self.grace, shield=True):
                 await child.wait()
+            raise
+        raise TimeoutError(f"timed out after {self.timeout:g} s; pass a larger timeout")
 
 
 def marked_text(tail: Tail) -> str:

@@ -23,6 +23,8 @@ async def add(here: Checkout, paths: Sequence[str]) -> None:
 
 
 def _pathspec(path: str) -> bytes:
+    if "\0" in path:  # it would pass as two paths
+        raise ValueError(f"a path cannot hold a null character: {path!r}")
     if os.path.isabs(path):
         # In a worktree, a path into the original means the same place in the copy.
         whole = not os.path.islink(path)  # a link is staged itself, so it must not be followed

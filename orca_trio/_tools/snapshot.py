@@ -27,6 +27,7 @@ _SCRATCH_SETTINGS = (
     "core.looseCompression=0",
     "core.safecrlf=false",
     "core.splitIndex=false",
+    "diff.indentHeuristic=true",
 )
 
 

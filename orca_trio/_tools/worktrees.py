@@ -26,6 +26,7 @@ from .write_lock import writing_to
 # Not under .git, where agent CLIs refuse to write, nor in a temporary folder that a reboot clears.
 _FOLDER = ".orca-worktrees"
 _NOWHERE = Path(os.devnull, "the worktree could not be made")  # nothing can be created here
+_CLEANUP_SECONDS = 60  # then the checkout is left, rather than hold up a cancellation
 
 _logger = logging.getLogger("orca_trio")
 
@@ -96,7 +97,7 @@ async def _create(top: Checkout, worktree: Worktree, directory: Path) -> None:
         # A folder with no tracked file in it is not checked out.
         await _make_folder(_counterpart(top, worktree, directory))
     except BaseException:
-        with trio.CancelScope(shield=True):
+        with trio.move_on_after(_CLEANUP_SECONDS, shield=True):
             await _undo(top, worktree)
         raise
 
@@ -121,7 +122,7 @@ async def _undo(top: Checkout, worktree: Worktree) -> None:
 @trio.lowlevel.enable_ki_protection
 async def _leave(top: Checkout, worktree: Worktree) -> None:
     worktree.kept = True
-    with trio.move_on_after(top.timeout, shield=True):
+    with trio.move_on_after(_CLEANUP_SECONDS, shield=True):
         try:
             await _remove_if_saved(top, worktree)
         except OrcaError as error:
@@ -153,8 +154,8 @@ async def _holds_work(checkout: Checkout) -> bool:
 
 async def _commits_left_behind(checkout: Checkout) -> set[str]:
     # Only by a checkout: what an amend, a reset or a rebase replaced was given up on purpose.
-    log = await checkout.line("rev-list", "--walk-reflogs", "--format=%H %gs", "HEAD", "--")
-    moves = [line.partition(" ") for line in log.split("\n") if not line.startswith("commit ")]
+    log = await checkout.line("reflog", "show", "--no-show-signature", "--format=%H %gs", "HEAD")
+    moves = [line.partition(" ") for line in log.split("\n")]
     return {
         older[0] for newer, older in itertools.pairwise(moves) if newer[2].startswith("checkout: ")
     }
