@@ -1,0 +1,143 @@
+"""Reads Codex's items as tool calls and their results."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from ..._values.requests import Denial
+from ..._wire.decoding import dig, listed, text_of
+
+SHELL = "exec_command"
+EDIT = "apply_patch"
+RAW_CALLS = ("function_call", "custom_tool_call")
+RAW_OUTPUTS = ("function_call_output", "custom_tool_call_output")
+
+_SIMPLE_TOOLS = {
+    "webSearch": ("web_search", "query"),
+    "imageView": ("view_image", "path"),
+    "imageGeneration": ("image_generation", "revisedPrompt"),
+    "sleep": ("sleep", "durationMs"),
+}
+_WORD_START = re.compile(r"(?=[A-Z])")
+_EXIT_CODE = re.compile(r"^Process exited with code (-?\d+)$", re.MULTILINE)
+_REJECTED = re.compile(r"patch rejected|\w+ failed|apply_patch verification failed|unsupported ")
+_BY_POLICY = re.compile(r"(patch rejected: |\w+ failed.*Rejected\((?!..rejected by user)).*")
+_BY_SANDBOX = re.compile(r"^.*(Read-only file system|Operation not permitted).*", re.MULTILINE)
+_LONGEST_REASON = 500
+
+Call = tuple[str, Mapping[str, Any]]
+
+
+def string(value: object) -> str:
+    """Text from the wire, where anything else means none."""
+    return value if isinstance(value, str) else ""
+
+
+def script_of(command: object) -> str:
+    """The command as the model wrote it, without the shell that Codex puts around it."""
+    try:
+        words = shlex.split(string(command))
+    except ValueError:
+        words = []
+    return words[2] if len(words) == 3 and words[1] in ("-c", "-lc") else string(command)
+
+
+def shell_call(item: Mapping[str, Any]) -> Call:
+    """The call behind a command's item, or a request to approve it."""
+    return SHELL, {"command": script_of(item.get("command")), "cwd": item.get("cwd")}
+
+
+def call_in(item: Mapping[str, Any]) -> Call | None:
+    """The tool's name and input, if the item is a tool call."""
+    match kind := string(item.get("type")):
+        case "commandExecution":
+            return shell_call(item)
+        case "fileChange":
+            return EDIT, {"changes": listed(item.get("changes"))}
+        case "dynamicToolCall" | "mcpToolCall":
+            return string(item.get("tool")), _as_object(item.get("arguments"))
+        case "collabAgentToolCall":
+            name = _WORD_START.sub("_", string(item.get("tool"))).lower()
+            given = {"message": item.get("prompt"), "targets": item.get("receiverThreadIds")}
+            return "wait_agent" if name == "wait" else name, {k: v for k, v in given.items() if v}
+        case "subAgentActivity" if item.get("kind") == "started":
+            return "spawn_agent", {"path": item.get("agentPath")}
+        case _ if kind in _SIMPLE_TOOLS:
+            name, field = _SIMPLE_TOOLS[kind]
+            return name, {field: item.get(field)}
+    return None
+
+
+def result_in(item: Mapping[str, Any]) -> tuple[str, bool]:
+    """The output of a finished call, and whether it is an error."""
+    status = item.get("status")
+    failed = status in ("failed", "declined") or item.get("success") is False
+    output = (
+        string(item.get("aggregatedOutput"))
+        or text_of(item.get("contentItems"))
+        or text_of(dig(item, "result", "content"))
+        or string(dig(item, "error", "message"))
+        or _reports(item.get("agentsStates"))
+    )
+    if status == "declined":
+        output = output or "the call was denied"
+    return output, failed or item.get("exitCode") not in (None, 0)
+
+
+def subagents_in(item: Mapping[str, Any]) -> list[str]:
+    """The threads that an item starts or speaks to."""
+    named = [*listed(item.get("receiverThreadIds")), item.get("agentThreadId")]
+    return [thread for thread in named if isinstance(thread, str)]
+
+
+def raw_call(item: Mapping[str, Any]) -> Call:
+    """The tool's name and input, from the model's own words."""
+    try:
+        arguments = _as_object(msgspec.json.decode(string(item.get("arguments"))))
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        arguments = {"input": item.get("input") or item.get("arguments")}
+    if (name := string(item.get("name"))) == SHELL:
+        return name, {"command": string(arguments.get("cmd")), "cwd": arguments.get("workdir")}
+    return name, arguments
+
+
+def raw_result(item: Mapping[str, Any]) -> tuple[str, bool]:
+    """What the model was told of a call, and whether that is an error."""
+    text = text_of(item.get("output"))
+    header, _, output = text.partition("\nOutput:\n")
+    if exited := _EXIT_CODE.search(header):
+        return output, exited[1] != "0"
+    return text, _REJECTED.match(text) is not None
+
+
+def blocked(tool: str, raw_output: Mapping[str, Any]) -> Denial | None:
+    """The refusal by Codex's sandbox or rules that an output shows. It has no event for these."""
+    output, is_error = raw_result(raw_output)
+    if tool not in (SHELL, EDIT) or not is_error:
+        return None
+    found = _BY_POLICY.match(output) or _BY_SANDBOX.search(output)
+    return Denial(tool, found[0][:_LONGEST_REASON]) if found else None
+
+
+def all_blocked(raw_items: Iterable[Mapping[str, Any]]) -> Iterator[Denial]:
+    """The same, for a stretch of the transcript."""
+    tools: dict[str, str] = {}
+    for item in raw_items:
+        id = string(item.get("call_id"))
+        if item.get("type") in RAW_CALLS:
+            tools[id] = string(item.get("name"))
+        elif denial := blocked(tools.get(id, ""), item):
+            yield denial
+
+
+def _as_object(arguments: object) -> Mapping[str, Any]:
+    return arguments if isinstance(arguments, dict) else {}
+
+
+def _reports(states: object) -> str:
+    return "\n".join(filter(None, (string(dig(s, "message")) for s in _as_object(states).values())))

@@ -1,0 +1,133 @@
+"""Answers what Codex asks during a turn: approvals, questions and calls of Python tools."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import attrs
+
+from ..._values.errors import OrcaError
+from ..._values.requests import Allow, ApprovalRequest, Question
+from ..._wire.decoding import dig, listed
+from ..._wire.feed import Feed
+from . import items, params, sandbox
+from .items import string
+from .threads import Ask
+from .translator import DENIED, CodexTranslator
+
+Answer = Mapping[str, Any]
+
+_COMMAND = "item/commandExecution/requestApproval"
+_EDIT = "item/fileChange/requestApproval"
+_PERMISSIONS = "item/permissions/requestApproval"
+_QUESTIONS = "item/tool/requestUserInput"
+_TOOL = "item/tool/call"
+_ELICITATION = "mcpServer/elicitation/request"
+
+REFUSALS: Mapping[str, Answer] = {
+    _COMMAND: {"decision": "decline"},
+    _EDIT: {"decision": "decline"},
+    _PERMISSIONS: {"permissions": {}, "scope": "turn"},
+    _QUESTIONS: {"answers": {}},
+    _TOOL: {"success": False, "contentItems": [{"type": "inputText", "text": "the run is over"}]},
+    _ELICITATION: {"action": "decline"},
+}
+_ACCEPT = {"decision": "accept"}
+_NOBODY_TO_ASK = "Nobody is here to answer. Use your own judgement."
+
+
+@attrs.frozen
+class Request:
+    """One request whose method is among `REFUSALS`."""
+
+    _method: str
+    _params: dict[str, Any]
+    _feed: Feed[CodexTranslator]
+    _ask: Ask
+
+    async def answer(self) -> Answer:
+        """The response to send."""
+        handlers: Mapping[str, Callable[[], Awaitable[Answer | None]]] = {
+            _COMMAND: self._command,
+            _EDIT: self._edit,
+            _PERMISSIONS: self._permissions,
+            _QUESTIONS: self._questions,
+            _TOOL: self._tool,
+            _ELICITATION: self._elicitation,
+        }
+        with suppress(OrcaError):  # a check that could not be made is a refusal
+            return await handlers[self._method]() or REFUSALS[self._method]
+        return REFUSALS[self._method]
+
+    async def _command(self) -> Answer | None:
+        options = self._feed.turn.options
+        if options.approvals and (
+            reason := await sandbox.object_to_command(self._ask, options, self._params)
+        ):
+            await self._deny(items.SHELL, reason)
+            return None
+        _, input = items.shell_call(self._params)
+        return _ACCEPT if await self._approved(items.SHELL, input) else None
+
+    async def _edit(self) -> Answer | None:
+        options = self._feed.turn.options
+        input = self._feed.translator.open_inputs.get(string(self._params.get("itemId")), {})
+        changes = listed(input.get("changes"))
+        if options.approvals and (
+            reason := await sandbox.object_to_edit(self._ask, options, changes)
+        ):
+            await self._deny(items.EDIT, reason)
+            return None
+        return _ACCEPT if await self._approved(items.EDIT, input) else None
+
+    async def _permissions(self) -> None:
+        access = self._feed.turn.options.access
+        await self._deny("request_permissions", f'the run is limited to access="{access}"')
+
+    async def _elicitation(self) -> Answer | None:
+        """This is also how Codex asks before it calls an MCP server's tool."""
+        details = self._params.get("_meta")
+        if dig(details, "codex_approval_kind") != "mcp_tool_call":
+            return None
+        input = {"message": self._params.get("message"), "arguments": dig(details, "tool_params")}
+        approved = await self._approved(string(self._params.get("serverName")), input)
+        return {"action": "accept", "content": {}} if approved else None
+
+    async def _questions(self) -> Answer:
+        answers = {}
+        for asked in listed(self._params.get("questions")):
+            labels = [string(dig(option, "label")) for option in listed(dig(asked, "options"))]
+            reply = await self._feed.turn.ask(Question(string(dig(asked, "question")), labels))
+            reply = _NOBODY_TO_ASK if reply is None else reply
+            answers[string(dig(asked, "id"))] = {"answers": [_encodable(reply)]}
+        return {"answers": answers}
+
+    async def _tool(self) -> Answer:
+        name, arguments = string(self._params.get("tool")), self._params.get("arguments")
+        output = await self._feed.turn.call_tool(name, arguments or {})
+        content = [{"type": "inputText", "text": _encodable(output.text)}]
+        return {"success": not output.is_error, "contentItems": content}
+
+    async def _approved(self, tool: str, input: Mapping[str, Any]) -> bool:
+        decision = await self._feed.turn.ask(ApprovalRequest(tool, input))
+        if isinstance(decision, Allow):
+            return True
+        await self._explain(tool, decision.reason)
+        return False
+
+    async def _deny(self, tool: str, reason: str) -> None:
+        denial = {"threadId": self._params.get("threadId"), "tool": tool, "reason": reason}
+        self._feed.push({"method": DENIED, "params": denial})
+        await self._explain(tool, reason)
+
+    async def _explain(self, tool: str, reason: str) -> None:
+        """A refusal has no field for its reason, so that goes into the thread just before it."""
+        text = _encodable(f"The {tool} call was denied: {reason}")
+        thread_id = string(self._params.get("threadId"))
+        await self._ask("thread/inject_items", params.for_developer_message(thread_id, text))
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()

@@ -1,0 +1,202 @@
+"""Loads and unloads a server's threads. A loaded thread is locked against every other process.
+
+Both happen in the server's own tasks, so that a cancelled run leaves neither half done.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+import attrs
+import trio
+
+from ..._conversation.options import RunOptions
+from ..._values.errors import BackendFailed, OrcaError, UnsupportedFeature
+from ..._values.results import Err
+from ..._wire.decoding import dig, listed
+from ..._wire.feed import Feed
+from ..._wire.rpc import JsonRpcProcess
+from . import errors, params, transcript
+from .items import string
+from .translator import CodexTranslator
+
+Ask: TypeAlias = Callable[[str, Mapping[str, Any]], Awaitable[Any]]
+
+_FIXED_AT_LOAD = ("cwd", "access", "system_prompt", "tools")
+_TERMINAL_POLL_SECONDS = 0.01
+_TERMINAL_GRACE_SECONDS = 2.0
+_SUBAGENT_GRACE_SECONDS = 1.0
+
+
+@attrs.define(eq=False)
+class Thread:
+    """A conversation that is loaded, or on its way in or out."""
+
+    options: RunOptions
+    id: str = ""
+    path: str = ""
+    holder: object = None
+    """The run that is using it."""
+    feed: Feed[CodexTranslator] | None = None
+    subagents: set[str] = attrs.Factory(set)
+    running: dict[str, str] = attrs.Factory(dict)
+    """The turn under way on this thread and on each subagent's."""
+    token_counts: dict[str, Any] = attrs.Factory(dict)
+    """The latest of each, so that a later turn can tell a repeat from new spending."""
+    overridden: set[str] = attrs.Factory(set)
+    """Which of the model and the effort a run has set. Codex keeps them for later turns."""
+    error: OrcaError | None = None
+    announced: bool = False
+    """Whether a `Started` event has named it."""
+    closing: bool = False
+    loaded: trio.Event = attrs.Factory(trio.Event)
+    closed: trio.Event = attrs.Factory(trio.Event)
+
+    def suits(self, options: RunOptions) -> bool:
+        """Whether it can take a turn with these options without being loaded again."""
+        answers = self.options.questions or not options.questions
+        return answers and not self.options.differences(options, _FIXED_AT_LOAD)
+
+
+class Threads:
+    """Every thread of one server."""
+
+    def __init__(self, server: JsonRpcProcess) -> None:
+        self.by_id: dict[str, Thread] = {}
+        """Subagents' ids lead to the thread that started them."""
+        self._server = server
+        self._tag = server.program.tag
+        self._unloading: dict[str, trio.Event] = {}
+
+    async def ask(self, method: str, request: Mapping[str, Any]) -> Any:
+        """The result of a request. Raises `BackendFailed` if it is refused."""
+        response = await self._server.call(method, request)
+        if isinstance(response, Err):
+            raise errors.refusal(self._tag, method, response.err_value.message)
+        return response.ok_value
+
+    async def claim(self, options: RunOptions, holder: object) -> Thread:
+        """The thread for a run, which may still be loading."""
+        wanted = "" if options.fork else options.resume or ""
+        while (thread := self.by_id.get(wanted)) is not None:
+            if thread.holder not in (None, holder) or thread.id != wanted:
+                reason = "another run is using that session; wait for it, or pass fork=True"
+                raise UnsupportedFeature("resume", reason)
+            if not thread.closing and thread.suits(options):
+                thread.holder = holder
+                return thread
+            self.unload_soon(thread)
+            await thread.closed.wait()
+        thread = Thread(options, wanted, holder=holder)
+        if wanted:
+            self.by_id[wanted] = thread
+        self._server.nursery.start_soon(self._load, thread)
+        return thread
+
+    def unload_soon(self, thread: Thread) -> None:
+        """Stop what it is running and give up its lock. `thread.closed` says when."""
+        if not thread.closing:
+            thread.closing = True
+            self._server.nursery.start_soon(self._unload, thread)
+
+    def note_closed(self, thread_id: str) -> None:
+        """Codex has let go of a thread."""
+        if (event := self._unloading.get(thread_id)) is not None:
+            event.set()
+
+    def abandon(self) -> None:
+        """The server has gone, and its locks with it."""
+        for event in self._unloading.values():
+            event.set()
+
+    async def interrupt(self, thread_id: str, turn_id: str) -> None:
+        """Stop a turn, if it is still running."""
+        with suppress(OrcaError):
+            await self._server.call("turn/interrupt", {"threadId": thread_id, "turnId": turn_id})
+
+    async def stop_subagents(self, thread: Thread) -> None:
+        """Subagents do not end with the turn that started them, and would go on spending."""
+        for thread_id in thread.subagents & thread.running.keys():
+            with trio.move_on_after(_SUBAGENT_GRACE_SECONDS), suppress(OrcaError):
+                if turn_id := thread.running.get(thread_id):
+                    await self.interrupt(thread_id, turn_id)
+                await self.stop_terminals(thread_id)
+
+    async def stop_terminals(self, thread_id: str) -> None:
+        """Kill a thread's commands, which outlive its turns, even interrupted ones."""
+        request = {"threadId": thread_id}
+        with trio.move_on_after(_TERMINAL_GRACE_SECONDS):
+            while await self._has_terminals(request):
+                await self._server.call("thread/backgroundTerminals/clean", request)
+                await trio.sleep(_TERMINAL_POLL_SECONDS)  # it answers before they have died
+
+    async def _has_terminals(self, request: Mapping[str, Any]) -> bool:
+        response = await self._server.call("thread/backgroundTerminals/list", request)
+        return bool(listed(dig(response.ok(), "data")))
+
+    async def _load(self, thread: Thread) -> None:
+        try:
+            await self._open(thread)
+            if thread.options.resume is not None:
+                await self._catch_up(thread)
+        except OrcaError as error:
+            thread.error = error
+        finally:
+            thread.loaded.set()
+
+    async def _open(self, thread: Thread) -> None:
+        options = thread.options
+        if not os.path.isdir(options.cwd):  # noqa: ASYNC240  # a thread would cost more than this
+            raise BackendFailed(self._tag, f"the cwd {options.cwd} is not a directory", "launch")
+        method, request = params.for_thread(options, await self._instructions(options))
+        opened = dig(await self.ask(method, request), "thread")
+        if not (id := string(dig(opened, "id"))):
+            raise BackendFailed(self._tag, f"the answer to {method} names no thread", "protocol")
+        self.by_id.pop(thread.id, None)  # Codex accepts other spellings of an id
+        thread.id, thread.path = id, string(dig(opened, "path"))
+        self.by_id[id] = thread
+
+    async def _instructions(self, options: RunOptions) -> str | None:
+        if options.system_prompt is None:
+            return None
+        settings = await self.ask("config/read", {"cwd": str(options.cwd)})
+        configured = string(dig(settings, "config", "developer_instructions"))
+        return f"{configured}\n\n{options.system_prompt}" if configured else options.system_prompt
+
+    async def _catch_up(self, thread: Thread) -> None:
+        """Codex restores a thread's first tools and instructions, whatever it is told now."""
+        if tools := thread.options.tools:
+            recorded = await trio.to_thread.run_sync(transcript.recorded_tools, thread.path)
+            offered = {string(dig(tool, "name")): dig(tool, "inputSchema") for tool in recorded}
+            for tool in tools:
+                if offered.get(tool.name) != tool.input_schema:
+                    reason = (
+                        "a Codex session keeps the tools that it began with, and "
+                        f"{tool.name} is new or takes other arguments; start a new session"
+                    )
+                    raise UnsupportedFeature("tools", reason)
+        if (text := thread.options.system_prompt) is not None:
+            await self.ask("thread/inject_items", params.for_developer_message(thread.id, text))
+
+    async def _unload(self, thread: Thread) -> None:
+        try:
+            await thread.loaded.wait()
+            with suppress(OrcaError):
+                for thread_id in filter(None, (*thread.subagents, thread.id)):
+                    await self._unsubscribe(thread_id)
+        finally:
+            self.by_id = {id: other for id, other in self.by_id.items() if other is not thread}
+            thread.closed.set()
+
+    async def _unsubscribe(self, thread_id: str) -> None:
+        await self.stop_terminals(thread_id)
+        self._unloading[thread_id] = closed = trio.Event()
+        try:
+            response = await self._server.call("thread/unsubscribe", {"threadId": thread_id})
+            if dig(response.ok(), "status") == "unsubscribed":
+                await closed.wait()
+        finally:
+            self._unloading.pop(thread_id, None)

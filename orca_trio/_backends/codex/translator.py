@@ -1,0 +1,237 @@
+"""One turn of a Codex thread, and of the subagents that it starts, as events."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import attrs
+
+from ..._values.bounds import Limits
+from ..._values.events import Notice, TextDelta, ThinkingDelta
+from ..._values.requests import Denial
+from ..._values.results import Err
+from ..._values.usage import Usage
+from ..._wire.decoding import count, dig, listed
+from ..._wire.translator import Translator
+from . import errors, items
+from .items import string
+
+# What the driver knows and the wire does not say, it pushes as messages of these methods.
+FOLLOW = "orca/follow"
+REFUSED = "orca/refused"
+DENIED = "orca/denied"
+
+DELTAS: Mapping[str, type[TextDelta | ThinkingDelta]] = {
+    "item/agentMessage/delta": TextDelta,
+    "item/reasoning/summaryTextDelta": ThinkingDelta,
+    "item/reasoning/textDelta": ThinkingDelta,
+}
+_UNFINISHED = "the call was still running when the turn ended"
+
+Params = dict[str, Any]
+
+
+@attrs.define
+class _Agent:
+    """The thread that was given the prompt, or a subagent's."""
+
+    parent_id: str | None
+    turn_id: str | None = None
+    streaming: str | None = None
+    """The item whose text has begun to arrive, and which a retry would void."""
+    lifetime_tokens: object = None
+
+
+class CodexTranslator(Translator):
+    """Ignores other threads, and earlier turns, whose commands and counts can arrive late."""
+
+    def __init__(self, tag: str, retries: int = Limits().retries) -> None:
+        super().__init__(tag, retries)
+        self.agents: dict[str, _Agent] = {}
+        self.open_inputs: dict[str, Mapping[str, Any]] = {}
+        """The input of each open call, which a request to approve it does not repeat."""
+        self._thread_id = ""
+        self._sandboxed = False
+        self._answer = ""
+        self._commentary = ""
+        self._raw_calls: dict[str, Params] = {}
+
+    @property
+    def turn_id(self) -> str | None:
+        """Known once the turn runs. Codex loses an interrupt that comes before then."""
+        agent = self.agents.get(self._thread_id)
+        return None if agent is None else agent.turn_id
+
+    def feed(self, message: Any) -> None:
+        if type(message) is not dict:
+            return
+        method, params = message.get("method"), message.get("params")
+        if type(method) is not str or type(params) is not dict:
+            return
+        thread_id = params.get("threadId")
+        if type(thread_id) is not str or self.ended:
+            return
+        if (agent := self.agents.get(thread_id)) is None:
+            if method == FOLLOW:
+                self._follow(thread_id, params)
+        elif (event := DELTAS.get(method)) is None:
+            self._handle(method, agent, params)
+        elif params.get("turnId") == agent.turn_id and type(text := params.get("delta")) is str:
+            agent.streaming = id = string(params.get("itemId"))
+            self.events.append(event(text, parent_id=agent.parent_id, message_id=id))
+
+    def _follow(self, thread_id: str, params: Params) -> None:
+        self._thread_id = thread_id
+        self._sandboxed = params.get("sandboxed") is True
+        self.agents[thread_id] = _Agent(None)
+
+    def _handle(self, method: str, agent: _Agent, params: Params) -> None:
+        if handler := self._OF_THE_THREAD.get(method):
+            handler(self, agent, params)
+        elif agent.turn_id is not None and params.get("turnId") == agent.turn_id:
+            self.progressed = True
+            if handler := self._OF_THE_TURN.get(method):
+                handler(self, agent, params)
+
+    def _turn_started(self, agent: _Agent, params: Params) -> None:
+        agent.turn_id = string(dig(params, "turn", "id")) or agent.turn_id
+
+    def _item_started(self, agent: _Agent, params: Params) -> None:
+        item = params.get("item")
+        if not isinstance(item, dict) or item.get("type") == "userMessage":
+            return
+        self.start(self._thread_id)
+        id = string(item.get("id"))
+        if id not in self._seen_calls and (call := items.call_in(item)):
+            self.open_inputs[id] = call[1]
+            self.call(id, *call, agent.parent_id)
+        for thread_id in items.subagents_in(item):
+            self.agents.setdefault(thread_id, _Agent(id))
+
+    def _item_completed(self, agent: _Agent, params: Params) -> None:
+        if not isinstance(item := params.get("item"), dict):
+            return
+        self.start(self._thread_id)  # a thread is on disk only once it holds the prompt
+        self._item_started(agent, params)
+        id = string(item.get("id"))
+        if self.open_inputs.pop(id, None) is not None:
+            output, is_error = items.result_in(item)
+            self.end_call(id, output, is_error=is_error)
+        elif item.get("type") == "agentMessage":
+            self._message_completed(agent, id, item)
+        if agent.streaming == id:
+            agent.streaming = None
+
+    def _message_completed(self, agent: _Agent, id: str, item: Params) -> None:
+        if (text := string(item.get("text"))) and agent.streaming != id:
+            self.events.append(TextDelta(text, parent_id=agent.parent_id, message_id=id))
+        if agent.parent_id is None:
+            self._note_answer(item)
+
+    def _note_answer(self, item: object) -> None:
+        if dig(item, "phase") == "commentary":
+            self._commentary = string(dig(item, "text"))
+        else:
+            self._answer = string(dig(item, "text"))
+
+    def _raw_item(self, agent: _Agent, params: Params) -> None:
+        """Codex makes no item for some calls, among them most that its sandbox blocks."""
+        item = params.get("item")
+        if not isinstance(item, dict):
+            return
+        id = string(item.get("call_id"))
+        if item.get("type") in items.RAW_CALLS:
+            self._raw_calls[id] = item
+        elif item.get("type") in items.RAW_OUTPUTS and id in self._raw_calls:
+            name, input = items.raw_call(self._raw_calls.pop(id))
+            if id not in self._seen_calls:
+                output, is_error = items.raw_result(item)
+                self.call(id, name, input, agent.parent_id)
+                self.end_call(id, output, is_error=is_error)
+            if self._sandboxed and (denial := items.blocked(name, item)):
+                self.denials.append(denial)
+
+    def _usage(self, agent: _Agent, params: Params) -> None:
+        # The last response is reported again on a resume and after a failed request.
+        total = dig(params, "tokenUsage", "total")
+        repeated, agent.lifetime_tokens = total == agent.lifetime_tokens, total
+        spent = _usage_of(dig(params, "tokenUsage", "last"))
+        if spent.total and not repeated and params.get("turnId") == agent.turn_id:
+            self.reset_retries()
+            self.report_usage((self.usage or Usage()) + spent, agent.parent_id)
+
+    def _error(self, agent: _Agent, params: Params) -> None:
+        if params.get("willRetry") is True:  # a final error comes again, in the turn's end
+            voided, agent.streaming = agent.streaming, None
+            self.retry(
+                errors.message_of(params.get("error")),
+                status=errors.status_of(params.get("error")),
+                message_id=voided,
+                parent_id=agent.parent_id,
+            )
+
+    def _turn_completed(self, agent: _Agent, params: Params) -> None:
+        turn = params.get("turn")
+        if agent.turn_id is None or dig(turn, "id") != agent.turn_id:
+            return
+        self._close_calls(agent)
+        if agent.parent_id is None:
+            self.ended = True
+            self._conclude(turn)
+        elif dig(turn, "status") == "failed":
+            message = f"a subagent failed: {errors.message_of(dig(turn, 'error'))}"
+            self.events.append(Notice(message, parent_id=agent.parent_id))
+
+    def _close_calls(self, agent: _Agent) -> None:
+        for id, parent_id in list(self._open_calls.items()):
+            if agent.parent_id in (None, parent_id):
+                self.end_call(id, _UNFINISHED)
+
+    def _conclude(self, turn: object) -> None:
+        error = dig(turn, "error")
+        message = errors.message_of(error)
+        if (status := dig(turn, "status")) == "completed":
+            for item in listed(dig(turn, "items")):
+                if dig(item, "type") == "agentMessage":
+                    self._note_answer(item)
+            self.start(self._thread_id)
+            self.succeed(self._answer or self._commentary)
+        elif "reason: max_output_tokens" in message:
+            self.fail_truncated()
+        else:
+            message = message or f"the turn ended as {string(status) or 'unknown'}, with no answer"
+            self.fail(message, kind=errors.kind_of(error), status=errors.status_of(error))
+
+    def _refused(self, _: _Agent, params: Params) -> None:
+        self.ended = True
+        self._finish(Err(errors.refusal(self.tag, "turn/start", string(params.get("message")))))
+
+    def _denied(self, _: _Agent, params: Params) -> None:
+        self.denials.append(Denial(string(params.get("tool")), string(params.get("reason"))))
+
+    def _warning(self, agent: _Agent, params: Params) -> None:
+        self.events.append(Notice(string(params.get("message")), parent_id=agent.parent_id))
+
+    _Handlers = Mapping[str, Callable[["CodexTranslator", _Agent, Params], None]]
+    _OF_THE_THREAD: ClassVar[_Handlers] = {
+        "turn/started": _turn_started,
+        "turn/completed": _turn_completed,
+        "thread/tokenUsage/updated": _usage,
+        "warning": _warning,
+        REFUSED: _refused,
+        DENIED: _denied,
+    }
+    _OF_THE_TURN: ClassVar[_Handlers] = {
+        "item/started": _item_started,
+        "item/completed": _item_completed,
+        "rawResponseItem/completed": _raw_item,
+        "error": _error,
+    }
+
+
+def _usage_of(tokens: object) -> Usage:
+    read = count(dig(tokens, "cachedInputTokens"))
+    written = count(dig(tokens, "cacheWriteInputTokens"))
+    fresh = max(0, count(dig(tokens, "inputTokens")) - read - written)
+    return Usage(fresh, count(dig(tokens, "outputTokens")), read, written)
