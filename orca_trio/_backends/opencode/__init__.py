@@ -1,0 +1,55 @@
+"""OpenCode, through the HTTP server of `opencode serve`."""
+
+from __future__ import annotations
+
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Unpack
+
+from ..._conversation.backend import Backend
+from ..._conversation.link import Link
+from ..._conversation.options import ADAPTER_OPTIONS, Options, RunOptions
+from ..._conversation.turn import Turn
+from ..._values.errors import AnyError
+from ..._values.outcomes import Reply
+from ..._values.results import Result
+from ..._wire.backend import TranslatingBackend
+from ..._wire.program import Program
+from .instances import Outdated
+from .server import OpenCodeServer, open_server
+from .translator import OpenCodeTranslator
+
+__all__ = ["opencode"]
+
+PROGRAM = Program("opencode", "opencode", package="opencode-ai", tested_version="1.19.5")
+
+
+class OpenCodeBackend(TranslatingBackend):
+    """One server holds any number of conversations, in any number of directories."""
+
+    tag = PROGRAM.tag
+    supports = ADAPTER_OPTIONS
+    reports_cost = True
+    translator = OpenCodeTranslator
+    fixed_at_launch = frozenset(
+        {"env", "inherit_env", "command", "extra_args", "keep_daemons", "limits", "approvals"}
+    )
+    shares_transport = True
+
+    def connect(self, options: RunOptions) -> AbstractAsyncContextManager[OpenCodeServer]:
+        return open_server(PROGRAM, options)
+
+    async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
+        server: OpenCodeServer = turn.transport
+        while True:
+            try:
+                return await server.drive(turn)
+            except Outdated:  # reloading the configuration would abort the server's other turns
+                private = Link(self, turn.options, turn.nursery)
+                turn.on_cleanup(private.close)
+                await private.wait_until_ready()
+                server = private.transport
+
+
+def opencode(**options: Unpack[Options]) -> Backend:
+    """OpenCode. `model` is `provider/model`, and `effort` is one of that model's variants."""
+    return OpenCodeBackend(**options)

@@ -1,0 +1,119 @@
+"""Python tools, as an MCP server that lasts for one turn.
+
+OpenCode offers an MCP server's tools to every session in its directory, under the server's name.
+Each name here is a row of bits, so that one denial per bit hides every server but a session's
+own, including those that are added later. Being denials, they hold for subagents too.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import secrets
+import zlib
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+import trio
+
+from ..._conversation.turn import Turn
+from ..._values.errors import BackendFailed, OrcaError
+from ..._values.nurseries import open_plain_nursery
+from ..._wire import mcp
+from ..._wire.decoding import MessageDecoder, dig
+from ..._wire.http import Client, HttpRequest, serve
+from .api import TAG
+from .instances import Instance
+
+_BITS = 11  # with the longest name that a tool may have, this makes the 64 that model APIs allow
+SERVER_NAME = re.compile(f"{mcp.SERVER_NAME}[01]{{{_BITS}}}")
+_NO_TIMEOUT_MS = 2**31 - 1
+_KEEPALIVE_SECONDS = 60.0  # OpenCode's HTTP client gives up on five minutes of silence
+_DISCONNECT_SECONDS = 1.0
+_DECODER = MessageDecoder()
+
+
+def visibility(own: str | None) -> dict[str, bool]:
+    """The switches that show a session the tools of its own server, and of no other."""
+    if own is None:
+        return {f"{mcp.SERVER_NAME}{'?' * _BITS}_*": False}
+    others = (
+        f"{mcp.SERVER_NAME}{'?' * place}{1 - int(bit)}{'?' * (_BITS - place - 1)}_*"
+        for place, bit in enumerate(own[-_BITS:])
+    )
+    return {**dict.fromkeys(others, False), f"{own}_*": True}
+
+
+class ToolServers:
+    """The MCP servers that one OpenCode server is connected to."""
+
+    def __init__(self) -> None:
+        self._in_use: list[tuple[str, str]] = []  # twice over during a schema repair
+
+    async def offer(self, turn: Turn[Any], instance: Instance, session_id: str) -> str | None:
+        """Serve the turn's tools, if it has any, until its cleanup. Gives the server's name."""
+        if not turn.options.tools:
+            return None
+        name = self._free_name(session_id)
+        self._in_use.append((name, session_id))
+        turn.on_cleanup(lambda: self._withdraw(instance, name, session_id))
+        secret = f"Bearer {secrets.token_urlsafe()}"
+        config = {
+            "type": "remote",
+            "url": await turn.nursery.start(serve, functools.partial(_handle, turn, secret)),
+            "headers": {"authorization": secret},
+            "oauth": False,
+            "timeout": _NO_TIMEOUT_MS,
+        }
+        state = dig(await instance.call("POST", "/mcp", {"name": name, "config": config}), name)
+        if dig(state, "status") != "connected":
+            message = f"opencode could not connect to the Python tools: {dig(state, 'error')}"
+            raise BackendFailed(TAG, message, "launch")
+        return name
+
+    def _free_name(self, session_id: str) -> str:
+        # The same name on every turn keeps the model's prompt cache, and its history, valid.
+        first = zlib.crc32(session_id.encode())
+        taken = {name for name, owner in self._in_use if owner != session_id}
+        for number in range(first, first + 2**_BITS):
+            if (name := f"{mcp.SERVER_NAME}{number % 2**_BITS:0{_BITS}b}") not in taken:
+                return name
+        raise BackendFailed(TAG, "too many conversations have tools at once", "limit")
+
+    async def _withdraw(self, instance: Instance, name: str, session_id: str) -> None:
+        try:
+            # If this fails, the tools stay hidden from all others, and lead to a closed port.
+            with trio.move_on_after(_DISCONNECT_SECONDS), suppress(OrcaError):
+                await instance.send("POST", f"/mcp/{name}/disconnect")
+        finally:
+            self._in_use.remove((name, session_id))
+
+
+async def _handle(turn: Turn[Any], secret: str, request: HttpRequest, client: Client) -> None:
+    given = request.headers.get("authorization", "")
+    if not secrets.compare_digest(given.encode(), secret.encode()):
+        await client.send_nothing(401)
+    elif request.method != "POST":
+        await client.send_nothing(405)
+    elif dig(message := _DECODER.decode(request.body), "id") is None:
+        await client.send_nothing(202)
+    else:
+        await client.start_events(b":\n\n")
+        async with open_plain_nursery() as nursery:
+            answers: list[object] = []
+            nursery.start_soon(_answer, turn, message, answers, done := trio.Event())
+            await _keep_alive(client, done)
+        await client.end_events(b"data: %b\n\n" % msgspec.json.encode(answers[0]))
+
+
+async def _answer(turn: Turn[Any], message: object, into: list[object], done: trio.Event) -> None:
+    into.append(await mcp.answer_mcp(message, turn.options.tools, turn.call_tool))
+    done.set()
+
+
+async def _keep_alive(client: Client, done: trio.Event) -> None:
+    while True:
+        with trio.move_on_after(_KEEPALIVE_SECONDS):
+            return await done.wait()
+        await client.send_events(b":\n\n")

@@ -1,0 +1,286 @@
+"""OpenCode's events, and the response to a prompt, as one turn's events and reply.
+
+Beside the payloads of `/global/event`, it is fed three messages of the driver's:
+`orca.session` names the session before anything else, `orca.reply` is the response to the prompt,
+and `orca.silence` says that no event has come to explain a response that was an error.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import attrs
+
+from ..._values.bounds import Limits
+from ..._values.errors import FailureKind
+from ..._values.events import Notice, TextDelta, ThinkingDelta, ToolCall
+from ..._values.requests import Denial
+from ..._values.usage import Usage
+from ..._wire.decoding import amount, count, dig
+from ..._wire.translator import Translator
+
+_DELTAS: dict[str, type[TextDelta | ThinkingDelta]] = {
+    "text": TextDelta,
+    "reasoning": ThinkingDelta,
+}
+_ERROR_KINDS: dict[str, FailureKind] = {
+    "ProviderAuthError": "auth",
+    "ContextOverflowError": "limit",
+    "MessageOutputLengthError": "limit",
+}
+_DENIED = re.compile(r"The user (has specified a rule|dismissed this question)")
+_UNAVAILABLE = "unavailable tool"
+_STATUS = re.compile(r"\b(429|5\d\d)\b")
+
+
+@attrs.define
+class _Message:
+    """One of the model's responses. A retry starts it afresh, under the same id."""
+
+    parent_id: str | None
+    attempt_id: str
+    silent: bool
+    """Its words are housekeeping, and not for the caller."""
+    is_summary: bool
+    texts: dict[str, str] = attrs.Factory(dict)
+    used_tools: bool = False
+    completed: bool = False
+
+
+class OpenCodeTranslator(Translator):
+    """The response to the prompt outruns the events, so a turn ends when both have arrived."""
+
+    def __init__(self, tag: str, retries: int = Limits().retries) -> None:
+        super().__init__(tag, retries)
+        self.sessions: dict[str, str | None] = {}
+        """The turn's own session and its subagents', each with the call that started it."""
+        self.running: dict[str, ToolCall] = {}
+        self.approved: set[str] = set()
+        """The running calls that a handler has allowed."""
+        self._tool_prefix: str | None = None
+        self._messages: dict[str, _Message] = {}
+        self._latest: dict[str, _Message] = {}
+        self._streams: dict[str, tuple[type[TextDelta | ThinkingDelta], str | None, str]] = {}
+        self._counted: set[str] = set()
+        self._answer: str | None = None
+        self._error: object = None
+        self._reply: dict[str, Any] | None = None
+
+    def is_python_tool(self, name: str) -> bool:
+        """Whether OpenCode's name for a tool is that of one in `tools=`."""
+        return self._tool_prefix is not None and name.startswith(self._tool_prefix)
+
+    def feed(self, message: Any) -> None:
+        try:  # the path of every token
+            delta = message["properties"]
+            if message["type"] == "message.part.delta":
+                self.progressed = True
+                kind, parent_id, attempt_id = self._streams[delta["partID"]]
+                if type(text := delta["delta"]) is str and text:
+                    self.events.append(kind(text, parent_id=parent_id, message_id=attempt_id))
+                return
+        except (KeyError, TypeError):
+            pass
+        if isinstance(message, dict):
+            self._take(message)
+            if self._reply is not None and not self.ended:
+                self._try_to_end(self._reply, patient=message.get("type") != "orca.silence")
+
+    def _take(self, message: dict[str, Any]) -> None:
+        details = message.get("properties")
+        session = _text(dig(details, "sessionID"))
+        match message.get("type"):
+            case "orca.session":
+                self.sessions[_text(message.get("id"))] = None
+                server = _text(message.get("toolServer"))
+                self._tool_prefix = f"{server}_" if server else None
+            case "orca.reply":
+                self._reply = message
+            case _ if session not in self.sessions:
+                pass
+            case "message.updated":
+                self._on_message(session, dig(details, "info"))
+            case "message.part.updated":
+                self._on_part(session, dig(details, "part"))
+            case "session.status" if dig(details, "status", "type") == "retry":
+                self._on_retry(session, _text(dig(details, "status", "message")))
+            case "session.error" if self.sessions[session] is None:
+                self._error = self._error or dig(details, "error")
+
+    def _on_message(self, session: str, info: object) -> None:
+        id, role, parent_id = _text(dig(info, "id")), dig(info, "role"), self.sessions[session]
+        # Earlier prompts are announced again as they get their `summary` of changes.
+        if role == "user" and parent_id is None and dig(info, "summary") is None:
+            self.start(session)
+        if role != "assistant" or self.session_id is None:
+            return
+        if (message := self._messages.get(id)) is None:
+            is_summary = dig(info, "summary") is True
+            silent = is_summary or (parent_id is None and self._answer is not None)
+            message = _Message(parent_id, id, silent, is_summary)
+            self._messages[id] = self._latest[session] = message
+            self.progressed = True
+        if dig(info, "time", "completed") is not None and not message.completed:
+            message.completed = True
+            if dig(info, "error") is None:
+                self._on_completion(message, dig(info, "finish"))
+            message.texts.clear()
+
+    def _on_completion(self, message: _Message, finish: object) -> None:
+        if finish == "unknown" and not message.used_tools:  # OpenCode repeats this for ever
+            reason = "the model's stream ended before its final event"
+            self.retry(reason, message_id=message.attempt_id, parent_id=message.parent_id)
+        elif finish is not None and not message.is_summary:
+            self.reset_retries()
+        # After compacting, OpenCode tells the model to continue, even if it had answered.
+        if finish == "stop" and not (message.parent_id or message.silent or message.used_tools):
+            self._answer = "".join(message.texts.values())
+
+    def _on_retry(self, session: str, reason: str) -> None:
+        if (message := self._latest.get(session)) is not None:
+            status = int(found[1]) if (found := _STATUS.search(reason)) else None
+            self.retry(
+                reason, status=status, message_id=message.attempt_id, parent_id=message.parent_id
+            )
+
+    def _on_part(self, session: str, part: object) -> None:
+        id, kind = _text(dig(part, "id")), _text(dig(part, "type"))
+        if kind == "compaction" and self.session_id is not None:
+            self._on_compaction(session, id, overflowed=dig(part, "overflow") is True)
+        if (message := self._messages.get(_text(dig(part, "messageID")))) is None:
+            return
+        self.progressed = True
+        if kind in _DELTAS:
+            self._on_words(message, id, kind, _text(dig(part, "text")))
+        elif kind == "tool":
+            self._on_tool(message, part)
+        elif kind == "step-start":
+            message.attempt_id = id
+            message.texts.clear()
+        elif kind == "step-finish" and self._is_new(id) and (usage := _usage(part)).total:
+            self.report_usage(self.usage + usage if self.usage else usage, message.parent_id)
+
+    def _is_new(self, part_id: str) -> bool:
+        new = part_id not in self._counted
+        self._counted.add(part_id)
+        return new
+
+    def _on_compaction(self, session: str, id: str, *, overflowed: bool) -> None:
+        if not self._is_new(id):
+            return
+        self._error = None
+        if overflowed:  # nothing else bounds a prompt that is too long even after compaction
+            self._on_retry(session, "the prompt is too long for the model's context window")
+        else:
+            notice = "the context is nearly full, and is being compacted"
+            self.events.append(Notice(notice, parent_id=self.sessions[session]))
+
+    def _on_words(self, message: _Message, id: str, kind: str, text: str) -> None:
+        if message.silent or message.completed:  # pruning announces old parts again
+            return
+        if kind == "text":
+            message.texts[id] = text
+        self._streams[id] = (_DELTAS[kind], message.parent_id, message.attempt_id)
+
+    def _on_tool(self, message: _Message, part: object) -> None:
+        id, state = _text(dig(part, "callID")), dig(part, "state")
+        message.used_tools = True
+        if message.parent_id is None:
+            self._answer = None  # there was more to do after all
+        if (status := dig(state, "status")) not in ("running", "completed", "error"):
+            return
+        call = self.running.get(id) or self._begin_call(id, part, message.parent_id)
+        subagent = dig(state, "metadata", "sessionId")
+        if dig(part, "tool") == "task" and isinstance(subagent, str):
+            self.sessions.setdefault(subagent, id)
+        if status != "running":
+            self._end_call(call, part)
+
+    def _begin_call(self, id: str, part: object, parent_id: str | None) -> ToolCall:
+        name, input = _text(dig(part, "tool")), dig(part, "state", "input")
+        if name == "invalid":  # OpenCode's stand-in, which does not keep the arguments
+            name, input = _text(dig(input, "tool")) or name, {}
+        name = name.removeprefix(self._tool_prefix or "")
+        call = self.running[id] = ToolCall(id, name, input if isinstance(input, dict) else {})
+        self.call(id, name, call.input, parent_id)
+        return call
+
+    def _end_call(self, call: ToolCall, part: object) -> None:
+        del self.running[call.id]
+        self.approved.discard(call.id)
+        if not self._is_new(call.id):
+            return
+        state, tool = dig(part, "state"), _text(dig(part, "tool"))
+        failed = dig(state, "status") == "error"
+        output = _text(dig(state, "error" if failed else "output"))
+        if tool == "invalid" and _UNAVAILABLE in output:
+            self.denials.append(Denial(call.name, "this tool is not available to this run"))
+        elif failed and _DENIED.match(output):
+            self.denials.append(Denial(call.name, output))
+        # A command that timed out or was killed has no exit code.
+        failed = failed or (tool == "bash" and dig(state, "metadata", "exit") != 0)
+        self.end_call(call.id, output, is_error=failed or tool == "invalid")
+
+    def _try_to_end(self, reply: dict[str, Any], *, patient: bool) -> None:
+        info = dig(reply, "body", "info")
+        if reply.get("status") != 200:
+            if self._error is not None or not patient:
+                self.ended = True
+                self._fail_request(reply)
+            return
+        message = self._messages.get(_text(dig(info, "id")))
+        if dig(info, "time", "completed") is None or (message is not None and message.completed):
+            self.ended = True
+            self._conclude(info)
+
+    def _fail_request(self, reply: dict[str, Any]) -> None:
+        if self._error is not None:
+            self._fail_with(self._error)
+        else:
+            detail = _text(dig(reply, "body", "data", "message")) or reply.get("body")
+            self.fail(f"the prompt gave HTTP {reply.get('status')}: {detail}", kind="protocol")
+
+    def _conclude(self, info: object) -> None:
+        error, finish = dig(info, "error"), dig(info, "finish")
+        last = self._messages.get(_text(dig(info, "id")))
+        if self._answer is not None and last is not None and (last.silent or error is None):
+            self.succeed(self._answer)
+        elif error is not None:
+            self._fail_with(error)
+        elif finish == "length":
+            self.fail_truncated()
+        else:
+            kind: FailureKind = "protocol" if last is None else "model"
+            self.fail(f"the agent stopped without an answer (finish: {finish})", kind=kind)
+
+    def _fail_with(self, error: object) -> None:
+        name, data = _text(dig(error, "name")), dig(error, "data")
+        self.fail(
+            _text(dig(data, "message")) or name,
+            kind=_ERROR_KINDS.get(name),
+            status=count(dig(data, "statusCode")) or None,
+            retry_after=_seconds(dig(data, "responseHeaders", "retry-after")),
+        )
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def _seconds(header: object) -> float | None:
+    try:
+        return amount(float(_text(header)))
+    except ValueError:
+        return None
+
+
+def _usage(step: object) -> Usage:
+    tokens = dig(step, "tokens")
+    return Usage(
+        count(dig(tokens, "input")),
+        count(dig(tokens, "output")) + count(dig(tokens, "reasoning")),
+        count(dig(tokens, "cache", "read")),
+        count(dig(tokens, "cache", "write")),
+        amount(dig(step, "cost")) or None,  # a model with no known price costs 0
+    )
