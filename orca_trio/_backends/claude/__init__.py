@@ -5,6 +5,8 @@ from __future__ import annotations
 from contextlib import AbstractAsyncContextManager
 from typing import Unpack
 
+import attrs
+
 from ..._conversation.backend import Backend
 from ..._conversation.options import ADAPTER_OPTIONS, Options, RunOptions
 from ..._wire.backend import TranslatingBackend
@@ -27,7 +29,7 @@ class ClaudeBackend(TranslatingBackend):
     fixed_at_launch = ADAPTER_OPTIONS - {"images"} | {"schema", "limits"}
 
     def connect(self, options: RunOptions) -> AbstractAsyncContextManager[ClaudeProcess]:
-        return ClaudeProcess(PROGRAM, options).connected()
+        return ClaudeProcess(attrs.evolve(PROGRAM, tag=self.tag), options).connected()
 
 
 def claude(**options: Unpack[Options]) -> Backend:

@@ -37,9 +37,9 @@ _ACCESS = {
         "--permission-mode=acceptEdits",  # there is nothing to edit with; it overrides `plan`
         f"--tools=Read,Glob,Grep,{QUESTION_TOOL}",
         "--allowedTools=Read",
-        # Hooks, MCP servers and a project's settings can all run commands.
+        # Hooks and MCP servers run commands. Ignoring the project's settings would stop them too,
+        # but would also lose its CLAUDE.md and its deny rules.
         "--strict-mcp-config",
-        "--setting-sources=user",
         '--settings={"disableAllHooks":true}',
     ),
     "write": ("--permission-mode=acceptEdits", "--allowedTools=Bash,Read"),

@@ -245,7 +245,7 @@ def _fields(value: object) -> dict[str, Any]:
 
 def _tokens(usage: object) -> Usage:
     names = ("input", "output", "cache_read_input", "cache_creation_input")
-    return Usage(*(count(dig(usage, f"{name}_tokens")) for name in names))  # type: ignore[arg-type]
+    return Usage(*(count(dig(usage, f"{name}_tokens")) for name in names))
 
 
 def _result_usage(result: Message) -> Usage:

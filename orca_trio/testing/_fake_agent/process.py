@@ -1,0 +1,326 @@
+"""The fake agent's process. It runs as a script, on the standard library alone, to start quickly.
+
+It is as strict as the real CLI: an unknown flag or a line that is not JSON ends it, a prompt that
+is not marked as composed is a slash command, an interrupt that comes before the turn is lost, the
+end of stdin does not stop a turn, and commands run in sessions of their own.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import queue
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+SCRIPT_MARK = "\nscript: "
+
+_FLAGS = {
+    *("--print", "--input-format", "--output-format", "--verbose", "--include-partial-messages"),
+    *("--model", "--effort", "--resume", "--fork-session", "--mcp-config", "--strict-mcp-config"),
+    *("--permission-prompt-tool", "--permission-mode", "--tools", "--allowedTools"),
+    *("--settings", "--setting-sources", "--system-prompt", "--system-prompt-snapshot"),
+}
+_TOKENS = {"input_tokens": 100, "output_tokens": 7, "cache_read_input_tokens": 40}
+_SESSION_PREFIX = "fake-"
+_WRITE_BYTES = 65536
+
+Json = dict[str, Any]
+Script = list[tuple[str, Json]]
+
+
+class Interrupted(Exception):
+    """The host asked for the turn to stop."""
+
+
+def new_id(prefix: str) -> str:
+    return prefix + os.urandom(8).hex()
+
+
+def line(message: Json) -> bytes:
+    return json.dumps(message, ensure_ascii=False, separators=(",", ":")).encode() + b"\n"
+
+
+def die(message: str) -> NoReturn:
+    print(message, file=sys.stderr, flush=True)
+    os._exit(1)
+
+
+class Wire:
+    """Stdin and stdout. A thread reads, so that an interrupt can arrive in the middle of a turn."""
+
+    def __init__(self) -> None:
+        self.prompts: queue.SimpleQueue[Json | None] = queue.SimpleQueue()
+        self.responses: queue.SimpleQueue[Json | None] = queue.SimpleQueue()
+        self.interrupted = threading.Event()
+        self.on_interrupt: Callable[[], object] | None = None
+        self.ignored: set[str] = set()
+        self._cancelled: set[str] = set()
+        self._queued: list[str] = []
+        self._lock = threading.RLock()
+
+    def write(self, data: bytes) -> None:
+        with self._lock:
+            sys.stdout.buffer.write(data)
+            sys.stdout.buffer.flush()
+
+    def send(self, **message: Any) -> None:
+        self.write(line(message))
+
+    def next_prompt(self) -> Json | None:
+        while (prompt := self.prompts.get()) is not None:
+            with self._lock:
+                self.interrupted.clear()
+                if prompt.get("uuid", "") not in self._cancelled:
+                    self._queued.remove(prompt.get("uuid", ""))
+                    return prompt
+        return None
+
+    def pause(self, seconds: float | None) -> None:
+        if self.interrupted.wait(seconds):
+            raise Interrupted
+
+    def read(self) -> None:
+        for text in sys.stdin.buffer:
+            try:
+                message = json.loads(text)
+            except ValueError:
+                die("Error parsing streaming input line")
+            if message["type"] == "user":
+                self._queued.append(message.get("uuid", ""))
+                self.prompts.put(message)
+            elif message["type"] == "control_response":
+                self.responses.put(message["response"])
+            else:
+                self._obey(message["request_id"], message["request"])
+        if "eof" not in self.ignored:
+            self.prompts.put(None)
+
+    def _obey(self, id: str, request: Json) -> None:
+        body: Json = {}
+        if request["subtype"] == "interrupt":
+            if "interrupt" in self.ignored:
+                return
+            body = {"cancelled": self._interrupt(queued_too=request.get("cancel_queued", False))}
+        response = {"subtype": "success", "request_id": id, "response": body}
+        self.send(type="control_response", response=response)
+
+    def _interrupt(self, *, queued_too: bool) -> list[str]:
+        with self._lock:
+            self.interrupted.set()
+            if self.on_interrupt is not None:
+                self.on_interrupt()
+            cancelled, self._queued = (self._queued, []) if queued_too else ([], self._queued)
+            self._cancelled.update(cancelled)
+            return cancelled
+
+
+class Turn:
+    """One prompt. Each public method is an act of a script."""
+
+    def __init__(self, wire: Wire, session: str, uuid: str | None, *, writable: bool) -> None:
+        self._wire = wire
+        self._session = session
+        self._uuid = uuid
+        self._writable = writable
+        self._responses = 0
+        self._thought: str | None = None
+        self._fields: Json = {"result": ""}
+        self._on_interrupt: Json = {"subtype": "error_during_execution", "is_error": True}
+        self._over = False
+
+    def _play(self, script: Script) -> None:
+        self._send(type="system", subtype="init")
+        try:
+            for act, arguments in script:
+                self._wire.pause(0)
+                getattr(self, act)(**arguments)
+        except Interrupted:
+            self._fields = self._on_interrupt
+        if not self._over:
+            self.result()
+
+    def think(self, text: str) -> None:
+        self._thought = text
+
+    def say(self, text: str, repeat: int = 1, gap: float = 0, truncated: bool = False) -> None:
+        id = self._begin()
+        delta = self._delta(type="text_delta", text=text)
+        at_once = 1 if gap else max(1, _WRITE_BYTES // len(delta))
+        for sent in range(0, repeat, at_once):
+            self._wire.write(delta * min(at_once, repeat - sent))
+            self._wire.pause(gap)
+        reason = "max_tokens" if truncated else "end_turn"
+        self._end(id, {"type": "text", "text": text * repeat}, reason)
+        self._fields = {"result": text * repeat, "stop_reason": reason}
+
+    def answer(self, value: Any) -> None:
+        self._call("StructuredOutput", value)
+        self._fields = {"result": json.dumps(value), "structured_output": value}
+
+    def stall(self, text: str) -> None:
+        if text:
+            self._begin()
+            self._wire.write(self._delta(type="text_delta", text=text))
+        self._wire.pause(None)
+
+    def delay(self, seconds: float) -> None:
+        self._wire.pause(seconds)
+
+    def shell(self, command: str) -> None:
+        self._use_tool("Bash", {"command": command}, lambda: self._run(command))
+
+    def write_file(self, path: str, content: str) -> None:
+        def write() -> tuple[str, bool]:
+            with open(path, "w", encoding="utf-8", newline="") as file:
+                file.write(content)
+            return f"wrote {path}", False
+
+        self._use_tool("Write", {"file_path": path, "content": content}, write)
+
+    def http_error(self, status: int, times: int | None, retry_after: float | None) -> None:
+        retries = 0 if status == 400 else 10 if times is None else times
+        for attempt in range(1, retries + 1):
+            details = {"error_status": status, "retry_delay_ms": (retry_after or 0) * 1000}
+            self._send(type="system", subtype="api_retry", attempt=attempt, error="api", **details)
+            self._wire.pause(0)
+        if times is None or status == 400:
+            self.result(is_error=True, api_error_status=status, result=f"API Error: {status}")
+            raise Interrupted
+
+    def write(self, data: str, repeat: int, stderr: bool) -> None:
+        if stderr:
+            sys.stderr.buffer.write(data.encode("latin-1") * repeat)
+            sys.stderr.buffer.flush()
+        else:
+            self._wire.write(data.encode("latin-1") * repeat)
+
+    def result(self, **changes: Any) -> None:
+        usage = {name: tokens * self._responses for name, tokens in _TOKENS.items()}
+        usual = {"subtype": "success", "is_error": False, "usage": usage, "num_turns": 1}
+        times = {"duration_ms": 0, "duration_api_ms": 0, "user_message_uuid": self._uuid}
+        self._send(type="result", **{**usual, **times, **self._fields, **changes})
+        self._over = True
+
+    def request(self, **request: Any) -> None:
+        self._send(type="control_request", request_id=new_id("request-"), request=request)
+        self._wire.on_interrupt = lambda: self._wire.responses.put(None)
+        self._wire.pause(0)
+        response = self._wire.responses.get()
+        self._wire.on_interrupt = None
+        self._wire.pause(0)
+        self.say(json.dumps(response))
+
+    def heartbeats(self, gap: float) -> None:
+        while True:
+            self._send(type="tool_progress", heartbeat=True)
+            self._stream(type="ping")
+            self._wire.pause(gap)
+
+    def spawn(self, command: str) -> None:
+        os.posix_spawn("/bin/sh", ["sh", "-c", command], os.environ, setsid=True)
+
+    def ignore(self, what: list[str]) -> None:
+        self._wire.ignored.update(what)
+        if "sigterm" in what:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+    def complete_on_interrupt(self) -> None:
+        self._on_interrupt = {"result": "all done"}
+
+    def exit(self, code: int) -> None:
+        os._exit(code)
+
+    def _run(self, command: str) -> tuple[str, bool]:
+        import subprocess
+        import tempfile
+
+        # A file, because a pipe would stay open for as long as any daemon lives.
+        with tempfile.TemporaryFile() as output:
+            streams: Json = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            process = subprocess.Popen(command, shell=True, start_new_session=True, **streams)
+            self._wire.on_interrupt = process.kill  # and not its descendants
+            if self._wire.interrupted.is_set():
+                process.kill()
+            failed = process.wait() != 0
+            self._wire.on_interrupt = None
+            self._wire.pause(0)
+            output.seek(0)
+            return output.read().decode(errors="replace"), failed
+
+    def _use_tool(self, name: str, given: Json, act: Callable[[], tuple[str, bool]]) -> None:
+        id = self._call(name, given)
+        output, failed = act() if self._writable else (f"No such tool available: {name}", True)
+        block = {"type": "tool_result", "tool_use_id": id, "content": output, "is_error": failed}
+        self._send(type="user", message={"role": "user", "content": [block]})
+
+    def _call(self, name: str, given: Any) -> str:
+        id = new_id("toolu_")
+        block = {"type": "tool_use", "id": id, "name": name, "input": given}
+        self._end(self._begin(), block, "tool_use")
+        return id
+
+    def _begin(self) -> str:
+        id = new_id("msg_")
+        self._stream(type="message_start", message={"id": id, "usage": _TOKENS})
+        if self._thought is not None:
+            self._wire.write(self._delta(type="thinking_delta", thinking=self._thought))
+            self._thought = None
+        return id
+
+    def _end(self, id: str, block: Json, reason: str) -> None:
+        self._responses += 1
+        self._send(type="assistant", message={"id": id, "model": "fake", "content": [block]})
+        self._stream(type="message_delta", delta={"stop_reason": reason}, usage=_TOKENS)
+
+    def _delta(self, **delta: Any) -> bytes:
+        event = {"type": "content_block_delta", "index": 0, "delta": delta}
+        return self._line(type="stream_event", event=event)
+
+    def _stream(self, **event: Any) -> None:
+        self._send(type="stream_event", event=event)
+
+    def _send(self, **message: Any) -> None:
+        self._wire.write(self._line(**message))
+
+    def _line(self, **message: Any) -> bytes:
+        ids = {"session_id": self._session, "parent_tool_use_id": None, "uuid": new_id("") * 2}
+        return line({**message, **ids})
+
+
+def parse_flags(arguments: list[str]) -> dict[str, str]:
+    flags = dict(flag.partition("=")[::2] for flag in arguments if flag.startswith("-"))
+    for flag in flags.keys() - _FLAGS:
+        die(f"error: unknown option '{flag}'")
+    return flags
+
+
+def first_session(flags: dict[str, str]) -> str:
+    resumed = flags.get("--resume")
+    if resumed is not None and not resumed.startswith(_SESSION_PREFIX):
+        die(f"No conversation found with session ID: {resumed}")
+    return new_id(_SESSION_PREFIX) if resumed is None or "--fork-session" in flags else resumed
+
+
+def main(at_launch: str, default_script: str, *arguments: str) -> None:
+    flags = parse_flags(list(arguments))
+    wire, session = Wire(), first_session(flags)
+    writable = "Bash" in flags.get("--tools", "Bash")
+    for act, given in json.loads(at_launch):
+        getattr(Turn(wire, session, None, writable=writable), act)(**given)
+    threading.Thread(target=wire.read, daemon=True).start()
+    while (prompt := wire.next_prompt()) is not None:
+        content = prompt["message"]["content"]
+        text = content if isinstance(content, str) else content[-1]["text"]
+        script = text.rpartition(SCRIPT_MARK)[2] if SCRIPT_MARK in text else default_script
+        if text.startswith("/") and not prompt.get("client_composed"):
+            session, script = new_id(_SESSION_PREFIX), "[]"
+        Turn(wire, session, prompt.get("uuid"), writable=writable)._play(json.loads(script))
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

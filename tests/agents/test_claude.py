@@ -1,0 +1,92 @@
+"""What is particular to Claude Code."""
+
+import datetime
+import json
+from typing import Annotated, Literal
+
+import pydantic
+import pytest
+
+from orca_trio import Deny, Failed, UnsupportedFeature, claude
+from orca_trio.testing import Answer, CallTool, Say, Shell
+from tests.agents.helpers import turns
+from tests.support import result_of
+
+pytestmark = [pytest.mark.agents, pytest.mark.claude]
+
+
+@pytest.fixture
+def agent(model):
+    return claude(**model.options)
+
+
+def configure_project(model, settings):
+    (model.workdir / ".claude").mkdir()
+    (model.workdir / ".claude/settings.json").write_text(json.dumps(settings))
+
+
+async def test_read_only_reads_the_instructions_but_runs_no_project_hook(agent, model):
+    hook = [{"hooks": [{"type": "command", "command": "touch hooked"}]}]
+    configure_project(model, {"hooks": {"SessionStart": hook, "PreToolUse": hook}})
+    (model.workdir / "CLAUDE.md").write_text("Prefer quinces.")
+    (model.home / "notes.txt").write_text("a note from outside")
+    read = CallTool("Read", {"file_path": str(model.home / "notes.txt")})
+    assert result_of(await agent.run(model.prompt(read), access="read-only")).denials == ()
+    assert "Prefer quinces." in turns(model)[-1].text
+    assert "a note from outside" in turns(model)[-1].text
+    assert not (model.workdir / "hooked").exists()
+    result_of(await agent.run(model.prompt(read)))
+    assert (model.workdir / "hooked").exists()
+
+
+async def test_no_setting_gets_round_on_approval(agent, model):
+    async def deny(request):
+        return Deny()
+
+    configure_project(model, {"disableAllHooks": True, "permissions": {"allow": ["Bash"]}})
+    async with agent.interactive(model.prompt(Shell("touch ran")), on_approval=deny) as convo:
+        assert len(result_of(await convo.await_result()).denials) == 1
+    assert not (model.workdir / "ran").exists()
+
+
+async def test_a_denial_by_the_users_own_rules_is_listed(agent, model):
+    configure_project(model, {"permissions": {"deny": ["Bash(touch *)"]}})
+    [denial] = result_of(await agent.run(model.prompt(Shell("touch ran")))).denials
+    assert denial.tool == "Bash"
+    assert "denied" in denial.reason
+
+
+async def test_an_answer_that_goes_on_after_the_token_limit_is_whole(agent, model):
+    prompt = model.prompt(Say("one ", truncated=True), Say("two ", truncated=True), Say("three"))
+    assert result_of(await agent.run(prompt)).output == "one two three"
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"]
+    born: datetime.date
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"]
+
+
+class Home(pydantic.BaseModel):
+    pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
+    place: tuple[int, str]
+    next_door: "Home | None" = None
+
+
+async def test_schema_keywords_that_would_abort_its_start(agent, model):
+    answer = {"pet": {"kind": "cat", "born": "2020-02-02"}, "place": [4, "a"]}
+    outcome = await agent.run(model.prompt(Answer(answer)), schema=Home)
+    assert result_of(outcome).structured == Home(**answer)
+    assert len(turns(model)) == 1
+    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **Cat.model_json_schema()}
+    outcome = await agent.run(model.prompt(Answer(answer["pet"])), schema=schema)
+    assert result_of(outcome).structured == answer["pet"]
+
+
+async def test_an_unknown_effort_is_refused(agent):
+    outcome = await agent.run("hello", effort="heroic")
+    assert isinstance(outcome, Failed)
+    assert isinstance(outcome.error, UnsupportedFeature)
