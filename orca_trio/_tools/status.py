@@ -7,7 +7,7 @@ import posixpath
 from collections.abc import Iterator
 from typing import Literal, TypeAlias
 
-import attrs
+import msgspec
 import trio
 
 from .checkout import Checkout
@@ -24,8 +24,8 @@ _CHANGES: dict[str, Change | None] = {
 _BYTES_PER_STEP = 16384  # parsed between two checkpoints
 
 
-@attrs.frozen
-class StatusEntry:
+# Tens of thousands of ordinary objects would set off a full collection, which stalls the loop.
+class StatusEntry(msgspec.Struct, frozen=True, gc=False):
     """One changed path. A rename is a deletion and an addition."""
 
     path: str
