@@ -1,0 +1,77 @@
+"""`fan_out`: many pieces of work, a few at a time, until enough have succeeded."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, TypeVar, overload
+
+import trio
+
+from .._values.nurseries import open_plain_nursery
+from .._values.outcomes import Cancelled, Failed, Outcome, Success
+from .._values.results import Err, Ok, Result
+from .misuse import check_count, check_function
+from .verdicts import succeeded
+
+R = TypeVar("R", bound=Result[Any, Any] | Outcome[Any])
+
+_LOST = Cancelled("enough others succeeded first")
+
+
+@overload
+async def fan_out(
+    jobs: Iterable[Callable[[], Awaitable[R]]], *, limit: int = 8, first: None = None
+) -> list[R]: ...
+@overload
+async def fan_out(
+    jobs: Iterable[Callable[[], Awaitable[R]]], *, limit: int = 8, first: int
+) -> list[R | Cancelled]: ...
+async def fan_out(
+    jobs: Iterable[Callable[[], Awaitable[Any]]], *, limit: int = 8, first: int | None = None
+) -> list[Any]:
+    """Run the jobs, at most `limit` at once, and give their results in the order of the jobs.
+
+    With `first=n`, the n-th success cancels the rest, whose entries are `Cancelled`. They have
+    finished cleaning up when this returns.
+    """
+    jobs = list(jobs)
+    _check(jobs, limit, first)
+    results: list[Any] = [_LOST] * len(jobs)
+    places = trio.Semaphore(limit)
+    successes = 0
+
+    async def attempt(index: int, job: Callable[[], Awaitable[Any]]) -> None:
+        nonlocal successes
+        await trio.lowlevel.checkpoint_if_cancelled()
+        result = _checked(await job())
+        if not succeeded(result):
+            results[index] = result
+        elif successes != first:  # as with a run, cancellation outranks a success that came late
+            results[index] = result
+            successes += 1
+        if successes == first:
+            nursery.cancel_scope.cancel()
+        places.release()
+
+    await trio.lowlevel.checkpoint()
+    async with open_plain_nursery() as nursery:
+        for index, job in enumerate(jobs):
+            await places.acquire()
+            nursery.start_soon(attempt, index, job, name=f"orca_trio fan_out job {index}")
+    return results
+
+
+def _check(jobs: list[Any], limit: int, first: int | None) -> None:
+    for job in jobs:
+        check_function("each job", job)
+    check_count("limit", limit)
+    if first is not None:
+        check_count("first", first)
+        if first > len(jobs):
+            raise ValueError(f"first={first} can never be met by {len(jobs)} jobs")
+
+
+def _checked(result: object) -> object:
+    if not isinstance(result, Ok | Err | Success | Cancelled | Failed):
+        raise TypeError(f"a job must return a Result or an Outcome, not {result!r:.200}")
+    return result

@@ -1,0 +1,18 @@
+"""Loops: steps that repeat until a measure reaches zero or a guard stops them."""
+
+from .builder import Loop, loop
+from .findings import Finding
+from .review import review_and_fix
+from .rules import times, until_gates_green
+from .values import Cycle, LoopOutcome
+
+__all__ = [
+    "Cycle",
+    "Finding",
+    "Loop",
+    "LoopOutcome",
+    "loop",
+    "review_and_fix",
+    "times",
+    "until_gates_green",
+]

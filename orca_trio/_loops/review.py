@@ -1,0 +1,161 @@
+"""`review_and_fix`: a loop whose measure is a review of the diff, and whose step is a fixer."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import attrs
+
+from .._conversation.backend import Backend
+from .._conversation.options import parse_text
+from .._conversation.signal import AbortSignal
+from .._flows.fanning import fan_out
+from .._flows.scope import current_scope
+from .._stores.store import StateStore
+from .._tools.checkout import Checkout
+from .._tools.execution import DEFAULT_TIMEOUT, attempt
+from .._tools.overrides import git
+from .._values.ambient import StrPath, resolve_directory
+from .._values.errors import AnyError, LoopRunError
+from .._values.outcomes import Failed, Success
+from .._values.results import Err, Ok, Result
+from .builder import check_backend, check_run_options, loop
+from .calls import Halt
+from .findings import CONCERNS, FIX_PROMPT, Finding, Review, review_prompt
+from .gates import Gates
+from .rules import Reading, Rule, reading_of_failures
+from .values import Cycle, LoopOutcome
+from .warming import with_warm
+
+Findings: TypeAlias = tuple[Finding, ...]
+
+
+async def review_and_fix(
+    fixer: Backend,
+    *reviewers: Backend,
+    concerns: Sequence[str] = CONCERNS,
+    gates: Iterable[Sequence[StrPath]] = (),
+    base: str | None = None,
+    name: str = "review",
+    max_iterations: int | None = None,
+    wall_clock: float | None = None,
+    token_budget: int | None = None,
+    store: StateStore[Any] | None = None,
+    signal: AbortSignal | None = None,
+    on_cycle: Callable[[Cycle[Findings]], object] | None = None,
+) -> Result[LoopOutcome[Findings], LoopRunError]:
+    """Have the changes since `base` reviewed and fixed, until a review finds nothing.
+
+    Each reviewer, by default just the fixer's backend, takes each concern in a read-only run of
+    its own. The outcome's state is the findings of the last review.
+    """
+    fixing = (
+        loop(name)
+        .reason(fixer, FIX_PROMPT)
+        .guard(max_iterations=max_iterations, wall_clock=wall_clock, token_budget=token_budget)
+    )
+    _check(reviewers, concerns, base)
+    check_run_options(store, signal, on_cycle)
+    checks, panel = Gates(gates, DEFAULT_TIMEOUT), reviewers or (fixer,)
+    scope = current_scope()
+    pin = _Pin(base, store or scope.store, scope.key("review-base", name, base or "HEAD"))
+
+    async def run(warm: Callable[[Backend], Backend]) -> Result[LoopOutcome[Findings], Any]:
+        if isinstance(commit := await pin.commit(), Err):
+            return commit
+        rule = _Reviewed([warm(reviewer) for reviewer in panel], concerns, checks, commit.ok_value)
+        report = on_cycle and (lambda cycle: on_cycle(attrs.evolve(cycle, state=rule.findings)))
+        result = await fixing.until(rule).run(None, store=store, signal=signal, on_cycle=report)
+        if isinstance(result, Err):
+            return result
+        if result.ok_value.converged and isinstance(released := await pin.release(), Err):
+            return released
+        return Ok(attrs.evolve(result.ok_value, state=rule.findings))
+
+    return await with_warm(panel, run)
+
+
+def _check(reviewers: Sequence[Backend], concerns: Sequence[str], base: str | None) -> None:
+    for reviewer in reviewers:
+        check_backend(reviewer)
+    if isinstance(concerns, str) or not isinstance(concerns, Sequence):
+        raise TypeError(f"concerns must be a list of strings, not {type(concerns).__name__}")
+    if not concerns:
+        raise ValueError("concerns must not be empty, or every change would pass")
+    for concern in concerns:
+        parse_text("each concern", concern)
+    if base is not None:
+        parse_text("base", base)
+
+
+@attrs.frozen
+class _Pin:
+    """Holds the base still. Were it to follow HEAD, the fixer's commits would escape review."""
+
+    _ref: str | None
+    _store: StateStore[Any] | None
+    _key: str
+
+    async def commit(self) -> Result[str, AnyError]:
+        """The commit that an unfinished earlier run began from, or else the ref's now."""
+        if self._store is None:
+            return await self._resolve()
+        saved = await self._store.load_note(self._key, str | None)
+        if isinstance(saved, Err) or saved.ok_value is not None:
+            return saved
+        if isinstance(commit := await self._resolve(), Err):
+            return commit
+        return (await self._store.save_note(self._key, commit.ok_value)).and_then(lambda _: commit)
+
+    async def release(self) -> Result[None, AnyError]:
+        return Ok(None) if self._store is None else await self._store.save_note(self._key, None)
+
+    async def _resolve(self) -> Result[str, AnyError]:
+        if self._ref is None:
+            return await git().head()
+        return await attempt(Checkout(resolve_directory(), DEFAULT_TIMEOUT).commit_of(self._ref))
+
+
+@attrs.define
+class _Reviewed(Rule):
+    """Counts the failing gates, and once there are none, the findings."""
+
+    _reviewers: Sequence[Backend]
+    _concerns: Sequence[str]
+    _gates: Gates
+    _base: str
+    findings: Findings = ()
+    _reviewed_diff: str | None = None
+
+    async def read(self, state: Any, iterations: int) -> Ok[Reading] | Halt:
+        failures = await self._gates.failures()
+        if isinstance(failures, Err) or failures.ok_value:
+            return failures.map(reading_of_failures)
+        if isinstance(diff := await git().diff(self._base), Err):
+            return diff
+        if diff.ok_value == self._reviewed_diff:  # the fixer could not act, or would not
+            return Ok(attrs.evolve(self._reading(), remaining=math.inf))
+        findings = await self._review(diff.ok_value) if diff.ok_value else Ok(())
+        if not isinstance(findings, Ok):
+            return findings
+        self.findings, self._reviewed_diff = findings.ok_value, diff.ok_value
+        return Ok(self._reading())
+
+    def _reading(self) -> Reading:
+        return reading_of_failures([str(finding) for finding in self.findings])
+
+    async def _review(self, diff: str) -> Ok[Findings] | Halt:
+        outcomes = await fan_out(
+            functools.partial(reviewer.run, prompt, schema=Review, access="read-only")
+            for prompt in (review_prompt(concern, diff) for concern in self._concerns)
+            for reviewer in self._reviewers
+        )
+        findings: list[Finding] = []
+        for outcome in outcomes:
+            if not isinstance(outcome, Success):  # a missing review is not a clean one
+                return Err(outcome.error) if isinstance(outcome, Failed) else outcome
+            findings += outcome.result.structured.findings
+        return Ok(tuple(dict.fromkeys(findings)))
