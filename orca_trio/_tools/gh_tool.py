@@ -141,10 +141,11 @@ class GitHub:
         try:
             return await _created(self._invocation(*arguments, body=body))
         except CommandFailed as error:
-            # Another run may have come first, or only the answer was lost.
-            if existing := (await attempt(self._find_pull_request(head, target))).ok():
-                return existing
-            raise error
+            failure = error
+        # Another run may have come first, or only the answer was lost.
+        if existing := (await attempt(self._find_pull_request(head, target))).ok():
+            return existing
+        raise failure
 
     async def _find_pull_request(self, head: str, target: list[str]) -> PullRequest | None:
         owner, _, branch = head.rpartition(":")
