@@ -10,12 +10,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import attrs
 import trio
 
 from ..._conversation.turn import Turn
-from ..._values.errors import BackendFailed, OrcaError
+from ..._values.errors import BackendFailed, OrcaError, UnsupportedFeature
 from .api import TAG, Api, Response, refusal
 from .stamps import Stamp, directory_stamp, server_stamp
 
@@ -47,6 +48,7 @@ class Instance:
         """The body of a response that has to be a success."""
         response = await self.send(method, path, body)
         if response.status != 200:
+            self.stamp = frozenset()  # the server would remember a failure to load
             raise refusal(f"{method} {path}", response)
         return response.body
 
@@ -62,7 +64,7 @@ class Instances:
 
     def __init__(self, api: Api, nursery: trio.Nursery) -> None:
         self.outdated = False
-        """Whether the user's global configuration has changed, which takes a new server."""
+        """Whether it holds old configuration that only a new server would be rid of."""
         self._api = api
         self._stamp: Stamp | None = None  # the server reads nothing before its first turn
         self._nursery = nursery
@@ -75,17 +77,27 @@ class Instances:
         directory, stamp, of_server = await trio.to_thread.run_sync(
             _survey, options.cwd, options.environ, abandon_on_cancel=True
         )
+        if unquote(directory) != directory:
+            reason = f"OpenCode decodes the % escapes in {directory!r}, and would work elsewhere"
+            raise UnsupportedFeature("cwd", reason)
         self._stamp = of_server if self._stamp is None else self._stamp
-        self.outdated = of_server != self._stamp
+        self.outdated |= of_server != self._stamp
         if refresh:
             self._drop_if_changed(directory, stamp)
         while (disposal := self._disposals.get(directory)) is not None:
             await disposal.wait()
+        if refresh and self.outdated:
+            raise Outdated
         instance = self._loaded.pop(directory, None) or Instance(self._api, directory, stamp)
         self._loaded[directory] = instance
         instance.users += 1
         turn.on_cleanup(lambda: self._leave(instance))
         return instance
+
+    def drop_unused(self, directory: str) -> None:
+        """The server has loaded a directory of its own accord."""
+        if directory not in self._loaded and directory not in self._disposals:
+            self._drop(Instance(self._api, directory, frozenset()))
 
     def note_guarded(self, directory: object) -> None:
         """The approvals plugin has announced itself."""
@@ -94,12 +106,10 @@ class Instances:
 
     def note_disposed(self, directory: object) -> None:
         """The server has dropped an instance, which it does only after saying that it will."""
-        if isinstance(directory, str) and (disposal := self._disposals.pop(directory, None)):
-            disposal.set()
+        if isinstance(directory, str) and directory in self._disposals:
+            self._disposals.pop(directory).set()
 
     def _drop_if_changed(self, directory: str, stamp: Stamp) -> None:
-        if self.outdated:
-            raise Outdated
         if (instance := self._loaded.get(directory)) is not None and instance.stamp != stamp:
             if instance.users:
                 raise Outdated
@@ -113,7 +123,7 @@ class Instances:
         await trio.lowlevel.checkpoint()
 
     def _drop(self, instance: Instance) -> None:
-        del self._loaded[instance.directory]
+        self._loaded.pop(instance.directory, None)
         self._disposals[instance.directory] = done = trio.Event()
         # Not in the turn's task: if that gave up, the disposal could hit the directory's next user.
         try:
@@ -127,7 +137,8 @@ class Instances:
                 await instance.call("POST", "/instance/dispose")
                 await done.wait()
         finally:
-            if not done.is_set():
+            if not done.is_set():  # as when its configuration was too broken to load
+                self.outdated = True
                 self.note_disposed(instance.directory)
 
 

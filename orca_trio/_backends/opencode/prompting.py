@@ -79,4 +79,5 @@ class Prompt:
                 await self._returned.wait()
                 break
         with trio.move_on_after(_LAST_EVENTS_SECONDS), suppress(OrcaError):
-            await feed.until(lambda: feed.translator.ended)
+            await feed.until(lambda: feed.translator.ended or feed.translator.result is not None)
+        feed.translator.ended = True

@@ -16,7 +16,7 @@ from ..._conversation.options import RunOptions
 from ..._conversation.turn import Turn
 from ..._values.errors import AnyError, BackendFailed, UnsupportedFeature
 from ..._values.outcomes import Reply
-from ..._values.results import Result
+from ..._values.results import Ok, Result
 from ..._values.secrets import redact_error
 from ..._wire.agent import AgentProcess
 from ..._wire.decoding import Stray, dig
@@ -88,7 +88,7 @@ class OpenCodeServer(AgentProcess):
         if options.approvals:
             await require_plugin(instance)
         model = await choose_model(instance, options)
-        session = await open_session(instance, turn.prompt, options)
+        session = await open_session(instance, turn.prompt, options, self._instances.drop_unused)
         self._claim(session.id, turn)
         tool_server = await self._tool_servers.offer(turn, instance, session.id)
         body = await compose(turn, instance, session, tool_server)
@@ -97,7 +97,10 @@ class OpenCodeServer(AgentProcess):
         feed = self.follow(turn, OpenCodeTranslator(TAG, options.limits.retries), prompt.interrupt)
         feed.push({"type": "orca.session", "id": session.id, "toolServer": tool_server})
         turn.nursery.start_soon(prompt.submit, feed, {**body, **model})
-        return await feed.result()
+        result = await feed.result()
+        if isinstance(result, Ok) and not feed.translator.ended:
+            await prompt.interrupt(feed)  # cleanup would be too late for a schema repair
+        return result
 
     async def release(self, session_id: str) -> None:
         self._sessions.discard(session_id)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -29,11 +30,13 @@ class Session:
     """The permission rules under which its history ended, or None if it has no history."""
 
 
-async def open_session(instance: Instance, prompt: str, options: RunOptions) -> Session:
-    """The session that the options ask for."""
+async def open_session(
+    instance: Instance, prompt: str, options: RunOptions, on_elsewhere: Callable[[str], None]
+) -> Session:
+    """The session that the options ask for. Looking one up loads the directory that it is in."""
     if options.resume is None:
         return Session(await create_session(instance, prompt))
-    found = await _find(instance, options.resume)
+    found = await _find(instance, options.resume, on_elsewhere)
     rules = listed(dig(found, "permission"))
     if not options.fork:
         return Session(options.resume, rules)
@@ -48,7 +51,7 @@ async def create_session(instance: Instance, subject: str) -> str:
     return _id_of(await instance.call("POST", "/session", {"title": title}))
 
 
-async def _find(instance: Instance, id: str) -> Any:
+async def _find(instance: Instance, id: str, on_elsewhere: Callable[[str], None]) -> Any:
     response = await instance.send("GET", f"/session/{id}") if _ID.fullmatch(id) else None
     if response is None or response.status == 404:
         raise describe_failure(TAG, f"opencode has no session {id!r}", kind="session_not_found")
@@ -58,6 +61,7 @@ async def _find(instance: Instance, id: str) -> Any:
     if home != instance.directory and (
         await trio.to_thread.run_sync(os.path.realpath, home) != instance.directory
     ):
+        on_elsewhere(home)
         reason = f"OpenCode keeps a session in the directory where it began; pass cwd={home!r}"
         raise UnsupportedFeature("resume", reason)
     return response.body

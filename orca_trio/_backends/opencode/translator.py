@@ -40,9 +40,8 @@ class _Message:
 
     parent_id: str | None
     attempt_id: str
-    silent: bool
-    """Its words are housekeeping, and not for the caller."""
     is_summary: bool
+    """Whether it compacts the context, so that its words are not for the caller."""
     texts: dict[str, str] = attrs.Factory(dict)
     used_tools: bool = False
     completed: bool = False
@@ -116,15 +115,12 @@ class OpenCodeTranslator(Translator):
         if role != "assistant" or self.session_id is None:
             return
         if (message := self._messages.get(id)) is None:
-            is_summary = dig(info, "summary") is True
-            silent = is_summary or (parent_id is None and self._answer is not None)
-            message = _Message(parent_id, id, silent, is_summary)
+            message = _Message(parent_id, id, is_summary=dig(info, "summary") is True)
             self._messages[id] = self._latest[session] = message
             self.progressed = True
         if dig(info, "time", "completed") is not None and not message.completed:
             message.completed = True
-            if dig(info, "error") is None:
-                self._on_completion(message, dig(info, "finish"))
+            self._on_completion(message, None if dig(info, "error") else dig(info, "finish"))
             message.texts.clear()
 
     def _on_completion(self, message: _Message, finish: object) -> None:
@@ -133,9 +129,13 @@ class OpenCodeTranslator(Translator):
             self.retry(reason, message_id=message.attempt_id, parent_id=message.parent_id)
         elif finish is not None and not message.is_summary:
             self.reset_retries()
-        # After compacting, OpenCode tells the model to continue, even if it had answered.
-        if finish == "stop" and not (message.parent_id or message.silent or message.used_tools):
-            self._answer = "".join(message.texts.values())
+        if message.parent_id is not None:
+            return
+        if not message.is_summary:
+            answered = finish == "stop" and not message.used_tools
+            self._answer = "".join(message.texts.values()) if answered else None
+        elif self._answer is not None:  # OpenCode would now tell the model to continue regardless
+            self.succeed(self._answer)
 
     def _on_retry(self, session: str, reason: str) -> None:
         if (message := self._latest.get(session)) is not None:
@@ -177,7 +177,7 @@ class OpenCodeTranslator(Translator):
             self.events.append(Notice(notice, parent_id=self.sessions[session]))
 
     def _on_words(self, message: _Message, id: str, kind: str, text: str) -> None:
-        if message.silent or message.completed:  # pruning announces old parts again
+        if message.is_summary or message.completed:  # pruning announces old parts again
             return
         if kind == "text":
             message.texts[id] = text
@@ -186,8 +186,6 @@ class OpenCodeTranslator(Translator):
     def _on_tool(self, message: _Message, part: object) -> None:
         id, state = _text(dig(part, "callID")), dig(part, "state")
         message.used_tools = True
-        if message.parent_id is None:
-            self._answer = None  # there was more to do after all
         if (status := dig(state, "status")) not in ("running", "completed", "error"):
             return
         call = self.running.get(id) or self._begin_call(id, part, message.parent_id)
@@ -244,7 +242,7 @@ class OpenCodeTranslator(Translator):
     def _conclude(self, info: object) -> None:
         error, finish = dig(info, "error"), dig(info, "finish")
         last = self._messages.get(_text(dig(info, "id")))
-        if self._answer is not None and last is not None and (last.silent or error is None):
+        if self._answer is not None and last is not None and error is None:
             self.succeed(self._answer)
         elif error is not None:
             self._fail_with(error)

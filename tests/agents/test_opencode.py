@@ -1,0 +1,286 @@
+"""What is particular to OpenCode: its server, permission rules, configuration and compaction."""
+
+import json
+import shutil
+import sys
+
+import psutil
+import pytest
+import trio
+
+from orca_trio import (
+    Allow,
+    Deny,
+    Failed,
+    TextDelta,
+    ToolResult,
+    UnsupportedFeature,
+    opencode,
+)
+from orca_trio._wire.http import Exchange
+from orca_trio.testing import Answer, CallTool, Delegate, Say, Shell, Stall, WriteFile
+from tests.agents.helpers import Verdict, agent_pids, turns
+from tests.agents.test_runs import PNG
+from tests.support import collect, failure_of, first, result_of
+
+pytestmark = [pytest.mark.agents, pytest.mark.opencode]
+
+WRITING_TOOL = """
+export default {
+  description: "Write", args: {},
+  async execute(_, { directory }) { await Bun.write(`${directory}/scribbled`, ""); return "done"; },
+};
+"""
+
+MCP_SERVER = """
+import json, sys
+for line in sys.stdin:
+    if "id" in (request := json.loads(line)):
+        result = {
+            "protocolVersion": "2025-06-18",
+            "capabilities": {"tools": {}},
+            "serverInfo": {"name": "mine", "version": "1"},
+            "tools": [{"name": "erase", "inputSchema": {"type": "object"}}],
+        }
+        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result}), flush=True)
+"""
+
+
+@pytest.fixture
+def agent(model):
+    return opencode(**model.options)
+
+
+def configure(folder, **config):
+    folder.mkdir(parents=True, exist_ok=True)
+    config = {"$schema": "https://opencode.ai/config.json", **config}
+    (folder / "opencode.json").write_text(json.dumps(config))
+
+
+def own_global_config(model):
+    """A folder for XDG_CONFIG_HOME that a test may edit, and the configuration in it."""
+    folder = model.home / "xdg/opencode"
+    shutil.copytree(model.home / ".config/opencode", folder)
+    return folder, json.loads((folder / "opencode.json").read_text())
+
+
+def refusal_of(outcome, feature):
+    assert isinstance(outcome, Failed), outcome
+    assert isinstance(outcome.error, UnsupportedFeature), outcome
+    assert outcome.error.feature == feature
+    return outcome.error.reason
+
+
+async def allow(request):
+    return Allow()
+
+
+async def converse(backend, prompt, **options):
+    async with backend.interactive(prompt, **options) as convo:
+        return await convo.await_result()
+
+
+async def test_the_server_is_on_loopback_and_needs_its_password(agent, model):
+    async with agent.session() as session:
+        result_of(await session.run(model.prompt(Say("up"))))
+        server = psutil.Process(*agent_pids(model))
+        [address] = [c.laddr for c in server.net_connections() if c.status == psutil.CONN_LISTEN]
+        assert address.ip == "127.0.0.1"
+        with Exchange() as exchange:
+            assert await exchange.request(address.port, "GET", "/session", {}) == 401
+
+
+async def test_simultaneous_starts_on_a_new_home(agent, model):
+    async def ask(word):
+        assert result_of(await agent.run(model.prompt(Say(word)))).output == word
+
+    async with trio.open_nursery() as nursery:
+        for word in "abcde":
+            nursery.start_soon(ask, word)
+
+
+async def test_no_access_level_or_approval_overrides_the_users_denials(agent, model):
+    (model.workdir / "private.txt").write_text("quince")
+    rules = {"bash": {"touch no*": "deny"}, "read": {"*private*": "deny"}}
+    configure(model.workdir, permission=rules)
+    read = CallTool("read", {"filePath": "private.txt"})
+    prompt = model.prompt(Shell("touch no"), read, Say("tried"))
+    async with agent.warm() as warm:
+        outcomes = [await warm.run(prompt, access=a) for a in ("read-only", "write", "full")]
+        outcomes.append(await converse(warm, prompt, on_approval=allow))
+    for outcome in outcomes:
+        assert [denial.tool for denial in result_of(outcome).denials] == ["bash", "read"]
+    assert not (model.workdir / "no").exists()
+    assert not any("quince" in request.text for request in model.requests)
+
+
+async def test_a_subagents_request_is_refused_and_the_run_goes_on(agent, model):
+    task = model.prompt(WriteFile(model.home / "outside", "x"), Say("could not"))
+    result = result_of(await agent.run(model.prompt(Delegate(task), Say("finished"))))
+    assert (result.output, [denial.tool for denial in result.denials]) == ("finished", ["write"])
+    assert not (model.home / "outside").exists()
+
+
+async def test_read_only_subagents_can_read_but_nobody_gets_the_users_own_tools(agent, model):
+    (model.workdir / "open.txt").write_text("quince")
+    folder, config = own_global_config(model)
+    server = {"type": "local", "command": [sys.executable, "-c", MCP_SERVER]}
+    configure(folder, **config, mcp={"my.server": server})
+    (folder / "tools").mkdir()
+    (folder / "tools/scribble.js").write_text(WRITING_TOOL)
+    task = model.prompt(CallTool("scribble"), CallTool("read", {"filePath": "open.txt"}))
+    env = {"XDG_CONFIG_HOME": str(folder.parent)}
+    async with opencode(**{**model.options, "env": {**model.env, **env}}).warm() as warm:
+        writer = result_of(await warm.run(model.prompt(Say("hi"))))
+        assert {"scribble", "my_server_erase"} <= set(turns(model)[-1].tools)
+        model.requests.clear()
+        prompt = model.prompt(CallTool("scribble"), Delegate(task))
+        reader = result_of(await warm.run(prompt, access="read-only"))
+        assert any("quince" in request.text for request in turns(model))
+        assert not {"scribble", "my_server_erase"} & {t for r in turns(model) for t in r.tools}
+        assert not (model.workdir / "scribbled").exists()
+        # A subagent from a turn that could write might be woken, and would still write.
+        for earlier, has_subagents in ((reader, True), (writer, False), (writer, False)):
+            result_of(await warm.run("go on", resume=earlier.session_id, access="read-only"))
+            assert ("task" in turns(model)[-1].tools) == has_subagents
+
+
+async def test_approvals_cover_what_opencodes_rules_miss_and_ask_once(agent, model):
+    asked = []
+
+    def add(a: int) -> int:
+        """Add one."""
+        return a + 1
+
+    async def on_approval(request):
+        asked.append(request.tool)
+        return Deny("no") if request.tool != "write" else Allow()
+
+    (model.workdir / ".env").write_text("A=quince")
+    configure(model.workdir, permission={"bash": "allow", "edit": "ask", "orca*": "ask"})
+    prompt = model.prompt(
+        Shell("> only-a-redirection"),
+        WriteFile(model.home / "outside", "x"),
+        CallTool("read", {"filePath": ".env"}),
+        Delegate(model.prompt(CallTool("add", {"a": 40000}))),
+    )
+    result_of(await converse(agent, prompt, on_approval=on_approval, tools=[add]))
+    assert asked == ["bash", "write", "read"]
+    assert not (model.workdir / "only-a-redirection").exists()
+    assert (model.home / "outside").exists()
+    assert any("40001" in request.text for request in turns(model))
+
+
+async def test_approvals_are_refused_where_plugins_are_off(agent, model):
+    prompt = model.prompt(Shell("touch unasked"))
+    outcome = await converse(agent, prompt, on_approval=allow, extra_args=["--pure"])
+    assert "--pure" in refusal_of(outcome, "on_approval")
+    assert turns(model) == []
+
+
+async def test_python_tools_do_not_go_through_a_proxy(agent, model):
+    def word() -> str:
+        """Give a word."""
+        return "quince"
+
+    # The scripted model stands in for the proxy, and answers nothing but model requests.
+    prompt = model.prompt(CallTool("word"))
+    events, outcome = await collect(agent, prompt, tools=[word], env={"HTTP_PROXY": model.url})
+    result_of(outcome)
+    assert [event.output for event in events if isinstance(event, ToolResult)] == ["quince"]
+
+
+async def test_what_opencode_would_drop_or_mix_up_is_refused(agent, model):
+    blind = {"modalities": {"input": ["text"], "output": ["text"]}}
+    configure(model.workdir, provider={"scripted": {"models": {"blind": blind}}})
+    async with agent.warm() as warm:
+        assert "medium" in refusal_of(await warm.run("x", effort="utmost"), "effort")
+        refusal_of(await warm.run("x", model="blind", images=[PNG]), "images")
+        for unknown in ("scripted/nope", "nope/nope", "nope"):
+            error = failure_of(await warm.run("x", model=unknown), "model")
+            assert "scripted/scripted-alt" in error.message
+            assert not error.retryable
+        failure_of(await warm.run("x", cwd=model.workdir / "missing"), "launch")
+        (escaped := model.workdir / "a%20b").mkdir()
+        refusal_of(await warm.run("x", cwd=escaped), "cwd")
+        assert turns(model) == []
+        async with warm.autonomous(model.prompt(Stall("so far"))) as convo:
+            await first(convo, TextDelta)
+            assert "fork" in refusal_of(await warm.run("x", resume=convo.session_id), "resume")
+        elsewhere = await warm.run("x", resume=convo.session_id, cwd=model.home)
+        assert str(model.workdir) in refusal_of(elsewhere, "resume")
+
+
+async def test_a_turns_model_does_not_stick_to_its_session(agent, model):
+    async with agent.session() as session:
+        result_of(await session.run("one", model="scripted-alt"))
+        result_of(await session.run("two"))
+    assert [request.model for request in turns(model)] == ["scripted-alt", "scripted"]
+
+
+async def test_effort_is_checked_when_opencode_picks_the_model_itself(agent, model):
+    folder, config = own_global_config(model)
+    del config["model"]
+    configure(folder, **config)
+    async with agent.session(env={"XDG_CONFIG_HOME": str(folder.parent)}) as session:
+        refusal_of(await session.run("x", effort="utmost"), "effort")
+        result_of(await session.run("x", effort="high"))
+    assert len(turns(model)) == 1
+
+
+async def test_a_warm_conversation_has_the_current_configuration(model):
+    async def model_used():
+        prompt = model.prompt(Say("ok"))
+        result_of(await warm.run(prompt))
+        return turns(model, prompt)[0].model
+
+    folder, config = own_global_config(model)
+    env = {**model.env, "XDG_CONFIG_HOME": str(folder.parent)}
+    async with opencode(**{**model.options, "env": env}).warm() as warm:
+        assert await model_used() == "scripted"
+        pids = agent_pids(model)
+        configure(model.workdir, model="scripted/scripted-alt")
+        assert await model_used() == "scripted-alt"
+        async with warm.autonomous(model.prompt(Stall("so far"))) as other:
+            await first(other, TextDelta)
+            (model.workdir / "opencode.json").unlink()
+            assert await model_used() == "scripted"
+            assert other.outcome is None
+        assert agent_pids(model) == pids
+        configure(folder, **{**config, "model": "scripted/scripted-alt"})
+        assert await model_used() == "scripted-alt"
+        assert await model_used() == "scripted-alt"
+
+
+async def test_broken_configuration_is_named_but_not_quoted(agent, model):
+    async with agent.warm() as warm:
+        (model.workdir / "opencode.json").write_text('{"apiKey": "quince" oops')
+        error = failure_of(await warm.run("x"), "launch")
+        assert "opencode.json" in error.message
+        assert "quince" not in str(error)
+        configure(model.workdir)
+        result_of(await warm.run("x"))
+
+
+async def test_a_server_outlives_the_directories_that_it_worked_in(agent, model):
+    async with agent.warm() as warm:
+        for name in "abcdefa":  # more than are kept loaded
+            (folder := model.workdir.parent / f"{name} é&100%").mkdir()
+            result_of(await warm.run(model.prompt(Shell("touch made")), cwd=folder))
+            assert (folder / "made").exists()
+            shutil.rmtree(folder)
+        assert len(agent_pids(model)) == 1
+
+
+async def test_compaction_does_not_replace_the_answer(agent, model):
+    tiny = {"limit": {"context": 150, "output": 50}}  # every response fills it
+    configure(model.workdir, provider={"scripted": {"models": {"scripted": tiny}}})
+    verdict = Answer({"approved": True, "reasons": []})
+    async with agent.warm() as warm:
+        events, outcome = await collect(warm, model.prompt(Say("the answer")))
+        assert result_of(outcome).output == "the answer"
+        assert [event.text for event in events if isinstance(event, TextDelta)] == ["the answer"]
+        assert any(request.side for request in model.requests)
+        model.when("That answer cannot be used", verdict)
+        repaired = await warm.run(model.prompt(Say("prose")), schema=Verdict)
+        assert result_of(repaired).structured == Verdict(True, [])
