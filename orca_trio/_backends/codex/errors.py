@@ -33,6 +33,9 @@ def message_of(error: object) -> str:
 def status_of(error: object) -> int | None:
     """The HTTP status behind a turn's error."""
     info = dig(error, "codexErrorInfo")
+    # Of all statuses, only a 400 is passed on as its bare body.
+    if info == "badRequest" or (info == "other" and message_of(error).startswith("{")):
+        return 400
     details = next(iter(info.values()), None) if isinstance(info, dict) else None
     return count(dig(details, "httpStatusCode")) or None
 
@@ -48,6 +51,8 @@ def refusal(tag: str, method: str, message: str) -> BackendFailed:
     """The server would not carry out a request."""
     otherwise: FailureKind = "protocol" if method.startswith("turn/") else "launch"
     kind = kind_of({"message": message}) or kind_named_in(message) or otherwise
-    if "active writer" in message:
+    if message.startswith("Invalid request"):
+        kind, message = "launch", f"{message}; this version of Codex may be too old, so upgrade it"
+    elif "active writer" in message:
         message += "; close the session that has it open, or pass fork=True"
     return describe_failure(tag, f"{tag} refused {method}: {message}", kind=kind)

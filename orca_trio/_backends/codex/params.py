@@ -76,7 +76,6 @@ def for_developer_message(thread_id: str, text: str) -> dict[str, Any]:
 def _config(options: RunOptions) -> dict[str, Any]:
     config: dict[str, Any] = {"thread_unload_delay_secs": 0}  # else it stays locked for a minute
     if options.access != "full":
-        config["default_permissions"] = _BUILT_IN_PROFILES["read-only"]
         config[f"permissions.{_SEALED_PROFILE}"] = {
             "extends": _BUILT_IN_PROFILES[options.access],
             "filesystem": {_HIDDEN_PATH: "deny"},

@@ -6,6 +6,7 @@ Both happen in the server's own tasks, so that a cancelled run leaves neither ha
 from __future__ import annotations
 
 import os
+import uuid
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any, TypeAlias
@@ -16,10 +17,11 @@ import trio
 from ..._conversation.options import RunOptions
 from ..._values.errors import BackendFailed, OrcaError, UnsupportedFeature
 from ..._values.results import Err
+from ..._values.tools import ToolOutput
 from ..._wire.decoding import dig, listed
 from ..._wire.feed import Feed
 from ..._wire.rpc import JsonRpcProcess
-from . import errors, params, transcript
+from . import errors, late_tools, params
 from .items import string
 from .translator import CodexTranslator
 
@@ -54,6 +56,24 @@ class Thread:
     closing: bool = False
     loaded: trio.Event = attrs.Factory(trio.Event)
     closed: trio.Event = attrs.Factory(trio.Event)
+    lifetime: trio.CancelScope = attrs.Factory(trio.CancelScope)
+
+    async def call_tool(self, name: str, arguments: object) -> ToolOutput:
+        """Run a Python tool as a task of the current turn, which must outlive it."""
+        outputs = [ToolOutput("the run is over", is_error=True)]
+        if self.feed is None:
+            return outputs[0]
+        turn, done = self.feed.turn, trio.Event()
+
+        async def call() -> None:
+            try:
+                outputs.append(await turn.call_tool(name, arguments))
+            finally:
+                done.set()
+
+        turn.nursery.start_soon(call)
+        await done.wait()
+        return outputs[-1]
 
     def suits(self, options: RunOptions) -> bool:
         """Whether it can take a turn with these options without being loaded again."""
@@ -80,7 +100,7 @@ class Threads:
 
     async def claim(self, options: RunOptions, holder: object) -> Thread:
         """The thread for a run, which may still be loading."""
-        wanted = "" if options.fork else options.resume or ""
+        wanted = "" if options.fork else _canonical(options.resume or "")
         while (thread := self.by_id.get(wanted)) is not None:
             if thread.holder not in (None, holder) or thread.id != wanted:
                 reason = "another run is using that session; wait for it, or pass fork=True"
@@ -140,8 +160,9 @@ class Threads:
     async def _load(self, thread: Thread) -> None:
         try:
             await self._open(thread)
-            if thread.options.resume is not None:
-                await self._catch_up(thread)
+            # Codex restores a thread's first instructions, whatever it is told now.
+            if thread.options.resume is not None and (text := thread.options.system_prompt):
+                await self.ask("thread/inject_items", params.for_developer_message(thread.id, text))
         except OrcaError as error:
             thread.error = error
         finally:
@@ -152,10 +173,11 @@ class Threads:
         if not os.path.isdir(options.cwd):  # noqa: ASYNC240  # a thread would cost more than this
             raise BackendFailed(self._tag, f"the cwd {options.cwd} is not a directory", "launch")
         method, request = params.for_thread(options, await self._instructions(options))
+        request["config"] |= await self._serve_late_tools(thread)
         opened = dig(await self.ask(method, request), "thread")
         if not (id := string(dig(opened, "id"))):
             raise BackendFailed(self._tag, f"the answer to {method} names no thread", "protocol")
-        self.by_id.pop(thread.id, None)  # Codex accepts other spellings of an id
+        self.by_id.pop(thread.id, None)
         thread.id, thread.path = id, string(dig(opened, "path"))
         self.by_id[id] = thread
 
@@ -166,20 +188,19 @@ class Threads:
         configured = string(dig(settings, "config", "developer_instructions"))
         return f"{configured}\n\n{options.system_prompt}" if configured else options.system_prompt
 
-    async def _catch_up(self, thread: Thread) -> None:
-        """Codex restores a thread's first tools and instructions, whatever it is told now."""
-        if tools := thread.options.tools:
-            recorded = await trio.to_thread.run_sync(transcript.recorded_tools, thread.path)
-            offered = {string(dig(tool, "name")): dig(tool, "inputSchema") for tool in recorded}
-            for tool in tools:
-                if offered.get(tool.name) != tool.input_schema:
-                    reason = (
-                        "a Codex session keeps the tools that it began with, and "
-                        f"{tool.name} is new or takes other arguments; start a new session"
-                    )
-                    raise UnsupportedFeature("tools", reason)
-        if (text := thread.options.system_prompt) is not None:
-            await self.ask("thread/inject_items", params.for_developer_message(thread.id, text))
+    async def _serve_late_tools(self, thread: Thread) -> dict[str, Any]:
+        options = thread.options
+        if options.resume is None or not options.tools:
+            return {}
+        stored = await self._server.call("thread/read", {"threadId": options.resume})
+        path = string(dig(stored.ok(), "thread", "path"))
+        tools = await trio.to_thread.run_sync(late_tools.missing_from, path, options.tools)
+        if not tools:
+            return {}
+        late_tools.refuse_if_proxied(options.environ)
+        server = late_tools.ToolServer(tools, thread.call_tool)
+        config: dict[str, Any] = await self._server.nursery.start(server.run, thread.lifetime)
+        return config
 
     async def _unload(self, thread: Thread) -> None:
         try:
@@ -189,6 +210,7 @@ class Threads:
                     await self._unsubscribe(thread_id)
         finally:
             self.by_id = {id: other for id, other in self.by_id.items() if other is not thread}
+            thread.lifetime.cancel()
             thread.closed.set()
 
     async def _unsubscribe(self, thread_id: str) -> None:
@@ -200,3 +222,11 @@ class Threads:
                 await closed.wait()
         finally:
             self._unloading.pop(thread_id, None)
+
+
+def _canonical(thread_id: str) -> str:
+    """Codex accepts any spelling of a UUID, and two spellings must not share a thread."""
+    try:
+        return str(uuid.UUID(thread_id))
+    except ValueError:
+        return thread_id

@@ -40,7 +40,10 @@ class _Agent:
     turn_id: str | None = None
     streaming: str | None = None
     """The item whose text has begun to arrive, and which a retry would void."""
+    has_output: bool = False
     lifetime_tokens: object = None
+    doubtful: Usage = attrs.Factory(Usage)
+    """A count that is an old one if an error follows it."""
 
 
 class CodexTranslator(Translator):
@@ -104,6 +107,7 @@ class CodexTranslator(Translator):
         self.start(self._thread_id)
         id = string(item.get("id"))
         if id not in self._seen_calls and (call := items.call_in(item)):
+            agent.has_output = True
             self.open_inputs[id] = call[1]
             self.call(id, *call, agent.parent_id)
         for thread_id in items.subagents_in(item):
@@ -124,6 +128,7 @@ class CodexTranslator(Translator):
             agent.streaming = None
 
     def _message_completed(self, agent: _Agent, id: str, item: Params) -> None:
+        agent.has_output = True
         if (text := string(item.get("text"))) and agent.streaming != id:
             self.events.append(TextDelta(text, parent_id=agent.parent_id, message_id=id))
         if agent.parent_id is None:
@@ -142,6 +147,7 @@ class CodexTranslator(Translator):
             return
         id = string(item.get("call_id"))
         if item.get("type") in items.RAW_CALLS:
+            agent.has_output = True
             self._raw_calls[id] = item
         elif item.get("type") in items.RAW_OUTPUTS and id in self._raw_calls:
             name, input = items.raw_call(self._raw_calls.pop(id))
@@ -154,14 +160,21 @@ class CodexTranslator(Translator):
 
     def _usage(self, agent: _Agent, params: Params) -> None:
         # The last response is reported again on a resume and after a failed request.
-        total = dig(params, "tokenUsage", "total")
-        repeated, agent.lifetime_tokens = total == agent.lifetime_tokens, total
-        spent = _usage_of(dig(params, "tokenUsage", "last"))
-        if spent.total and not repeated and params.get("turnId") == agent.turn_id:
+        total, last = dig(params, "tokenUsage", "total"), dig(params, "tokenUsage", "last")
+        before, agent.lifetime_tokens = agent.lifetime_tokens, total
+        if params.get("turnId") != agent.turn_id:
+            return
+        if before is None and not agent.has_output:  # a fork inherits a count, unannounced
+            agent.doubtful = _usage_of(last)
+            return
+        spent = agent.doubtful + (Usage() if total == before else _usage_of(last))
+        agent.doubtful = Usage()
+        if spent.total:
             self.reset_retries()
             self.report_usage((self.usage or Usage()) + spent, agent.parent_id)
 
     def _error(self, agent: _Agent, params: Params) -> None:
+        agent.doubtful = Usage()
         if params.get("willRetry") is True:  # a final error comes again, in the turn's end
             voided, agent.streaming = agent.streaming, None
             self.retry(

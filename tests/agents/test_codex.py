@@ -1,0 +1,233 @@
+"""What is particular to Codex, on the real CLI."""
+
+import shutil
+
+import pytest
+import trio
+
+from orca_trio import (
+    Allow,
+    TextDelta,
+    ToolCall,
+    ToolResult,
+    codex,
+)
+from orca_trio.testing import (
+    Answer,
+    CallTool,
+    Cut,
+    Delegate,
+    Say,
+    ScriptedModel,
+    Shell,
+    Stall,
+    WriteFile,
+)
+from tests.agents.helpers import Verdict, agent_pids, sleepers, tokens_of, turns
+from tests.support import collect, failure_of, first, result_of, until
+
+pytestmark = [pytest.mark.agents, pytest.mark.codex]
+
+
+@pytest.fixture
+def agent(model):
+    return codex(**model.options)
+
+
+@pytest.fixture
+async def own_model():
+    """For tests that edit the user's configuration, which the shared fixture forbids."""
+    async with ScriptedModel() as model:
+        yield model
+
+
+def configure(model, top="", tables=""):
+    path = model.home / ".codex/config.toml"
+    path.write_text(f"{top}\n{path.read_text()}\n{tables}\n")
+
+
+async def allowing_all(backend, prompt, **options):
+    asked = []
+
+    async def allow(request):
+        asked.append(request)
+        return Allow()
+
+    async with backend.interactive(prompt, on_approval=allow, **options) as convo:
+        return result_of(await convo.await_result()), asked
+
+
+def add(a: int, b: int) -> int:
+    """Add two numbers."""
+    return a + b + 40000
+
+
+def negate(a: int) -> int:
+    """Negate a number."""
+    return -a
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+async def test_an_approval_does_not_lift_the_sandbox(agent, model, resumed):
+    outside = model.home / "outside"
+    outside.mkdir()
+    (model.workdir / "link").symlink_to(outside)
+    escalated = {"cmd": f"touch {outside}/escalated", "sandbox_permissions": "require_escalated"}
+    patch = f"*** Begin Patch\n*** Add File: {outside}/piped\n+x\n*** End Patch"
+    prompt = model.prompt(
+        Shell(f"touch inside {outside}/retried"),
+        CallTool("exec_command", escalated),
+        WriteFile(outside / "edited", "x\n"),
+        WriteFile("link/linked", "x\n"),
+        WriteFile(".git/hooks/pre-commit", "x\n"),
+        Shell(f"apply_patch <<'EOF'\n{patch}\nEOF"),
+    )
+    resume = result_of(await agent.run(model.prompt(Say("hi")))).session_id if resumed else None
+    result, asked = await allowing_all(agent, prompt, resume=resume)
+    assert list(outside.iterdir()) == list((model.workdir / ".git/hooks").iterdir()) == []
+    assert (model.workdir / "inside").exists()
+    assert len(asked) == 1
+    assert sorted(d.tool for d in result.denials) == ["apply_patch"] * 4 + ["exec_command"] * 2
+    assert "allows no command outside the sandbox" in turns(model)[-1].text
+
+
+async def test_a_rule_of_the_users_does_not_lift_read_only(agent, model):
+    (model.home / ".codex/rules").mkdir()
+    rule = 'prefix_rule(pattern=["touch"], decision="allow")\n'
+    (model.home / ".codex/rules/default.rules").write_text(rule)
+    result_of(await agent.run(model.prompt(Shell("touch made")), access="read-only"))
+    assert not (model.workdir / "made").exists()
+
+
+async def test_what_the_sandbox_blocks_is_reported(agent, model):
+    prompt = model.prompt(Shell("touch made"), WriteFile("edited", "x\n"), Say("tried"))
+    events, outcome = await collect(agent, prompt, access="read-only")
+    assert [e.name for e in events if isinstance(e, ToolCall)] == ["exec_command", "apply_patch"]
+    assert [e.is_error for e in events if isinstance(e, ToolResult)] == [True, True]
+    denials = result_of(outcome).denials
+    assert [denial.tool for denial in denials] == ["exec_command", "apply_patch"]
+    async with agent.session(access="read-only", resume=outcome.session_id) as session:
+        assert result_of(await session.run(prompt)).denials == denials
+        assert result_of(await session.run(model.prompt(Say("hi")))).denials == ()
+
+
+async def test_write_access_cannot_commit(agent, model):
+    result = result_of(await agent.run(model.prompt(Shell("git commit --allow-empty -m made"))))
+    assert not (model.workdir / ".git/refs/heads/main").exists()
+    assert [denial.tool for denial in result.denials] == ["exec_command"]
+
+
+async def test_the_users_instructions_and_writable_roots_still_hold(own_model):
+    model, root = own_model, own_model.home / "shared"
+    root.mkdir()
+    tables = f'[sandbox_workspace_write]\nwritable_roots = ["{root}"]'
+    configure(model, 'developer_instructions = "Prefer quinces."', tables)
+    agent = codex(**model.options, system_prompt="Rhyme.")
+    result_of(await agent.run(model.prompt(Shell(f"touch {root}/alone"))))
+    assert "Prefer quinces.\n\nRhyme." in turns(model)[-1].text
+    await allowing_all(
+        agent, model.prompt(Shell(f"touch {root}/run"), WriteFile(root / "edit", ""))
+    )
+    assert {path.name for path in root.iterdir()} == {"alone", "run", "edit"}
+
+
+async def test_a_warm_server_owes_nothing_to_the_project_that_it_started_in(own_model):
+    model, project = own_model, own_model.home / "project"
+    (project / ".codex").mkdir(parents=True)
+    settings = 'model = "scripted-alt"\ndeveloper_instructions = "Prefer quinces."\n'
+    (project / ".codex/config.toml").write_text(settings)
+    configure(model, tables=f'[projects."{project}"]\ntrust_level = "trusted"')
+    async with codex(**model.options).warm() as warm:
+        result_of(await warm.run(model.prompt(Say("one")), cwd=project))
+        pids = agent_pids(model)
+        result_of(await warm.run(model.prompt(Say("two"))))
+        shutil.rmtree(project)
+        failure_of(await warm.run("three", cwd=project), "launch")
+        result_of(await warm.run(model.prompt(Shell("touch made"))))
+        assert agent_pids(model) == pids
+    seen = [(request.model, "quinces" in request.text) for request in turns(model)]
+    assert seen == [("scripted-alt", True)] + [("scripted", False)] * 3
+    assert (model.workdir / "made").exists()
+
+
+async def test_the_model_and_effort_of_one_turn_do_not_stick(agent, model):
+    async with agent.session() as session:
+        result_of(await session.run(model.prompt(Say("a")), model="scripted-alt", effort="high"))
+        result_of(await session.run(model.prompt(Say("b"))))
+    chosen = [(request.model, request.body["reasoning"]["effort"]) for request in turns(model)]
+    assert chosen == [("scripted-alt", "high"), ("scripted", "medium")]
+
+
+async def test_a_repeated_token_count_is_not_spending(agent, model):
+    id = result_of(await agent.run(model.prompt(Say("one")))).session_id
+    retried = model.prompt(Cut("half", times=1), Say("whole"))
+    for fork in (True, False):
+        async with agent.session(resume=id, fork=fork) as session:
+            assert result_of(await session.run(retried)).usage == tokens_of(1)
+            assert result_of(await session.run(retried)).usage == tokens_of(1)
+
+
+async def test_an_optional_field_goes_out_nullable_and_comes_back_absent(agent, model):
+    answer = Answer({"approved": True, "reasons": [], "score": None})
+    result = result_of(await agent.run(model.prompt(answer), schema=Verdict))
+    assert result.structured == Verdict(True, [], 5)
+    [request] = turns(model)
+    assert request.body["text"]["format"]["schema"]["required"] == ["approved", "reasons", "score"]
+
+
+async def test_a_prompt_past_the_limit(agent, model):
+    failure_of(await agent.run("x" * (2**20 + 1)), "limit")
+
+
+async def test_a_resumed_thread_takes_tools_that_it_did_not_begin_with(agent, model):
+    id = result_of(await agent.run(model.prompt(Say("hi")), tools=[add])).session_id
+    prompt = model.prompt(
+        CallTool("add", {"a": 1, "b": 2}), CallTool("negate", {"a": 7}), CallTool("negate")
+    )
+    options = {"tools": [add, negate], "access": "read-only"}
+    async with agent.warm() as warm:
+        events, forked = await collect(warm, prompt, resume=id, fork=True, **options)
+        result, asked = await allowing_all(warm, prompt, resume=forked.session_id, **options)
+    assert [e.name for e in events if isinstance(e, ToolCall)] == ["add", "negate", "negate"]
+    results = [e for e in events if isinstance(e, ToolResult)]
+    assert [e.output for e in results[:2]] == ["40003", "-7"]
+    assert [e.is_error for e in results] == [False, False, True]
+    assert (asked, result.denials) == ([], ())
+    offered = turns(model)[-1].tools
+    assert (offered.count("add"), offered.count("negate")) == (1, 1)
+
+
+async def test_a_busy_thread_is_never_joined(agent, model):
+    async with agent.warm() as warm, warm.autonomous(model.prompt(Stall("so far"))) as convo:
+        await first(convo, TextDelta)
+        here = await warm.run("me too", resume=convo.session_id)
+        elsewhere = await agent.run("me too", resume=convo.session_id)
+        assert convo.outcome is None
+    assert "another run is using" in str(here.error)
+    assert "fork=True" in failure_of(elsewhere, "launch").message
+    assert turns(model, "me too") == []
+
+
+async def test_a_subagent_does_not_outlive_its_turn(agent, model):
+    task = model.prompt(Shell("touch running; sleep 600"))
+    unawaited = model.prompt(
+        CallTool("spawn_agent", {"message": task}),
+        Shell("until [ -e running ]; do sleep 0.02; done"),
+    )
+    async with agent.session() as session:
+        result_of(await session.run(unawaited))
+        assert sleepers(model) == []
+        async with session.autonomous(model.prompt(Delegate(task))):
+            await until(lambda: sleepers(model))
+        assert sleepers(model) == []
+
+
+async def test_release_stops_background_terminals_while_the_server_is_in_use(agent, model):
+    background = CallTool("exec_command", {"cmd": "sleep 600", "yield_time_ms": 250})
+    async with agent.warm() as warm, trio.open_nursery() as nursery:
+        await first(other := warm.start_soon(nursery, model.prompt(Stall("so far"))), TextDelta)
+        events, outcome = await collect(warm, model.prompt(background, Say("left it")))
+        assert result_of(outcome).output == "left it"
+        assert sleepers(model) == []
+        assert sum(isinstance(event, ToolResult) for event in events) == 1
+        await other.cancel()
