@@ -80,10 +80,10 @@ class Child:
     @trio.lowlevel.enable_ki_protection
     async def stop(self, eof_grace: float = EOF_GRACE_SECONDS) -> None:
         """Close stdin, then SIGTERM, then SIGKILL, then sweep. Cancellation only hurries it."""
-        with trio.CancelScope(shield=True):
-            if self.running:
-                await self.remember_descendants()
         try:
+            with trio.CancelScope(shield=True):
+                if self.running:
+                    await self.remember_descendants()
             self.send_eof()
             with trio.move_on_after(eof_grace):
                 await self._exited.wait()
@@ -128,7 +128,6 @@ class Child:
     async def _sweep(self) -> None:
         try:
             if self.running:  # an output callback raised, so nobody is listening any more
-                await self.remember_descendants()
                 self._signal_group(signal.SIGKILL)
                 await self._process.wait()
             self._stdin.close()

@@ -1,0 +1,1 @@
+"""Benchmarks and the soak. `python -m benchmarks` needs the peers and the real CLIs."""

@@ -1,0 +1,143 @@
+"""Every check. Plain `nox` needs no Node; `agents` and `bench` run the real CLIs."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.sessions = ["lint", "types", "tests", "docs", "wheel"]
+nox.options.reuse_venv = "yes"
+
+PYPROJECT = nox.project.load_toml("pyproject.toml")
+CODE = ["orca_trio", "tests", "benchmarks", "docs/conftest.py", "noxfile.py"]
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "orca-trio")
+OLDEST_NODE = (22, 19)
+PINS = (
+    "from orca_trio._backends.select import PROGRAMS\n"
+    "for p in PROGRAMS.values(): print(p.executable, f'{p.package}@{p.tested_version}')"
+)
+
+
+def install(session, *groups):
+    session.install("-e", ".", *nox.project.dependency_groups(PYPROJECT, *groups))
+
+
+@nox.session
+def lint(session):
+    """Formatting, ruff and flake8-async, on all the code."""
+    session.install(*nox.project.dependency_groups(PYPROJECT, "lint"))
+    session.run("ruff", "format", "--check", *CODE)
+    session.run("ruff", "check", *CODE)
+    files = [str(file) for path in map(Path, CODE) for file in path.rglob("*.py")]
+    # What ruff lacks: unshielded cleanup, a swallowed Cancelled, and a yield inside a scope.
+    checks = "ASYNC101,ASYNC102,ASYNC103,ASYNC104,ASYNC111,ASYNC114,ASYNC121,ASYNC125"
+    session.run("flake8-async", f"--enable={checks}", *files, log=False)
+
+
+@nox.session
+def types(session):
+    """mypy, strict, on the source."""
+    install(session, "types")
+    session.run("mypy")
+
+
+@nox.session
+def tests(session):
+    """Everything that needs no agent CLI. Add `-- --hypothesis-profile=long` to search deeper."""
+    install(session, "test")
+    session.run("pytest", *session.posargs)
+
+
+@nox.session
+def docs(session):
+    """Every Python block in the README and the manual."""
+    install(session, "test")
+    session.run("pytest", "docs", *session.posargs)
+
+
+@nox.session(reuse_venv=False)
+def wheel(session):
+    """The built wheel alone, outside the checkout, runs the demo."""
+    session.install(".")
+    session.chdir(session.create_tmp())
+    session.run("orca-trio", "demo")
+    shipped = "import orca_trio, pathlib; print(*pathlib.Path(*orca_trio.__path__).rglob('*'))"
+    installed = session.run("python", "-c", shipped, silent=True)
+    for data in [Path("orca_trio/py.typed"), *Path(__file__).parent.glob("orca_trio/**/*.mjs")]:
+        if str(Path(*data.parts[-2:])) not in installed:
+            session.error(f"{data.name} is not in the wheel")
+
+
+@nox.session
+def agents(session):
+    """The real CLIs, at their tested versions, against the scripted model."""
+    install(session, "test")
+    run_with_agents(session, "pytest", "-m", "agents", *session.posargs)
+
+
+@nox.session
+def bench(session):
+    """The benchmarks, beside the vendors' SDKs. Name sections after `--` to run only those."""
+    install(session, "bench")
+    run_with_agents(session, "python", "-m", "benchmarks", *session.posargs)
+
+
+@nox.session
+def soak(session):
+    """10,000 faulty conversations, or as many as the number after `--`."""
+    install(session)
+    session.run("python", "-m", "benchmarks.soak", *session.posargs)
+
+
+@nox.session
+def fuzz(session):
+    """atheris on the line, SSE and translator code, for the seconds after `--` (60)."""
+    install(session, "fuzz")
+    seconds = session.posargs[0] if session.posargs else "60"
+    corpus = session.create_tmp()
+    limits = [f"-max_total_time={seconds}", f"-artifact_prefix={corpus}/"]
+    session.run("python", "-m", "tests.fuzz.run", corpus, *limits)
+
+
+def run_with_agents(session, *command):
+    path = os.pathsep.join([session.bin, str(install_agents(session)), os.environ["PATH"]])
+    session.run(*offline(session), *command, env={"PATH": path}, external=True)
+
+
+def install_agents(session):
+    """Returns the folder that holds their executables."""
+    if node_version() < OLDEST_NODE:
+        session.error("the agent CLIs need Node {}.{} or newer on PATH".format(*OLDEST_NODE))
+    pins = dict(map(str.split, session.run("python", "-c", PINS, silent=True).splitlines()))
+    prefix = CACHE / "agents"
+    folder, stamp, wanted = prefix / "node_modules/.bin", prefix / "pins", " ".join(pins.values())
+    if not stamp.exists() or stamp.read_text() != wanted:
+        quiet = ["--no-audit", "--no-fund"]
+        session.run("npm", "install", f"--prefix={prefix}", *quiet, *pins.values(), external=True)
+        stamp.write_text(wanted)
+    if missing := [name for name in pins if not shutil.which(name, path=folder)]:
+        stamp.unlink()
+        session.error(f"npm did not install: {', '.join(missing)}")
+    return folder
+
+
+def node_version():
+    if not shutil.which("node"):
+        return (0,)
+    printed = subprocess.check_output(["node", "--version"], text=True)
+    return tuple(map(int, printed.strip("v\n").split(".")[:2]))
+
+
+def offline(session):
+    """A prefix that runs a command with loopback as its only network."""
+    user = [] if os.geteuid() == 0 else ["--map-root-user"]
+    prefix = ["unshare", *user, "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if sys.platform == "linux" and subprocess.call([*prefix, "true"]) == 0:
+        return prefix
+    report = session.error if os.environ.get("CI") else session.warn
+    report("no network namespace is to be had, so nothing would keep the CLIs off the network")
+    return []
