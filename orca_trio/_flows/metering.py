@@ -80,7 +80,9 @@ async def metering(meter: Meter) -> AsyncIterator[None]:
                 try:
                     yield
                 except BaseException:
-                    await meter.save_or_log()
+                    # No deadline: a write in a worker thread cannot be given up halfway.
+                    with trio.CancelScope(shield=True):
+                        await meter.save_or_log()
                     raise
                 nursery.cancel_scope.cancel()
 
