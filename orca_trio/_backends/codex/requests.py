@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -57,30 +58,32 @@ class Request:
             _TOOL: self._tool,
             _ELICITATION: self._elicitation,
         }
-        with suppress(OrcaError):  # a check that could not be made is a refusal
-            return await handlers[self._method]() or REFUSALS[self._method]
-        return REFUSALS[self._method]
+        return await handlers[self._method]() or REFUSALS[self._method]
 
     async def _command(self) -> Answer | None:
         options = self._feed.turn.options
-        if options.approvals and (
-            reason := await sandbox.object_to_command(self._ask, options, self._params)
-        ):
-            await self._deny(items.SHELL, reason)
-            return None
-        _, input = items.shell_call(self._params)
-        return _ACCEPT if await self._approved(items.SHELL, input) else None
+        check = functools.partial(sandbox.object_to_command, self._ask, options, self._params)
+        tool, input = items.shell_call(self._params)
+        approved = await self._within_access(tool, check) and await self._approved(tool, input)
+        return _ACCEPT if approved else None
 
     async def _edit(self) -> Answer | None:
-        options = self._feed.turn.options
+        options, tool = self._feed.turn.options, items.EDIT
         input = self._feed.translator.open_inputs.get(string(self._params.get("itemId")), {})
         changes = listed(input.get("changes"))
-        if options.approvals and (
-            reason := await sandbox.object_to_edit(self._ask, options, changes)
-        ):
-            await self._deny(items.EDIT, reason)
-            return None
-        return _ACCEPT if await self._approved(items.EDIT, input) else None
+        check = functools.partial(sandbox.object_to_edit, self._ask, options, changes)
+        approved = await self._within_access(tool, check) and await self._approved(tool, input)
+        # Once more, as a path may have become a symbolic link while the handler made up its mind.
+        return _ACCEPT if approved and await self._within_access(tool, check) else None
+
+    async def _within_access(self, tool: str, check: Callable[[], Awaitable[str | None]]) -> bool:
+        try:
+            objection = await check() if self._feed.turn.options.approvals else None
+        except OrcaError as error:
+            objection = f"it could not be checked against the run's access: {error}"
+        if objection is not None:
+            await self._deny(tool, objection)
+        return objection is None
 
     async def _permissions(self) -> None:
         access = self._feed.turn.options.access
@@ -126,7 +129,8 @@ class Request:
         """A refusal has no field for its reason, so that goes into the thread just before it."""
         text = _encodable(f"The {tool} call was denied: {reason}")
         thread_id = string(self._params.get("threadId"))
-        await self._ask("thread/inject_items", params.for_developer_message(thread_id, text))
+        with suppress(OrcaError):  # the refusal stands without it
+            await self._ask("thread/inject_items", params.for_developer_message(thread_id, text))
 
 
 def _encodable(text: str) -> str:
