@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Unpack, final
 
 import trio
 
-from .._values.bounds import Timeouts, require_positive
+from .._values.bounds import require_positive
 from .._values.errors import AnyError
 from .._values.nurseries import open_plain_nursery
 from .._values.outcomes import Outcome, Reply
@@ -157,7 +157,7 @@ class Backend(Adapter):
         parent.check_available()
         options = resolve_options(given)
         async with open_source(
-            lambda nursery: SessionSource(parent, options, nursery), options.timeouts.cleanup
+            lambda nursery: SessionSource(parent, options, nursery), options
         ) as source:
             yield Session(source, given)
 
@@ -168,8 +168,8 @@ class Backend(Adapter):
             await trio.lowlevel.checkpoint()
             yield self
             return
-        cleanup = self._given.get("timeouts", Timeouts()).cleanup
-        async with open_source(lambda nursery: Pool(parent, limit, idle, nursery), cleanup) as pool:
+        options = resolve_options(self._given)
+        async with open_source(lambda nursery: Pool(parent, limit, idle, nursery), options) as pool:
             yield _Sourced(pool, self._given)
 
 

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 import trio
 
-from .._values.nurseries import open_plain_nursery
 from .._values.requests import Allow, ApprovalRequest, Denial, Deny, Question
 from .._values.results import Err, Ok
 from .._values.shapes import encode_json
@@ -27,11 +26,14 @@ _STOPPED = "the run is stopping"
 class Callbacks:
     """Each call sees the starter's context variables, pauses `idle`, and ends with the run."""
 
-    def __init__(self, request: Request, state: RunState, deadlines: Deadlines) -> None:
+    def __init__(
+        self, request: Request, state: RunState, deadlines: Deadlines, nursery: trio.Nursery
+    ) -> None:
         self.denials: list[Denial] = []
         self._request = request
         self._state = state
         self._deadlines = deadlines
+        self._nursery = nursery
         self._tools: dict[str, Tool] = {tool.name: tool for tool in request.given.get("tools", ())}
         self._context = contextvars.copy_context()
 
@@ -61,11 +63,7 @@ class Callbacks:
         if tool is None or isinstance(call, Err):
             await trio.lowlevel.checkpoint()
             return ToolOutput(call.unwrap_err(), is_error=True)
-        try:
-            output = await self._as_the_caller(lambda: _run_tool(tool, call.ok_value))
-        except Exception as error:
-            logger.info("the tool %s raised %s", name, type(error).__name__)
-            return ToolOutput(f"{type(error).__name__}: {error}", is_error=True)
+        output = await self._as_the_caller(lambda: _try_tool(tool, call.ok_value))
         return output or ToolOutput(_STOPPED, is_error=True)
 
     async def _ask(
@@ -79,30 +77,50 @@ class Callbacks:
                 raise TypeError(f"{name} must return {expected}, not {type(answer).__name__}")
             return answer
 
-        try:
-            return await self._as_the_caller(checked)
-        except Exception as error:
-            self._state.crash(name, error)
-            return None
+        async def guarded() -> T | None:
+            try:
+                return await checked()
+            except Exception as error:
+                self._state.crash(name, error)
+                return None
+
+        return await self._as_the_caller(guarded)
 
     async def _as_the_caller(self, function: Callable[[], Awaitable[T]]) -> T | None:
-        results: list[T] = []
+        stopping, results = self._state.stopping, list[T]()
+        wanted, finished = trio.CancelScope(), trio.Event()
 
         async def call() -> None:
-            await trio.lowlevel.checkpoint_if_cancelled()  # nothing begins once the run is stopping
-            results.append(await function())
+            try:
+                with wanted, stopping.scope():
+                    await trio.lowlevel.checkpoint_if_cancelled()
+                    results.append(await function())
+            finally:
+                finished.set()
 
+        if stopping.aborted:  # nothing begins now, and the nursery may have closed
+            await trio.lowlevel.checkpoint()
+            return None
+        # Whoever asks may be a reader that many runs share, so the call gets neither its context
+        # nor its nursery from them.
+        self._context.run(self._nursery.start_soon, call)
         self._deadlines.pause_idle(call)
         try:
-            with self._state.stopping.scope():
-                async with open_plain_nursery() as nursery:
-                    # A task inherits from whoever starts it, which may be a shared reader.
-                    self._context.run(nursery.start_soon, call)
+            await finished.wait()
         finally:
+            wanted.cancel()
             self._deadlines.resume_idle(call)
         await trio.lowlevel.checkpoint_if_cancelled()
         # An approval that crosses with a cancellation must not start a command.
-        return results[0] if results and not self._state.stopping.aborted else None
+        return results[0] if results and not stopping.aborted else None
+
+
+async def _try_tool(tool: Tool, call: Callable[[], Any]) -> ToolOutput:
+    try:
+        return await _run_tool(tool, call)
+    except Exception as error:
+        logger.info("the tool %s raised %s", tool.name, type(error).__name__)
+        return _for_the_agent(f"{type(error).__name__}: {error}", is_error=True)
 
 
 async def _run_tool(tool: Tool, call: Callable[[], Any]) -> ToolOutput:
@@ -111,8 +129,12 @@ async def _run_tool(tool: Tool, call: Callable[[], Any]) -> ToolOutput:
     if inspect.isawaitable(value):
         value = await value
     if isinstance(value, Err):
-        return ToolOutput(str(value.err_value), is_error=True)
+        return _for_the_agent(str(value.err_value), is_error=True)
     if isinstance(value, Ok):
         value = value.ok_value
-    text = value if isinstance(value, str) else encode_json(value).decode()
-    return ToolOutput(text.encode(errors="replace").decode())
+    return _for_the_agent(value if isinstance(value, str) else encode_json(value).decode())
+
+
+def _for_the_agent(text: str, *, is_error: bool = False) -> ToolOutput:
+    # A lone surrogate, as in an undecodable file name, could not be written to the wire.
+    return ToolOutput(text.encode(errors="replace").decode(), is_error)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any, get_args
 
 import attrs
@@ -64,8 +65,6 @@ class Driver:
             try:
                 with self._state.stopping.scope():
                     await self._converse(nursery, transports)
-            except trio.Cancelled:
-                raise  # a task in the nursery crashed, and the nursery is about to say how
             except BaseException as error:
                 self._blame(error)
             finally:
@@ -81,7 +80,7 @@ class Driver:
         options = self._source.adapt(self._options)
         if images := await self._request.load_images():
             options = attrs.evolve(options, images=images)
-        callbacks = Callbacks(self._request, self._state, self._deadlines)
+        callbacks = Callbacks(self._request, self._state, self._deadlines, nursery)
         turn = Turn(
             self._request.prompt,
             options,
@@ -105,7 +104,6 @@ class Driver:
             return await self._drive(turn)
         while True:
             self._link = link = await self._source.lease(turn.options, nursery)
-            link.on_crash.add(self._blame)
             reused = link.turns > 0
             link.turns += 1
             reply = await self._drive(turn)
@@ -116,11 +114,12 @@ class Driver:
 
     async def _drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
         try:
-            if self._link is not None:
-                await self._link.wait_until_ready()
-                turn = attrs.evolve(turn, transport=self._link.transport)
-            await trio.lowlevel.checkpoint_if_cancelled()
-            reply = await _call_adapter(self._source.adapter, turn)
+            if (link := self._link) is not None:
+                await link.wait_until_ready()
+                turn = attrs.evolve(turn, transport=link.transport)
+            with nullcontext() if link is None else link.serving():
+                await trio.lowlevel.checkpoint_if_cancelled()
+                reply = await _call_adapter(self._source.adapter, turn)
         except _ERROR_VALUES as error:
             return Err(error)
         if isinstance(reply, Ok):
@@ -160,7 +159,10 @@ class Driver:
             BackendResult(state.tag, state.session_id, output, structured, usage, denials)
         )
 
-    def _blame(self, error: BaseException) -> None:
+    def _blame(self, raised: BaseException) -> None:
+        error = _essence(raised)
+        if error is None:
+            return  # a task in the turn's nursery crashed, and the nursery is about to say how
         if isinstance(error, _ERROR_VALUES):
             self._state.fail(error)
         elif isinstance(error, Exception):
@@ -195,7 +197,6 @@ class Driver:
     async def _release_link(self, *, healthy: bool) -> None:
         link, self._link = self._link, None
         assert link is not None
-        link.on_crash.discard(self._blame)
         await self._source.release(link, self._state.session_id, healthy=healthy)
 
 
@@ -210,6 +211,14 @@ async def _call_adapter(adapter: Adapter, turn: Turn[Any]) -> Result[Reply, AnyE
         case Err(error) if isinstance(error, _ERROR_VALUES):
             return reply
     raise TypeError(f"drive must return Ok(Reply(...)) or Err(an OrcaError), not {reply!r:.200}")
+
+
+def _essence(error: BaseException) -> BaseException | None:
+    """What is left without cancellations, and without the groups of the adapter's nurseries."""
+    left = BaseExceptionGroup("", [error]).split(trio.Cancelled)[1]
+    while isinstance(left, BaseExceptionGroup) and len(left.exceptions) == 1:
+        left = left.exceptions[0]  # type: ignore[assignment]
+    return left
 
 
 def _crashed(reply: Result[Reply, AnyError]) -> bool:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import trio
@@ -11,7 +12,8 @@ import trio
 from .._values.errors import BackendFailed
 from .adapter import Adapter, Transport
 from .options import RunOptions
-from .state import logger
+from .signal import AbortSignal
+from .state import log_error
 
 _NO_HOOKS = Transport()
 _PER_CONVERSATION = frozenset({"resume", "fork"})
@@ -24,7 +26,6 @@ class Link:
         self.transport: Any = None
         self.hooks = _NO_HOOKS
         self.turns = 0
-        self.on_crash: set[Callable[[Exception], None]] = set()
         self.closed = trio.Event()
         self._adapter = adapter
         self._options = options
@@ -32,7 +33,8 @@ class Link:
         self._connected = False
         self._ready = trio.Event()
         self._error: Exception | None = None
-        self._closers = 0
+        self._gone = AbortSignal()
+        self._witnesses = 0  # those who will raise `_error`, so that it need not be logged
         self._whole = trio.CancelScope(shield=True)
         self._open = trio.CancelScope()
         nursery.start_soon(self._hold, name=f"orca_trio transport ({adapter.tag})")
@@ -64,6 +66,20 @@ class Link:
                 self._adapter.tag, "the transport closed before the turn", "crashed"
             )
 
+    @contextmanager
+    @trio.lowlevel.enable_ki_protection
+    def serving(self) -> Iterator[None]:
+        """Around a turn. If the transport goes meanwhile, the turn is cut short with the cause."""
+        self._witnesses += 1
+        try:
+            with self._gone.scope() as scope:
+                yield
+        finally:
+            self._witnesses -= 1
+        if scope.cancelled_caught:
+            message = "the transport closed during the turn"
+            raise self._error or BackendFailed(self._adapter.tag, message, "crashed")
+
     def close_after(self, seconds: float = 0) -> None:
         """Close in the background, unless this is called again in time."""
         self._open.relative_deadline = seconds
@@ -76,14 +92,14 @@ class Link:
         was_open = not self.closed.is_set()
         self.close_after(0)
         self._open.cancel()
-        self._closers += 1
+        self._witnesses += 1
         try:
             await self.closed.wait()
         finally:
             self._whole.cancel()
             with trio.CancelScope(shield=True):
                 await self.closed.wait()
-            self._closers -= 1
+            self._witnesses -= 1
         if was_open and self._connected and self._error is not None:
             raise self._error
 
@@ -101,6 +117,7 @@ class Link:
         finally:
             self._ready.set()
             self.closed.set()
+            self._gone._abort(None)
 
     def _offer(self, transport: object) -> None:
         self.transport = transport
@@ -110,9 +127,5 @@ class Link:
 
     def _report(self, error: Exception) -> None:
         self._error = error
-        if not self._connected:
-            return
-        for tell in list(self.on_crash):
-            tell(error)
-        if not self.on_crash and not self._closers:
-            logger.error("%s: an idle transport failed: %r", self._adapter.tag, error)
+        if self._connected and not self._witnesses:
+            log_error(f"{self._adapter.tag}: an idle transport failed", error, self._environ)

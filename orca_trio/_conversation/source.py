@@ -12,7 +12,7 @@ from .._values.nurseries import open_plain_nursery
 from .adapter import Adapter
 from .link import Link
 from .options import RunOptions
-from .state import RunState, logger
+from .state import RunState, log_error
 
 
 class Source:
@@ -20,7 +20,7 @@ class Source:
 
     def __init__(self, adapter: Adapter) -> None:
         self.adapter = adapter
-        self.connects = type(adapter).connect is not Adapter.connect
+        self.connects = getattr(adapter.connect, "__func__", None) is not Adapter.connect
 
     def check_available(self) -> None:
         """Raise if starting a run now would be misuse."""
@@ -95,17 +95,17 @@ S = TypeVar("S", bound=BlockSource)
 
 @asynccontextmanager
 @trio.lowlevel.enable_ki_protection
-async def open_source(make: Callable[[trio.Nursery], S], cleanup: float) -> AsyncIterator[S]:
+async def open_source(make: Callable[[trio.Nursery], S], options: RunOptions) -> AsyncIterator[S]:
     """The block of a session or a warm backend."""
     await trio.lowlevel.checkpoint()
     async with open_plain_nursery() as nursery:
-        source = make(nursery)
+        source, cleanup = make(nursery), options.timeouts.cleanup
         try:
             yield source
         except BaseException:
             try:
                 await source.close(cleanup)
             except Exception as error:  # it must not replace the block's own exception
-                logger.error("closing the %s failed: %r", source.name, error)
+                log_error(f"closing the {source.name} failed", error, options.environ)
             raise
         await source.close(cleanup)

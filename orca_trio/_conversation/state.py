@@ -17,6 +17,7 @@ its handlers. `signal` is the user's, and aborts only on a request to cancel.
 from __future__ import annotations
 
 import logging
+import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,6 +31,14 @@ from .options import RunOptions
 from .signal import AbortSignal
 
 logger = logging.getLogger("orca_trio")
+
+
+def log_error(what: str, error: Exception, environ: Mapping[str, str]) -> None:
+    """Log an exception that there is nobody to raise to, without the secrets in `environ`."""
+    # The traceback quotes the exception's causes as well, so any of them may hold a secret.
+    trace = "".join(traceback.format_exception(error))
+    details = error if redact(trace, environ) == trace else None
+    logger.error("%s: %s", what, redact(repr(error), environ), exc_info=details)
 
 
 class RunState:
@@ -123,10 +132,7 @@ class RunState:
         return error
 
     def _log(self, what: str, error: Exception) -> None:
-        told = redact(repr(error), self._environ)
-        # A traceback repeats the exception's text, so it is left out if that held a secret.
-        details = error if told == repr(error) else None
-        logger.error("%s: %s: %s", self.tag, what, told, exc_info=details)
+        log_error(f"{self.tag}: {what}", error, self._environ)
 
     @property
     def _environ(self) -> Mapping[str, str]:
