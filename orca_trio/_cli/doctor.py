@@ -1,0 +1,94 @@
+"""`orca-trio doctor`."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import platform
+import re
+import shutil
+import sys
+
+import attrs
+import trio
+
+from .._backends.select import PROGRAMS
+from .._display.styles import BAD, GOOD, NEUTRAL, WARNING
+from .._display.text import one_line
+from .._tools import command
+from .._values.results import Err
+from .._wire.program import Program
+from .output import show
+
+PROBE_SECONDS = 10.0
+_VERSION = re.compile(r"\b\d{1,9}\.\d{1,9}\.\d{1,9}\b")
+
+
+@attrs.frozen
+class _Finding:
+    mark: str
+    summary: str
+    detail: str
+
+
+def own_version() -> str:
+    """The line that `--version` prints."""
+    return f"orca-trio {importlib.metadata.version('orca-trio')}"
+
+
+async def doctor() -> int:
+    """1 if a CLI is installed but does not work. One that is missing is no fault."""
+    system = f"{platform.system()} {platform.release()} {platform.machine()}"
+    await show(f"{own_version()}, Python {platform.python_version()}, {system}\n")
+    if sys.platform == "win32":
+        await show(f"{BAD} Agents run on Linux and macOS only. On Windows, use WSL.")
+        return 1
+    findings = await _examine_all()
+    for name in PROGRAMS:
+        found = findings[name]
+        await show(f"{found.mark} {name:<9}{found.summary}\n{'':<11}{found.detail}")
+    await show("\nLogins are not checked. `orca-trio demo --backend NAME` tries a CLI without one.")
+    return int(any(found.mark == BAD for found in findings.values()))
+
+
+async def _examine_all() -> dict[str, _Finding]:
+    findings = {}
+
+    async def record(name: str) -> None:
+        findings[name] = await _examine(PROGRAMS[name])
+
+    async with trio.open_nursery() as nursery:
+        for name in PROGRAMS:
+            nursery.start_soon(record, name)
+    return findings
+
+
+async def _examine(program: Program) -> _Finding:
+    path = shutil.which(program.executable)
+    if path is None:
+        return _Finding(NEUTRAL, "not found", f"install: {program.install_command}")
+    with trio.move_on_after(PROBE_SECONDS):
+        probed = await command().run([path, "--version"], max_output=4096)
+        if isinstance(probed, Err):
+            return _broken(program, str(probed.err_value))
+        if found := _VERSION.search(f"{probed.ok_value.stdout}\n{probed.ok_value.stderr}"):
+            return _compare(program, found[0], one_line(path))
+        return _broken(program, f"`{path} --version` printed no version")
+    return _broken(program, f"`{path} --version` did not answer in {PROBE_SECONDS:g} s")
+
+
+def _broken(program: Program, problem: str) -> _Finding:
+    return _Finding(BAD, one_line(problem, 400), f"reinstall: {program.install_command}")
+
+
+def _compare(program: Program, version: str, path: str) -> _Finding:
+    tested = program.tested_version or version
+    if _numbers(version) < _numbers(tested):
+        advice = f"{path}; upgrade: {program.install_command}"
+        return _Finding(WARNING, f"{version}, older than the tested {tested}", advice)
+    if version == tested:
+        return _Finding(GOOD, f"{version}, the tested version", path)
+    return _Finding(GOOD, f"{version}, newer than the tested {tested}", path)
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(part) for part in version.split(".")]

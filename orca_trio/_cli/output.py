@@ -1,0 +1,63 @@
+"""Stdout and stderr, written so that a slow reader never stops the event loop."""
+
+from __future__ import annotations
+
+import select
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+import trio
+
+from .._display.streams import descriptor, is_terminal, shows_styles, write_bytes, write_text
+from .._display.styles import unstyled
+from .._display.text import harmless
+
+_STDERR_PATIENCE_SECONDS = 1.0
+_READER_CHECK_SECONDS = 0.2
+
+
+class OutputFailed(Exception):
+    """Stdout did not take all that was meant for it."""
+
+
+async def emit(data: bytes) -> None:
+    """UTF-8 data for stdout: exactly as it is, but harmless on a terminal."""
+    if is_terminal(sys.stdout):
+        await _write_stdout(lambda: write_text(sys.stdout, harmless(data.decode())))
+    else:
+        await _write_stdout(lambda: write_bytes(sys.stdout.fileno(), data))
+
+
+async def show(text: str) -> None:
+    """A line of our own for stdout. It may be styled, so what it quotes must be harmless."""
+    line = f"{text if shows_styles(sys.stdout) else unstyled(text)}\n"
+    await _write_stdout(lambda: write_text(sys.stdout, line))
+
+
+async def tell(text: str, *, mark: str = "") -> None:
+    """A harmless line for stderr, which is dropped if stderr is broken or stuck."""
+    line = f"{mark if shows_styles(sys.stderr) else unstyled(mark)}{mark and ' '}{harmless(text)}\n"
+    with trio.move_on_after(_STDERR_PATIENCE_SECONDS), suppress(OSError, ValueError):
+        await trio.to_thread.run_sync(write_text, sys.stderr, line, abandon_on_cancel=True)
+
+
+async def wait_until_unread() -> None:
+    """Return once stdout has no reader, which a write would reveal only at the next event."""
+    fd = descriptor(sys.stdout)
+    if fd is None or sys.platform == "win32":
+        await trio.sleep_forever()
+    poller = select.poll()
+    poller.register(fd, 0)
+    gone = select.POLLERR | select.POLLHUP
+    while not any(flags & gone for _, flags in poller.poll(0)):  # noqa: ASYNC110  # no such event
+        await trio.sleep(_READER_CHECK_SECONDS)
+
+
+async def _write_stdout(write: Callable[[], None]) -> None:
+    if sys.stdout is None:
+        raise OutputFailed("stdout is closed")
+    try:
+        await trio.to_thread.run_sync(write, abandon_on_cancel=True)
+    except OSError as error:
+        raise OutputFailed(f"cannot write to stdout: {error.strerror}") from error

@@ -1,0 +1,213 @@
+"""What is running now, and the lines that tell what has happened.
+
+The hooks run on the event loop, so they only take notes. The painter's thread reads them without
+a lock: it copies a container in one call, and a frame that is slightly stale is soon replaced.
+"""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections import Counter, deque
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import attrs
+
+from .._conversation.conversation import Conversation
+from .._flows.progress import FlowWatcher, StageEnding, StopReason
+from .._values.events import Event, Notice, Retrying, TextDelta, ThinkingDelta, ToolCall, ToolResult
+from .._values.outcomes import Cancelled, Failed, Outcome
+from .._values.usage import Usage
+from .styles import BAD, CYCLE, GOOD, NEUTRAL, STAGE, WARNING, styled
+from .text import joined, one_line, spending
+
+_MOST_WAITING_LINES = 10_000
+_TELLING_INPUTS = ("command", "file_path", "filePath", "path", "pattern", "url", "description")
+_STAGE_MARKS = {"done": GOOD, "skipped": NEUTRAL, "failed": BAD}
+
+
+@attrs.define(eq=False)
+class Row:
+    """A stage or a cycle, while it runs."""
+
+    place: tuple[int, ...]
+    """The serial numbers of what it is inside, then its own. Sorting by it gives the tree."""
+    mark: str
+    title: str
+    began: float = attrs.field(factory=time.monotonic, kw_only=True)
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.began
+
+
+@attrs.define(eq=False)
+class Agent(Row):
+    """A run, while it runs."""
+
+    conversation: Conversation[Any]
+    prompt: str
+    doing: str = "starting"
+    open_calls: dict[str, str] = attrs.Factory(dict)
+
+
+_enclosing: ContextVar[tuple[Row, ...]] = ContextVar("orca_trio.display", default=())
+
+
+class Board(FlowWatcher):
+    """Keeps what the display shows. Without `endings`, telling how runs end is the caller's job."""
+
+    def __init__(self, *, endings: bool = True) -> None:
+        self.live = False
+        """Whether a live view shows what is running, so that lines need not."""
+        self.rows: dict[object, Row] = {}
+        self._endings = endings
+        self._agents: dict[Conversation[Any], Agent] = {}
+        self._outcomes: Counter[str] = Counter()
+        self._spent = Usage()
+        self._began = time.monotonic()
+        self._serials = itertools.count()
+        self._agent_numbers = itertools.count(1)
+        self._lines: deque[str] = deque()
+        self._lines_lost = 0
+
+    def take_lines(self) -> str:
+        """The lines since the last call."""
+        lines = [self._lines.popleft() for _ in range(len(self._lines))]
+        if lost := self._lines_lost:
+            self._lines_lost -= lost
+            lines.append(f"{WARNING} {lost} lines of progress came too fast to be shown")
+        return "".join(f"{line}\n" for line in lines)
+
+    def totals(self) -> str:
+        """How many agents there are, and what all of them have used."""
+        running = list(self._agents)
+        usage = sum((run.usage for run in running if run.usage is not None), self._spent)
+        ended = self._outcomes
+        counts = {
+            "running": len(running),
+            "done": ended["success"],
+            "failed": ended["failed"],
+            "cancelled": ended["cancelled"],
+        }
+        agents = ", ".join(f"{count} {word}" for word, count in counts.items() if count)
+        return joined([agents and f"agents: {agents}", spending(self._seconds, usage)])
+
+    def sum_up(self) -> None:
+        """Add the totals as a last line, unless one agent's own line has said it all."""
+        if self._outcomes.total() + len(self._agents) > 1:
+            self._tell(styled(self.totals(), "bold"))
+
+    def started(self, conversation: Conversation[Any], prompt: str) -> None:
+        title = f"{one_line(conversation.backend, 20)} #{next(self._agent_numbers)}"
+        agent = Agent(self._next_place(), STAGE, title, conversation, one_line(prompt))
+        self.rows[conversation] = self._agents[conversation] = agent
+        if not self.live:
+            self._tell(f"{STAGE} {title} started: {agent.prompt}")
+
+    def saw(self, conversation: Conversation[Any], events: Sequence[Event]) -> None:
+        agent = self._agents[conversation]
+        for event in events:
+            if type(event) is TextDelta:
+                agent.doing = "writing"
+            elif type(event) is ThinkingDelta:
+                agent.doing = "thinking"
+            else:
+                self._note(agent, event)
+
+    def ended(self, conversation: Conversation[Any]) -> None:
+        agent, outcome = self._agents[conversation], conversation.outcome
+        assert outcome is not None
+        if self._endings and (isinstance(outcome, Failed) or self._tells_details):
+            mark, verdict = describe_outcome(outcome)
+            spent = styled(spending(agent.seconds, outcome.usage), "dim")
+            self._tell(f"{mark} {agent.title} {one_line(verdict, 400)}  {spent}")
+        del self.rows[conversation], self._agents[conversation]
+        self._outcomes[outcome.type] += 1
+        self._spent += outcome.usage or Usage()
+
+    def stage_started(self, name: str) -> None:
+        self._enter(STAGE, one_line(name))
+
+    def stage_ended(self, name: str, ending: StageEnding) -> None:
+        self._leave(_STAGE_MARKS[ending], ending)
+
+    def cycle_started(self, loop: str, iteration: int) -> None:
+        self._enter(CYCLE, f"{one_line(loop)} cycle {iteration}")
+
+    def cycle_ended(self, loop: str, iteration: int, remaining: float | None) -> None:
+        if remaining is None:
+            self._leave(BAD, "did not finish")
+        else:
+            self._leave(CYCLE, f"ended, {remaining:g} left")
+
+    def loop_stopped(self, loop: str, reason: StopReason | None, iterations: int) -> None:
+        mark = GOOD if reason == "converged" else BAD
+        cycles = f"{iterations} cycle{'' if iterations == 1 else 's'}"
+        self._tell(f"{mark} {one_line(loop)} stopped after {cycles}: {reason or 'failed'}")
+
+    @property
+    def _seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def _note(self, agent: Agent, event: Event) -> None:
+        if agent.doing == "starting" and not isinstance(event, Notice):
+            agent.doing = "waiting"
+        match event:
+            case ToolCall():
+                agent.open_calls[event.id] = call = _describe_call(event)
+                if self._tells_details:
+                    self._tell(f"  {styled(agent.title, 'dim')} {call}")
+            case ToolResult():
+                agent.open_calls.pop(event.id, None)
+                agent.doing = "waiting"
+            case Retrying(attempt, message):
+                agent.doing = f"retry {attempt}"
+                self._tell(f"{WARNING} {agent.title} retry {attempt}: {one_line(message)}")
+            case Notice(message) if self._tells_details:
+                self._tell(f"{WARNING} {agent.title} {one_line(message)}")
+
+    @property
+    def _tells_details(self) -> bool:
+        # Above a live view, the history of a lone agent is useful, and that of a crowd is noise.
+        return not self.live or len(self.rows) == 1
+
+    def _next_place(self) -> tuple[int, ...]:
+        outer = (row.place[-1] for row in _enclosing.get() if row in self.rows)
+        return (*outer, next(self._serials))
+
+    def _enter(self, mark: str, title: str) -> None:
+        row = Row(self._next_place(), mark, title)
+        self.rows[row] = row
+        _enclosing.set((*_enclosing.get(), row))
+        if not self.live:
+            self._tell(f"{mark} {title} started")
+
+    def _leave(self, mark: str, ending: str) -> None:
+        *outer, row = _enclosing.get()
+        _enclosing.set(tuple(outer))
+        del self.rows[row]
+        self._tell(f"{mark} {row.title} {ending}  {styled(spending(row.seconds, None), 'dim')}")
+
+    def _tell(self, line: str) -> None:
+        if len(self._lines) < _MOST_WAITING_LINES:
+            self._lines.append(line)
+        else:
+            self._lines_lost += 1
+
+
+def describe_outcome(outcome: Outcome[Any]) -> tuple[str, str]:
+    """A mark, and words that are not yet harmless."""
+    if isinstance(outcome, Failed):
+        return BAD, f"failed: {outcome.error}"
+    if isinstance(outcome, Cancelled):
+        return NEUTRAL, f"cancelled: {outcome.reason}" if outcome.reason else "cancelled"
+    return GOOD, "done"
+
+
+def _describe_call(call: ToolCall) -> str:
+    values = itertools.chain(map(call.input.get, _TELLING_INPUTS), call.input.values())
+    subject = next((value for value in values if isinstance(value, str)), "")
+    return f"{one_line(call.name, 40)} {one_line(subject)}".rstrip()
