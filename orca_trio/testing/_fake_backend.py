@@ -168,7 +168,7 @@ class _Context:
 
 
 def _items(script: object) -> list[_Item]:
-    items = list(script) if isinstance(script, list | tuple) else [script]
+    items: list[Any] = list(script) if isinstance(script, list | tuple) else [script]
     for item in items:
         if not isinstance(item, _Item):
             raise TypeError(f"expected text, a step, an event or an error value, not {item!r:.200}")

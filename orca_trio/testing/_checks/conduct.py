@@ -1,0 +1,100 @@
+"""Judges what an adapter did in one run. `check_backend` and the state machine both use this."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..._values.errors import AnyError, BackendFailed
+from ..._values.events import Event, Notice, Retrying, TextDelta, ToolCall, ToolResult, UsageUpdate
+from ..._values.outcomes import Failed, Outcome, Reply
+from ..._values.results import Err, Ok
+from .scenario import Scenario
+from .spy import Journal
+from .verdicts import Fault, require
+
+
+def judge(journal: Journal, scenario: Scenario, outcome: Outcome[Any] | None) -> None:
+    """Raise a `Fault` for the first thing that is wrong so far, however the run was stopped."""
+    _nothing_comes_late(journal)
+    _results_follow_calls(journal.events)
+    _text_is_the_agents(text_in(journal.events), scenario)
+    _cancellation_propagates(journal, scenario)
+    _ending_fits(journal, scenario)
+    if isinstance(outcome, Failed) and isinstance(error := outcome.error, BackendFailed):
+        require(error.kind != "cleanup", f"its {error.message}")
+
+
+def text_in(events: Sequence[Event]) -> str:
+    """The main agent's text, less what retries have made void."""
+    deltas: list[TextDelta] = []
+    for event in events:
+        if isinstance(event, TextDelta) and event.parent_id is None:
+            deltas.append(event)
+        elif isinstance(event, Retrying):
+            deltas = [delta for delta in deltas if delta.message_id != event.message_id]
+    return "".join(delta.text for delta in deltas)
+
+
+def _nothing_comes_late(journal: Journal) -> None:
+    # A stopped agent may have last words, and the bill may come after the answer.
+    answered = isinstance(journal.ending, Ok)
+    for emission in journal.emissions:
+        for event in emission.events:
+            trailing = emission.after_drive and not isinstance(event, Notice | UsageUpdate)
+            if (trailing and answered) or (
+                emission.after_outcome and not isinstance(event, Notice)
+            ):
+                raise Fault(f"it emitted {event!r:.200} after drive had returned")
+
+
+def _results_follow_calls(events: Sequence[Event]) -> None:
+    seen: set[str] = set()
+    pending: set[str] = set()
+    for event in events:
+        if isinstance(event, ToolCall):
+            require(event.id not in seen, f"it gave two ToolCalls with the id {event.id!r}")
+            seen.add(event.id)
+            pending.add(event.id)
+        elif isinstance(event, ToolResult):
+            require(event.id in pending, f"it gave a ToolResult with no ToolCall: {event!r:.200}")
+            pending.remove(event.id)
+
+
+def _text_is_the_agents(text: str, scenario: Scenario) -> None:
+    if scenario.kind != "fail" and not scenario.text.startswith(text):
+        how = "repeats" if len(text) > len(scenario.text) else "garbles"
+        raise Fault(f"it {how} text: the agent said {scenario.text!r}, the deltas {text!r:.300}")
+
+
+def _cancellation_propagates(journal: Journal, scenario: Scenario) -> None:
+    # In any other scenario, the cancellation may just have crossed with the agent's own ending.
+    if scenario.kind == "stall" and journal.returned_though_cancelled:
+        raise Fault(f"drive swallowed trio.Cancelled, and returned {journal.ending!r:.200}")
+
+
+def _ending_fits(journal: Journal, scenario: Scenario) -> None:
+    match journal.ending:
+        case Ok(Reply() as reply):
+            require(scenario.kind != "fail", f"it reports a failure as success: {reply!r:.300}")
+            require(scenario.kind != "stall", f"it succeeds before the agent does: {reply!r:.300}")
+            _answer_is_whole(reply, journal.events, scenario)
+        case Err(error) | error if isinstance(error, AnyError):
+            require(scenario.kind == "fail", f"it failed, though the agent did not: {error}")
+        case Exception() as error:
+            raise Fault(f"drive raised {error!r}; an expected failure is an Err") from error
+        case None | BaseException():
+            pass
+        case other:
+            raise Fault(f"drive returned {other!r:.200}, not Ok(Reply(...)) or Err(an OrcaError)")
+
+
+def _answer_is_whole(reply: Reply, events: Sequence[Event], scenario: Scenario) -> None:
+    said = f"the agent said {scenario.text!r}"
+    require(reply.output == scenario.text, f"{said}, but the output is {reply.output!r:.300}")
+    text = text_in(events)
+    require(text == scenario.text, f"it loses text: {said}, the deltas {text!r}")
+    calls = {event.id for event in events if isinstance(event, ToolCall)}
+    require(calls or scenario.kind != "tool", "the agent called a tool, but there is no ToolCall")
+    unanswered = calls - {event.id for event in events if isinstance(event, ToolResult)}
+    require(not unanswered, f"it gave a ToolCall with no ToolResult: {sorted(unanswered)}")

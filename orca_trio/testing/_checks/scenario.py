@@ -1,0 +1,51 @@
+"""What a backend under test is asked to act out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Literal, TypeAlias, get_args
+
+import attrs
+
+from ..._conversation.backend import Backend
+from .._steps import CallTool, HttpError, Say, Shell, Stall, Step
+
+Kind: TypeAlias = Literal["answer", "tool", "fail", "stall"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+
+@attrs.frozen
+class Scenario:
+    """What the agent does in every fresh conversation, whatever the prompt.
+
+    - `answer`: it streams `text`, which is its answer.
+    - `tool`: it calls a tool, gets the result, and then answers with `text`.
+    - `fail`: its model refuses the request.
+    - `stall`: it streams `text`, and then nothing more until it is stopped.
+    """
+
+    kind: Kind = attrs.field(validator=attrs.validators.in_(KINDS))
+    text: str = "Orcas hunt in pods,\nnaïve or not 🐋."
+    command: str | None = None
+    """For `tool`: a shell command to run, if the agent has a shell. None where no process may."""
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        """The same, as a script for `ScriptedModel` or `FakeBackend`."""
+        tool = CallTool("look_around") if self.command is None else Shell(self.command)
+        scripts: dict[Kind, tuple[Step, ...]] = {
+            "answer": (Say(self.text),),
+            "tool": (tool, Say(self.text)),
+            "fail": (HttpError(400),),
+            "stall": (Stall(self.text),),
+        }
+        return scripts[self.kind]
+
+
+def with_processes(kind: Kind) -> Scenario:
+    """The scenario for a backend that may start real processes."""
+    return Scenario(kind, command="echo hello" if kind == "tool" else None)
+
+
+MakeBackend: TypeAlias = Callable[[Scenario], AbstractAsyncContextManager[Backend]]
