@@ -1,0 +1,277 @@
+"""One conversation under test: the tasks that use it, and a record of what was done to it.
+
+Nothing here reads the runtime's own state. What should have happened is worked out from the
+machine's actions and the adapter's journal alone, so that the two can be compared.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, Literal, TypeAlias
+
+import attrs
+import trio
+import trio.testing
+
+from ..._conversation.backend import Backend
+from ..._conversation.conversation import Conversation
+from ..._conversation.signal import AbortController
+from ..._values.bounds import Limits, Timeouts
+from ..._values.events import Event, Notice, ToolCall, ToolResult
+from ..._values.outcomes import Outcome
+from .._checks.scenario import Scenario
+from .._checks.spy import Emission, Journal
+
+# Far apart and long, so that real seconds spent on real processes never decide anything.
+TIMEOUTS = Timeouts(startup=1000, idle=3000, total=10_000, cleanup=100)
+OWNERS_REASON = "<whatever the runtime says of its owner>"
+
+Ownership: TypeAlias = Literal["block", "start_soon"]
+OwnerEnd: TypeAlias = Literal["cancelled", "raises", "leaves"]
+
+
+class OwnersError(Exception):
+    """Raised in the block that owns a conversation."""
+
+
+@attrs.define(eq=False)
+class Caller:
+    """A task that is making one public call, or reading events."""
+
+    scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
+    done: bool = False
+    returned: bool = False
+    value: object = None
+    error: Exception | None = None
+    outcome_then: Outcome[Any] | None = None
+    """The conversation's outcome at the moment the call ended."""
+    seen: list[Event] = attrs.Factory(list)
+
+
+@attrs.define(eq=False)
+class Subject:
+    """Its methods are called from outside Trio's tasks, between ticks."""
+
+    name: str
+    scenario: Scenario | None
+    """None for a puppet, which does whatever the rules say."""
+    journal: Journal
+    nursery: trio.Nursery
+    limits: Limits
+    began: float = attrs.Factory(trio.current_time)
+    controller: AbortController = attrs.Factory(AbortController)
+    conversation: Conversation[Any] = attrs.field(init=False)
+
+    aborted_before_start: bool = False
+    reasons: list[str | None] = attrs.Factory(list)
+    """Those that may win. Once a request has surely arrived, no more are added."""
+    surely_cancelled: bool = False
+    surely_timed_out: bool = False
+    stopping_since: float = math.inf
+    side_errors: list[Exception] = attrs.Factory(list)
+    """Raised by a puppet's tasks, outside `drive`."""
+    misjudged_calls: list[str] = attrs.Factory(list)
+    """What a puppet got away with, in calling its own conversation."""
+    first_outcome: Outcome[Any] | None = None
+
+    owner: Caller = attrs.Factory(Caller)
+    owner_end: OwnerEnd | None = None
+    owner_raised: BaseException | None = None
+    waiters: list[Caller] = attrs.Factory(list)
+    cancellers: list[Caller] = attrs.Factory(list)
+    readers: list[Caller] = attrs.Factory(list)
+    listeners: list[Caller] = attrs.Factory(list)
+    not_checkpoints: list[str] = attrs.Factory(list)
+    _owner_wakes: trio.Event = attrs.field(init=False, factory=trio.Event)
+
+    async def own(self, backend: Backend, ownership: Ownership) -> None:
+        """The task that starts the conversation and owns it."""
+        options: dict[str, Any] = {"timeouts": TIMEOUTS, "limits": self.limits}
+        options["signal"] = self.controller.signal
+        try:
+            with self.owner.scope:
+                if ownership == "block":
+                    async with backend.autonomous(self.name, **options) as conversation:
+                        await self._stay(conversation, leaving_cancels=True)
+                else:
+                    async with trio.open_nursery() as nursery:
+                        conversation = backend.start_soon(nursery, self.name, **options)
+                        await self._stay(conversation, leaving_cancels=False)
+        except BaseException as error:
+            if self.nursery.cancel_scope.cancel_called:
+                raise
+            self.owner_raised = error if ownership == "block" else _out_of_nursery(error)
+        self.owner.done, self.owner.outcome_then = True, self.conversation.outcome
+
+    def end_owner(self, how: OwnerEnd) -> None:
+        """Have the owner end. One that is already on its way out can still be cancelled."""
+        if self.owner.done:
+            return
+        self.owner_end = self.owner_end or how
+        if how == "cancelled":
+            self.note_request(OWNERS_REASON, arrives_at_once=False)
+            self.owner.scope.cancel()
+        elif self.owner_end == how:
+            self._owner_wakes.set()
+
+    def note_request(self, reason: str | None, *, arrives_at_once: bool = True) -> None:
+        """Call just before anything that should cancel the run."""
+        if self.journal.conversation is not None and self.conversation.outcome is not None:
+            return
+        if not (self.surely_cancelled or self.interrupted):
+            self.reasons.append(reason)
+        self.surely_cancelled |= arrives_at_once
+
+    def note_rest(self) -> None:
+        """Call when every task is blocked: whatever was on its way has arrived."""
+        if self.conversation.outcome is None:
+            self.surely_cancelled |= bool(self.reasons)
+            now = trio.current_time()
+            if self.journal.ended_at is None and min(self.deadlines().values()) <= now:
+                self.surely_timed_out = True
+            if self.stopping:
+                self.stopping_since = min(self.stopping_since, now)
+
+    def cancel(self, reason: str | None) -> None:
+        """Start a task that calls `cancel`."""
+
+        async def cancel(_: Caller) -> None:
+            self.note_request(reason)
+            await self._checkpointed("cancel()", self.conversation.cancel(reason))
+
+        self._call(self.cancellers, cancel)
+
+    def await_result(self) -> None:
+        """Start a task that waits for the outcome."""
+        wait = self.conversation.await_result
+        self._call(self.waiters, lambda _: self._checkpointed("await_result()", wait()))
+
+    def read_events(self, *, batches: bool) -> None:
+        """Start a task that reads every event."""
+
+        async def read(reader: Caller) -> None:
+            cursor = self.conversation.event_batches() if batches else self.conversation.events()
+            while (item := await self._checkpointed("a cursor", anext(cursor, None))) is not None:
+                reader.seen += item if batches else [item]
+
+        self._call(self.readers, read)
+
+    def listen(self, *, in_scope: bool) -> None:
+        """Start a task that waits for the signal."""
+
+        async def listen(_: Caller) -> None:
+            if in_scope:
+                with self.conversation.signal.scope():
+                    await trio.sleep_forever()
+            else:
+                await self._checkpointed("signal.wait()", self.conversation.signal.wait())
+
+        self._call(self.listeners, listen)
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether Ctrl-C landed in the driver."""
+        return isinstance(self.journal.ending, KeyboardInterrupt)
+
+    @property
+    def stopping(self) -> bool:
+        """Whether anything has happened that should end the run."""
+        failed = self.surely_timed_out or self.over_limit or bool(self.side_errors)
+        return self.surely_cancelled or failed or self.journal.ended_at is not None
+
+    @property
+    def over_limit(self) -> bool:
+        """Whether its events have passed the limit. Tests stay well clear of the boundary."""
+        return sum(map(_size, self._in_time())) > self.limits.event_bytes
+
+    def logged_events(self) -> list[Event]:
+        """What every reader should get."""
+        events: list[Event] = []
+        size = 0
+        for emission in self._in_time():
+            if (size := size + _size(emission)) <= self.limits.event_bytes:
+                events += emission.events
+        return events
+
+    def deadlines(self) -> dict[str, float]:
+        """When each timeout that applies now will expire."""
+        return list(self._deadline_history())[-1][1]
+
+    def expired_timeouts(self) -> set[str]:
+        """Those that ran out at some moment while `drive` could still be stopped."""
+        return {
+            name
+            for until, deadlines in self._deadline_history()
+            for name, deadline in deadlines.items()
+            if deadline <= until
+        }
+
+    def _call(self, group: list[Caller], function: Callable[[Caller], Awaitable[object]]) -> None:
+        """Run `function` in a task of its own, and record how it ends."""
+
+        async def record() -> None:
+            with caller.scope:
+                try:
+                    caller.value = await function(caller)
+                    caller.returned = True
+                except Exception as error:
+                    caller.error = error
+            caller.done, caller.outcome_then = True, self.conversation.outcome
+
+        group.append(caller := Caller())
+        self.nursery.start_soon(record)
+
+    async def _checkpointed(self, name: str, pending: Awaitable[Any]) -> Any:
+        """Await a public call, and note if it was no checkpoint."""
+        try:
+            with trio.testing.assert_checkpoints():
+                return await pending
+        except AssertionError:
+            self.not_checkpoints.append(name)
+            raise
+
+    def _deadline_history(self) -> Iterator[tuple[float, dict[str, float]]]:
+        total = {"total": self.began + TIMEOUTS.total}
+        current = {**total, "startup": self.began + TIMEOUTS.startup}
+        open_calls: set[str] = set()
+        for emission in self.journal.emissions:
+            real = [event for event in emission.events if not isinstance(event, Notice)]
+            is_progress = real or (not emission.events and "startup" not in current)
+            if is_progress and not emission.after_drive:
+                yield emission.time, current
+                _track_calls(open_calls, real)
+                current = total if open_calls else {**total, "idle": emission.time + TIMEOUTS.idle}
+        ended_at = self.journal.ended_at
+        yield trio.current_time() if ended_at is None else ended_at, current
+
+    def _in_time(self) -> Iterator[Emission]:
+        return (emission for emission in self.journal.emissions if not emission.after_outcome)
+
+    async def _stay(self, conversation: Conversation[Any], *, leaving_cancels: bool) -> None:
+        self.conversation = self.journal.conversation = conversation
+        await self._owner_wakes.wait()
+        if self.owner_end == "raises" or leaving_cancels:
+            self.note_request(OWNERS_REASON, arrives_at_once=leaving_cancels)
+        if self.owner_end == "raises":
+            raise OwnersError
+
+
+def _out_of_nursery(error: BaseException) -> BaseException:
+    # The one group that the owner's own nursery adds is not the library's doing.
+    if isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        only: BaseException = error.exceptions[0]
+        return only
+    return error
+
+
+def _size(emission: Emission) -> int:
+    return sum(64 + len(getattr(event, "text", "")) for event in emission.events)
+
+
+def _track_calls(open_calls: set[str], events: list[Any]) -> None:
+    for event in events:
+        if isinstance(event, ToolCall):
+            open_calls.add(event.id)
+        elif isinstance(event, ToolResult):
+            open_calls.discard(event.id)

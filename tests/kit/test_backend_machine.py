@@ -1,0 +1,64 @@
+import contextlib
+
+import pytest
+import trio
+from hypothesis import Phase, settings
+from hypothesis.errors import InvalidArgument
+from hypothesis.stateful import run_state_machine_as_test
+
+from orca_trio.testing import Delay, FakeBackend, Shell, backend_machine
+from tests.kit import adapters
+
+
+def fake(*before):
+    return lambda scenario: contextlib.nullcontext(
+        FakeBackend(lambda _: [*before, *scenario.steps])
+    )
+
+
+def run(machine, share=1, **options):
+    examples = int(settings().max_examples * share)
+    chosen = settings(
+        max_examples=examples, stateful_step_count=12, **{"phases": [Phase.generate], **options}
+    )
+    run_state_machine_as_test(machine, settings=chosen)
+
+
+@pytest.mark.parametrize("make_backend", [fake(Delay(50)), adapters.Sound.make])
+def test_a_sound_backend_passes(make_backend):
+    run(backend_machine(make_backend), share=0.5)
+
+
+def test_real_processes_work_when_asked_for():
+    run(backend_machine(fake(Shell("true")), real_processes=True), share=0.08)
+
+
+def test_real_processes_are_refused_otherwise():
+    with pytest.raises(InvalidArgument, match="real_processes=True"):
+        run(backend_machine(fake(Shell("sleep 600"))), phases=[Phase.generate])
+
+
+def test_a_failure_shrinks_to_a_few_steps():
+    with pytest.raises(AssertionError, match="ToolResult with no ToolCall") as caught:
+        run(backend_machine(adapters.ResultWithoutCall.make), phases=[Phase.generate, Phase.shrink])
+    steps = [note for note in caught.value.__notes__ if note.startswith("state.")]
+    assert len(steps) <= 4
+    assert any("kind='tool'" in step for step in steps)
+
+
+@pytest.mark.parametrize(
+    ("adapter", "message"),
+    [
+        (adapters.SwallowsCancelled, "swallowed trio.Cancelled"),
+        (adapters.SwallowsCancelledForEver, "a task spins"),
+        (adapters.Shields, "does it shield its work"),
+        (adapters.LeaksATask, "leaks a task.*heartbeat"),
+        (adapters.CallsFailureSuccess, "reports a failure as success"),
+        (adapters.SharesItsBuffer, "but the output is"),
+        (adapters.FailsToCleanUp, "cleanup took longer"),
+    ],
+)
+def test_a_broken_adapter_is_caught_and_leaves_trio_usable(adapter, message):
+    with pytest.raises(AssertionError, match=message):
+        run(backend_machine(adapter.make), phases=[Phase.generate], report_multiple_bugs=False)
+    assert not trio.lowlevel.in_trio_run()
