@@ -13,7 +13,7 @@ nox.options.sessions = ["lint", "types", "tests", "docs", "wheel"]
 nox.options.reuse_venv = "yes"
 
 PYPROJECT = nox.project.load_toml("pyproject.toml")
-CODE = ["orca_trio", "tests", "benchmarks", "docs/conftest.py", "noxfile.py"]
+CODE = ["orca_trio", "tests", "benchmarks", "noxfile.py"]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "orca-trio")
 OLDEST_NODE = (22, 19)
 PINS = (
@@ -49,14 +49,14 @@ def types(session):
 def tests(session):
     """Everything that needs no agent CLI. Add `-- --hypothesis-profile=long` to search deeper."""
     install(session, "test")
-    session.run("pytest", *session.posargs)
+    session.run("pytest", "--ignore=tests/docs", *session.posargs)
 
 
 @nox.session
 def docs(session):
     """Every Python block in the README and the manual."""
     install(session, "test")
-    session.run("pytest", "docs", *session.posargs)
+    session.run("pytest", "tests/docs", *session.posargs)
 
 
 @nox.session(reuse_venv=False)

@@ -1,0 +1,74 @@
+"""The manual is true: its code runs, its links lead somewhere, and its reference is current."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import pytest
+from sybil import Sybil
+from sybil.parsers.markdown import PythonCodeBlockParser
+
+from orca_trio.testing import Answer, FakeClaude, Say, Shell
+from tests.docs import reference
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+REVIEW = {"approved": True, "reasons": ["the test passes"]}
+
+
+@pytest.fixture
+def sandbox(tmp_path, monkeypatch):
+    """An empty repository, where `claude` is the fake one and no other agent can be reached."""
+    programs, work = tmp_path / "bin", tmp_path / "work"
+    programs.mkdir()
+    work.mkdir()
+    fake = shlex.join(FakeClaude.command(Shell("true"), Say("Fixed it."), Answer(REVIEW)))
+    for name in ("claude", "codex", "opencode", "pi"):
+        body = f'exec {fake} "$@"' if name == "claude" else "exit 127"
+        (programs / name).write_text(f"#!/bin/sh\n{body}\n")
+        (programs / name).chmod(0o755)
+    (tmp_path / "gitconfig").write_text("[user]\nname = Docs\nemail = docs@example.invalid\n")
+    monkeypatch.setenv("PATH", str(programs), prepend=os.pathsep)
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "gitconfig"))
+    monkeypatch.delenv("ORCA_BACKEND", raising=False)
+    monkeypatch.chdir(work)
+    subprocess.run(["git", "init", "--quiet", "--initial-branch=main"], check=True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.usefixtures("sandbox")
+def test_every_python_block_runs(page, monkeypatch):
+    document = Sybil(parsers=[PythonCodeBlockParser()]).parse(page)
+    # A real `__main__`, as a reader's script has: type hints and pickling both look classes up there.
+    script = types.ModuleType("__main__")
+    monkeypatch.setitem(sys.modules, "__main__", script)
+    document.namespace = vars(script)
+    examples = list(document.examples())
+    assert len(examples) == page.read_text().count("```python")
+    for example in examples:
+        example.evaluate()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), flags=re.MULTILINE)
+            slugs = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+            assert anchor in slugs, f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_reference_matches_the_real_exports_and_signatures():
+    assert reference.PAGE.read_text() == reference.render(), "run: python -m tests.docs.reference"
