@@ -12,7 +12,7 @@ from .._conversation.backend import Backend
 from .._conversation.conversation import Conversation
 from .._conversation.signal import AbortSignal
 from .._display.block import ProgressBlock
-from .._display.board import describe_outcome
+from .._display.board import Board, describe_outcome
 from .._display.streams import is_terminal
 from .._display.styles import WARNING
 from .._display.text import joined, one_line, spending
@@ -64,9 +64,10 @@ class _Run:
         job = self._job
         options = job.options.copy()
         options["signal"] = self._stop
-        # JSON lines on the same terminal are the progress, and would run over a live view.
+        # JSON lines would run over a live view, through `| jq` too. Shown raw, they are progress.
+        display = ProgressBlock(Board(endings=False, live=not job.json))
         quiet = job.json and is_terminal(sys.stdout)
-        async with nullcontext() if quiet else ProgressBlock(endings=False):
+        async with nullcontext() if quiet else display:
             conversation = self._backend.start_soon(nursery, job.prompt, **options)
             nursery.start_soon(self._print, conversation)
             nursery.start_soon(_cancel_when_unread, conversation)

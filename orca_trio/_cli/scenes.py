@@ -57,7 +57,7 @@ async def _fix_a_test(cast: Cast) -> None:
     await _claim("before: the test fails, as add(2, 3) gives -1", fails, before)
 
     fix, check = Shell("sed -i.bak 's/a - b/a + b/' calc.py"), Shell(shlex.join(_RUN_TEST))
-    steps = [Shell("cat calc.py"), fix, check, Say("add() subtracted. Now it adds.")]
+    steps: list[Step] = [Shell("cat calc.py"), fix, check, Say("add() subtracted. Now it adds.")]
     backend, prompt = cast.scripted("Fix the failing test.", steps)
     async with show_progress():
         outcome = await backend.run(prompt, timeouts=_PATIENCE)

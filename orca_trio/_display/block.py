@@ -47,8 +47,8 @@ _shared = _SharedPainter()
 class ProgressBlock:
     """Shows progress for the length of a `with` or an `async with` block."""
 
-    def __init__(self, *, endings: bool = True) -> None:
-        self._endings = endings
+    def __init__(self, board: Board) -> None:
+        self._board = board
         self._watch: ExitStack | None = None
 
     @trio.lowlevel.enable_ki_protection
@@ -56,7 +56,7 @@ class ProgressBlock:
         if self._watch is not None:
             raise RuntimeError("a block of show_progress() can be entered only once")
         self._watch = ExitStack()
-        board = _shared.join(Board(endings=self._endings))
+        board = _shared.join(self._board)
         if board not in current_watchers():
             self._watch.enter_context(watching(board))
 
@@ -90,4 +90,4 @@ def show_progress() -> ProgressBlock:
 
     A terminal gets a live view, and anything else plain lines.
     """
-    return ProgressBlock()
+    return ProgressBlock(Board())

@@ -59,11 +59,12 @@ _enclosing: ContextVar[tuple[Row, ...]] = ContextVar("orca_trio.display", defaul
 class Board(FlowWatcher):
     """Keeps what the display shows. Without `endings`, telling how runs end is the caller's job."""
 
-    def __init__(self, *, endings: bool = True) -> None:
-        self.live = False
+    def __init__(self, *, endings: bool = True, live: bool = True) -> None:
+        self.live = live
         """Whether a live view shows what is running, so that lines need not."""
         self.rows: dict[object, Row] = {}
         self._endings = endings
+        self._crowded = False
         self._agents: dict[Conversation[Any], Agent] = {}
         self._outcomes: Counter[str] = Counter()
         self._spent = Usage()
@@ -103,7 +104,8 @@ class Board(FlowWatcher):
     def started(self, conversation: Conversation[Any], prompt: str) -> None:
         title = f"{one_line(conversation.backend, 20)} #{next(self._agent_numbers)}"
         agent = Agent(self._next_place(), STAGE, title, conversation, one_line(prompt))
-        self.rows[conversation] = self._agents[conversation] = agent
+        self._agents[conversation] = agent
+        self._add(conversation, agent)
         if not self.live:
             self._tell(f"{STAGE} {title} started: {agent.prompt}")
 
@@ -172,7 +174,11 @@ class Board(FlowWatcher):
     @property
     def _tells_details(self) -> bool:
         # Above a live view, the history of a lone agent is useful, and that of a crowd is noise.
-        return not self.live or len(self.rows) == 1
+        return not self.live or not self._crowded
+
+    def _add(self, key: object, row: Row) -> None:
+        self._crowded = bool(self.rows)
+        self.rows[key] = row
 
     def _next_place(self) -> tuple[int, ...]:
         outer = (row.place[-1] for row in _enclosing.get() if row in self.rows)
@@ -180,7 +186,7 @@ class Board(FlowWatcher):
 
     def _enter(self, mark: str, title: str) -> None:
         row = Row(self._next_place(), mark, title)
-        self.rows[row] = row
+        self._add(row, row)
         _enclosing.set((*_enclosing.get(), row))
         if not self.live:
             self._tell(f"{mark} {title} started")

@@ -25,7 +25,8 @@ def draw_frame(board: Board, columns: int, lines: int) -> list[str]:
         return []
     count = len(rows) if len(rows) <= room else room - 1
     shown = heapq.nsmallest(count, rows, key=lambda row: row.place)
-    titles = max((cell_len(_indent(row) + row.title) for row in shown if _is_agent(row)), default=0)
+    agents = (row for row in shown if isinstance(row, Agent))
+    titles = max((cell_len(_indent(row) + row.title) for row in agents), default=0)
     frame = [_draw_row(row, width, titles) for row in shown]
     if hidden := len(rows) - count:
         frame.append(styled(_fit(f"… and {hidden} more", width), "dim"))
@@ -48,14 +49,10 @@ def _draw_row(row: Row, width: int, title_width: int) -> str:
 
 
 def _draw_work(agent: Agent, room: int, with_prompt: bool) -> str:
-    prompt = _fit(f"  {agent.prompt}", room * 9 // 20 if with_prompt else 0)
+    prompt = _fit(f"  {agent.prompt}", room * 2 // 5 if with_prompt else 0)
     calls = list(agent.open_calls.values())
     doing = "stopping" if agent.conversation.signal.aborted else (calls or [agent.doing])[-1]
     return styled(prompt, "dim") + styled(_fit(f"  {doing}", room - cell_len(prompt)), "yellow")
-
-
-def _is_agent(row: Row) -> bool:
-    return isinstance(row, Agent)
 
 
 def _indent(row: Row) -> str:

@@ -22,7 +22,8 @@ class Painter:
     def __init__(self, board: Board) -> None:
         self.board = board
         self._stream = sys.stderr
-        screen = LiveScreen if obeys_escapes(self._stream) else PlainScreen
+        board.live = board.live and obeys_escapes(self._stream)
+        screen = LiveScreen if board.live else PlainScreen
         self._screen = screen(board, self._stream)
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._paint, name="orca_trio display", daemon=True)

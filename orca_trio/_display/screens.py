@@ -45,7 +45,6 @@ class LiveScreen(PlainScreen):
 
     def __init__(self, board: Board, stream: TextIO) -> None:
         super().__init__(board, stream)
-        board.live = True
         self._fd = stream.fileno()
         self._restyle: Callable[[str], str] = str if shows_styles(stream) else unstyled
         self._lock = threading.RLock()
@@ -57,7 +56,7 @@ class LiveScreen(PlainScreen):
                 self._intercept(shared)
 
     def paint(self, *, last: bool) -> None:
-        frame = [] if last else self._frame()
+        frame = [] if last or _in_background(self._fd) else self._frame()
         with self._lock:
             if self._mid_line and not last:  # the program's line must not be split
                 return
@@ -100,6 +99,14 @@ class LiveScreen(PlainScreen):
         erase, self._drawn = _ERASE_BELOW if self._drawn else "", False
         with suppress(OSError, ValueError):
             write_text(self._stream, self._restyle(erase + lines))
+
+
+def _in_background(fd: int) -> bool:
+    """Whether the terminal now belongs to the shell, or to another job."""
+    try:
+        return sys.platform != "win32" and os.tcgetpgrp(fd) != os.getpgrp()
+    except OSError:  # it is not the terminal that controls this process
+        return False
 
 
 def _below_cursor(frame: list[str]) -> str:

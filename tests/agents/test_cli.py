@@ -1,0 +1,63 @@
+"""The command line, with each real CLI."""
+
+import json
+import signal
+import subprocess
+
+import pytest
+import trio
+
+from orca_trio._backends.select import PROGRAMS
+from orca_trio.testing import Say, Shell
+from tests.agents.helpers import LONG_COMMAND, everything_running, sleepers, tool_is_running
+from tests.cli.running import COMMAND
+from tests.support import until
+
+pytestmark = pytest.mark.agents
+
+
+async def orca_trio(model, *arguments):
+    """The stdout of a command that succeeds."""
+    streams = {"capture_stdout": True, "capture_stderr": True, "check": False}
+    argv = [*COMMAND, *arguments]
+    done = await trio.run_process(argv, env=model.env, cwd=model.workdir, **streams)
+    assert done.returncode == 0, (done.stdout + done.stderr).decode()
+    await until(lambda: not everything_running(model), seconds=5)  # the guardian follows its host
+    return done.stdout.decode()
+
+
+async def test_demo(name, model):
+    shown = await orca_trio(model, "demo", "--backend", name)
+    assert f"the real {name} CLI" in shown
+    assert shown.count("✓") == 8
+
+
+async def test_run_and_resume(name, model):
+    prompt = model.prompt(Shell("touch made"), Say("made it"), text="quince")
+    printed = await orca_trio(model, "run", "--backend", name, "--json", prompt)
+    *events, outcome = map(json.loads, printed.splitlines())
+    assert {"started", "tool_call", "tool_result", "text_delta"} <= {e["type"] for e in events}
+    assert (outcome["type"], outcome["output"]) == ("success", "made it")
+    assert (model.workdir / "made").exists()
+    again = ("--resume", outcome["session_id"], model.prompt(Say("back")))
+    assert await orca_trio(model, "run", "--backend", name, *again) == "back\n"
+    assert "quince" in [request for request in model.requests if not request.side][-1].text
+
+
+async def test_ctrl_c(name, model):
+    argv = [*COMMAND, "run", "--backend", name, model.prompt(LONG_COMMAND)]
+    place = {"env": model.env, "cwd": model.workdir, "stdout": subprocess.DEVNULL}
+    process = await trio.lowlevel.open_process(argv, **place)
+    try:
+        await tool_is_running(model)
+        process.send_signal(signal.SIGINT)
+        assert await process.wait() == 130
+    finally:
+        process.kill()
+    assert sleepers(model) == []
+    await until(lambda: not everything_running(model), seconds=5)
+
+
+async def test_doctor(name, model):
+    shown = await orca_trio(model, "doctor")
+    assert f"{name:<9}{PROGRAMS[name].tested_version}, the tested version" in shown

@@ -1,0 +1,168 @@
+"""`show_progress` in a user's own program."""
+
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+import pytest
+import trio
+import trio.testing
+from hypothesis import given
+from hypothesis import strategies as st
+from rich.cells import cell_len
+
+from orca_trio import BackendFailed, ToolCall, Usage, flow, loop, show_progress, stage, times
+from orca_trio._conversation.watchers import watching
+from orca_trio._display.board import Board
+from orca_trio._display.frame import MOST_LINES, draw_frame
+from orca_trio._display.styles import unstyled
+from orca_trio._display.text import harmless
+from orca_trio.testing import FakeBackend, Stall
+from tests.cli.running import HOSTILE
+from tests.support import result_of
+
+PYTHON = [sys.executable, "-c"]
+PROGRAM = """
+import logging, pathlib, sys, trio
+from orca_trio import show_progress, stage
+from orca_trio.testing import FakeBackend, Stall
+logging.basicConfig(format="%(message)s")
+
+async def work():
+    async with FakeBackend(Stall()).autonomous("wait"):
+        while not pathlib.Path("go").exists():
+            await trio.sleep(0.01)
+        logging.warning("one\\ntwo\\nthree")
+        print("half", end="")
+        await trio.sleep(0.25)  # several frames
+        print(" and half")
+
+assert "rich" not in sys.modules
+try:
+    with show_progress():
+        trio.run(stage, "build", work)
+except KeyboardInterrupt:
+    print("interrupted")
+assert "write" not in vars(sys.stdout) | vars(sys.stderr)
+"""
+
+
+def busy(command):
+    return FakeBackend(lambda call: [ToolCall("1", "Bash", {"command": command}), Stall()])
+
+
+async def test_plain_lines_tell_stages_cycles_agents_and_totals(capsys):
+    agent = FakeBackend("a", "b", BackendFailed("fake", HOSTILE), usage=Usage(600, cost_usd=0.25))
+    async with flow(), show_progress():
+        with show_progress():  # nested blocks tell nothing twice
+            await stage("draft", loop("polish").reason(agent, "go").until(times(2)).run, None)
+        await stage(HOSTILE, agent.run, HOSTILE)
+    captured = capsys.readouterr()
+    lines = [line.split("  ")[0] for line in captured.err.split("\n")]
+    assert lines[:5] == [
+        "▸ draft started",
+        "↻ polish cycle 1 started",
+        "▸ fake #1 started: go",
+        "✓ fake #1 done",
+        "↻ polish cycle 1 ended, 1 left",
+    ]
+    assert lines[9:11] == ["✓ polish stopped after 2 cycles: converged", "✓ draft done"]
+    assert lines[-2].startswith("agents: 2 done, 1 failed")
+    assert lines[-2].endswith("1.8k tokens · $0.75")  # the failed run cost as much
+    assert "[bold red]markup[/] failed" in lines[-3]
+    assert "".join(lines).isprintable()
+    assert captured.out == ""
+
+
+async def test_a_frame_puts_agents_beneath_their_own_stage():
+    board = Board()
+    with watching(board):
+        async with trio.open_nursery() as nursery:
+            for name in ("first", "second"):
+                nursery.start_soon(stage, name, busy(f"make {name}").run, "go")
+            await trio.testing.wait_all_tasks_blocked()
+            *rows, totals = map(unstyled, draw_frame(board, 100, 24))
+            nursery.cancel_scope.cancel()
+    for heading, agent in (rows[:2], rows[2:]):
+        assert agent.startswith("  ")
+        assert f"Bash make {heading.split()[1]}" in agent
+    assert totals.startswith("agents: 2 running")
+    assert draw_frame(board, 100, 24) == []
+
+
+async def test_a_frame_of_a_thousand_agents_fits_any_terminal():
+    board, agent = Board(), busy(f"{HOSTILE} {'宽' * 300}")
+    with watching(board):
+        async with trio.open_nursery() as nursery:
+            for _ in range(1000):
+                agent.start_soon(nursery, f"{HOSTILE} {'宽' * 300}")
+            await trio.testing.wait_all_tasks_blocked()
+            sizes = [(200, 60), (80, 24), (40, 8), (20, 5)]
+            frames = {size: list(map(unstyled, draw_frame(board, *size))) for size in sizes}
+            nursery.cancel_scope.cancel()
+    for (columns, lines), frame in frames.items():
+        assert len(frame) <= min(MOST_LINES, lines - 2)
+        assert all(cell_len(line) < columns and line.isprintable() for line in frame)
+        assert f"and {1002 - len(frame)} more" in frame[-2]
+
+
+def test_prints_and_logging_are_not_garbled(machine):
+    with machine.on_terminal(PROGRAM, command=PYTHON) as (process, terminal):
+        terminal.read_until("1 running")
+        (machine.folder / "go").touch()
+        *printed, last = terminal.read_all()
+        assert process.wait() == 0
+    assert printed == ["one", "two", "three", "half and half"]
+    assert last.startswith("✓ build done")
+
+
+def test_ctrl_c_leaves_no_view_behind_and_a_piped_stdout_stays_piped(machine):
+    with machine.on_terminal(PROGRAM, command=PYTHON, stdout=subprocess.PIPE) as (
+        process,
+        terminal,
+    ):
+        terminal.read_until("1 running")
+        process.send_signal(signal.SIGINT)
+        [only] = terminal.read_all()
+        assert process.communicate()[0] == b"interrupted\n"
+    assert only.startswith("✗ build failed")
+
+
+@pytest.fixture
+def full_pipe():
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    with suppress(BlockingIOError):
+        while True:
+            os.write(writing, b"x" * 4096)
+    os.set_blocking(writing, True)
+    with open(writing, "w") as stream, open(reading):
+        yield stream
+
+
+async def test_a_stuck_stderr_holds_nothing_up(full_pipe, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", full_pipe)
+    with trio.fail_after(0.9):  # less than the wait that a reader which is keeping up may get
+        with show_progress():
+            outcome = await FakeBackend("fine").run("go")
+        await trio.lowlevel.checkpoint()
+    assert result_of(outcome).output == "fine"
+
+
+@pytest.mark.parametrize("missing", [False, True])
+async def test_a_closed_stderr_fails_nothing(missing, monkeypatch):
+    with io.StringIO() as closed:
+        monkeypatch.setattr(sys, "stderr", None if missing else closed)
+    async with show_progress():
+        assert result_of(await FakeBackend("fine").run("go")).output == "fine"
+
+
+@given(st.text(st.characters(categories=["Cc", "Cf", "Zl", "Zp", "Ll", "Po"])))
+def test_harmless_json_has_no_controls_and_the_same_meaning(text):
+    line = harmless(json.dumps(text + HOSTILE, ensure_ascii=False))
+    assert json.loads(line) == text + HOSTILE
+    assert not any(character < " " or character in "\x7f\x9b\u202e\u2066" for character in line)

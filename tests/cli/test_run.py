@@ -1,0 +1,164 @@
+"""`orca-trio run`, with a fake `claude` on the PATH."""
+
+import json
+import signal
+import sys
+
+import pytest
+
+from orca_trio._cli import main
+from orca_trio.testing import FakeClaude, Fault, HttpError, Say, Shell, Stall, Think
+from tests.cli.running import COMMAND, HOSTILE
+from tests.support import until
+
+LONG_COMMAND = Shell("setsid sleep 601 & touch running; sleep 600")
+
+
+def json_lines(output):
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def test_a_pipe_gets_the_exact_answer_and_stderr_a_harmless_summary(machine):
+    denial = {"tool_name": "Write", "tool_use_id": "t1", "tool_input": {}}
+    result = Fault.result(permission_denials=[denial])
+    machine.install_claude(
+        FakeClaude.command(Shell(f"touch made #{HOSTILE}"), Say(HOSTILE), result)
+    )
+    (machine.folder / "work").mkdir()
+    done = machine.run("run", "--cwd=work", "--model=m1", "--resume=fake-7", "fix it")
+    assert (done.returncode, done.stdout.decode()) == (0, f"{HOSTILE}\n")
+    assert (machine.folder / "work/made").exists()
+    assert "--model=m1" in (machine.folder / "arguments").read_text()
+    told = done.stderr.decode()
+    for part in ("using claude (the first", "Bash touch made", "denied Write", "session fake-7"):
+        assert part in told
+    assert told.replace("\n", "").isprintable()
+
+
+def test_a_terminal_gets_a_live_view_and_a_harmless_answer(machine):
+    waits = Shell("until [ -e go ]; do sleep 0.01; done")
+    machine.install_claude(FakeClaude.command(waits, Say(HOSTILE)))
+    with machine.on_terminal("run", "--backend=claude", HOSTILE) as (process, terminal):
+        terminal.read_until("1 running")
+        (machine.folder / "go").touch()
+        call, answer, summary = terminal.read_all()
+        assert process.wait() == 0
+    assert call == f"  claude #1 Bash {waits.command}"
+    assert answer == r"\u001b]0;title\u0007\u001b[2J\u009b31m\u202eevil\u000d[bold red]markup[/]"
+    assert summary.startswith("✓ done")
+    assert "294 tokens" in summary
+
+
+def test_json_has_every_event_and_then_the_outcome(machine):
+    stray_bytes = Fault.write(b"not json \xff \\ud83d\n")
+    steps = (stray_bytes, Think("hm"), Shell("echo hi"), Say("é", repeat=20_000))
+    machine.install_claude(FakeClaude.command(*steps))
+    done = machine.run("run", "--json", "go")
+    *events, outcome = json_lines(done.stdout)
+    kinds = "started notice thinking_delta tool_call tool_result text_delta usage_update"
+    assert {event["type"] for event in events} == set(kinds.split())
+    text = "".join(event["text"] for event in events if event["type"] == "text_delta")
+    assert text == outcome["output"] == "é" * 20_000
+    assert (done.returncode, outcome["type"], outcome["usage"]["output"]) == (0, "success", 14)
+
+
+def test_a_failure_is_exit_1_with_its_cause(machine):
+    machine.install_claude(FakeClaude.command(HttpError(401)))
+    done = machine.run("run", "--json", "go")
+    error = json_lines(done.stdout)[-1]["error"]
+    assert (done.returncode, error["tag"], error["kind"]) == (1, "BackendFailed", "auth")
+    assert "failed: claude (auth)" in done.stderr.decode()
+
+
+def test_stdin_is_read_as_an_editor_saved_it(machine):
+    machine.install_claude(FakeClaude.command())
+    claude = machine.bin / "claude"
+    claude.write_text(claude.read_text().replace("exec ", 'tee "$HOME/wire" | '))
+    machine.env["ORCA_BACKEND"] = "claude"
+    done = machine.run("run", "-", input="\ufeffcafé\r\nau lait\r\n".encode())
+    assert done.returncode == 0
+    assert "named by ORCA_BACKEND" in done.stderr.decode()
+    sent = json_lines((machine.folder / "wire").read_bytes())
+    [prompt] = [message["message"] for message in sent if message["type"] == "user"]
+    assert '"café\\nau lait\\n"' in json.dumps(prompt, ensure_ascii=False)
+
+
+def test_stdin_that_is_not_utf8_is_refused(machine):
+    done = machine.run("run", "-", input="café".encode("utf-16"))
+    assert done.returncode == 2
+    assert b"save it as UTF-8" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ([], "name a command"),
+        (["run", " "], "PROMPT is empty"),
+        (["run", "\udcff"], "not valid Unicode"),
+        (["run", "--backend=gpt", "go"], "invalid choice"),
+        (["run", "--timeout=nan", "go"], "seconds above 0"),
+        (["run", "--cwd=/no/such/folder", "go"], "not a directory"),
+        (["run", "--resume=--help", "go"], "cannot start with a dash"),
+        (["run", "go", "\x1b[2J"], r"\u001b[2J"),
+    ],
+)
+def test_a_mistake_is_exit_2_with_a_message(arguments, complaint, capsys, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    assert complaint in capsys.readouterr().err
+
+
+def test_without_any_agent_it_points_to_doctor(capsys, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("ORCA_BACKEND", raising=False)
+    assert main(["run", "go"]) == 1
+    assert "orca-trio doctor" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+async def test_a_signal_cleans_up_before_the_exit(machine, stop):
+    machine.install_claude(FakeClaude.command(LONG_COMMAND))
+    with machine.start("run", "--json", "go") as process:
+        await until((machine.folder / "running").exists)
+        process.send_signal(stop)
+        process.send_signal(stop)
+        stdout, stderr = process.communicate()
+    assert process.returncode == 128 + stop
+    assert json_lines(stdout)[-1]["reason"] == stop.name
+    assert b"session fake-" in stderr
+    assert b"Traceback" not in stderr
+
+
+async def test_a_closed_pipe_stops_even_a_silent_agent(machine):
+    machine.install_claude(FakeClaude.command(LONG_COMMAND))
+    with machine.start("run", "--json", "go") as process:
+        await until((machine.folder / "running").exists)
+        process.stdout.close()
+        assert process.wait(30) == 1
+        told = process.stderr.read()
+    assert b"cancelled" in told
+    assert b"Traceback" not in told
+
+
+def test_a_pipe_that_nobody_reads_does_not_block_the_timeout(machine):
+    machine.install_claude(FakeClaude.command(Say("word ", repeat=20_000), Stall()))
+    with machine.start("run", "--json", "--timeout=1.5", "go") as process:
+        assert process.wait(30) == 1
+        told = process.stderr.read()
+    assert b"total timeout" in told
+    assert b"the output is incomplete" in told
+
+
+def test_a_closed_stderr_does_not_fail_the_run(machine):
+    machine.install_claude(FakeClaude.command(Shell("true"), Say("fine")))
+    done = machine.run("run", "go", command=["/bin/sh", "-c", 'exec "$@" 2>&-', "sh", *COMMAND])
+    assert (done.returncode, done.stdout) == (0, b"fine\n")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has /dev/full")
+def test_an_answer_that_cannot_be_written_is_no_success(machine):
+    machine.install_claude(FakeClaude.command(Say("fine")))
+    with open("/dev/full", "wb") as full, machine.start("run", "go", stdout=full) as process:
+        assert b"cannot write to stdout: No space left" in process.communicate()[1]
+    assert process.returncode == 1
