@@ -1,5 +1,6 @@
 """What is particular to Codex, on the real CLI."""
 
+import json
 import shutil
 
 import pytest
@@ -23,6 +24,8 @@ from orca_trio.testing import (
     Stall,
     WriteFile,
 )
+from orca_trio.testing._model import tool_calls
+from orca_trio.testing._model.reply import Call
 from tests.agents.helpers import Verdict, agent_pids, sleepers, tokens_of, turns
 from tests.support import collect, failure_of, first, result_of, until
 
@@ -39,6 +42,23 @@ async def own_model():
     """For tests that edit the user's configuration, which the shared fixture forbids."""
     async with ScriptedModel() as model:
         yield model
+
+
+@pytest.fixture
+def scripting_model(own_model, monkeypatch):
+    """Like OpenAI's current models: `Shell` holds JavaScript, and subagents are the new kind."""
+    path = own_model.home / ".codex/scripted-models.json"
+    traits = {"tool_mode": "code_mode_only", "multi_agent_version": "v2"}
+    models = [{**model, **traits} for model in json.loads(path.read_text())["models"]]
+    path.write_text(json.dumps({"models": models}))
+    monkeypatch.setattr(
+        tool_calls, "_shell", lambda step, _: Call("exec", step.command, None, "c_")
+    )
+    return own_model
+
+
+def scripted(tool, arguments):
+    return Shell(f"text(await tools.{tool}({json.dumps(arguments)}))")
 
 
 def configure(model, top="", tables=""):
@@ -231,3 +251,44 @@ async def test_release_stops_background_terminals_while_the_server_is_in_use(age
         assert sleepers(model) == []
         assert sum(isinstance(event, ToolResult) for event in events) == 1
         await other.cancel()
+
+
+async def test_calls_made_from_scripts_are_approved_and_stay_in_the_sandbox(scripting_model):
+    model, outside = scripting_model, scripting_model.home / "outside"
+    escalated = {"cmd": f"touch {outside}", "sandbox_permissions": "require_escalated"}
+    prompt = model.prompt(
+        scripted("exec_command", escalated),
+        scripted("exec_command", {"cmd": "touch inside"}),
+        scripted("add", {"a": 1, "b": 2}),
+    )
+    result, asked = await allowing_all(codex(**model.options), prompt, tools=[add])
+    assert [request.input["command"] for request in asked] == ["touch inside"]
+    assert (outside.exists(), (model.workdir / "inside").exists()) == (False, True)
+    assert [denial.tool for denial in result.denials] == ["exec_command"]
+    assert "40003" in turns(model)[-1].text
+
+
+async def test_calls_made_from_scripts_have_events_and_denials(scripting_model):
+    model = scripting_model
+    prompt = model.prompt(
+        scripted("exec_command", {"cmd": "echo x: Read-only file system"}),
+        scripted("exec_command", {"cmd": "touch made"}),
+        scripted("apply_patch", "*** Begin Patch\n*** Add File: made\n+x\n*** End Patch"),
+    )
+    events, outcome = await collect(codex(**model.options), prompt, access="read-only")
+    assert [e.name for e in events if isinstance(e, ToolCall)] == ["exec_command", "exec", "exec"]
+    assert [d.tool for d in result_of(outcome).denials] == ["exec_command", "apply_patch"]
+    assert not (model.workdir / "made").exists()
+
+
+async def test_the_new_kind_of_subagent_is_followed_over_two_turns(scripting_model):
+    model, wait = scripting_model, CallTool("wait_agent", {"timeout_ms": 60_000})
+    spawn = CallTool("spawn_agent", {"task_name": "a", "message": "go", "fork_turns": "none"})
+    follow_up = CallTool("followup_task", {"target": "a", "message": "again"})
+    async with codex(**model.options).warm() as warm, warm.session() as session:
+        for step in (spawn, follow_up):
+            model.requests.clear()
+            events, outcome = await collect(session, model.prompt(step, wait, Say("outer")))
+            assert result_of(outcome).usage == tokens_of(len(turns(model)))
+            texts = [(e.text, bool(e.parent_id)) for e in events if isinstance(e, TextDelta)]
+            assert texts == [("done", True), ("outer", False)]

@@ -14,6 +14,8 @@ from ..._wire.decoding import dig, listed, text_of
 
 SHELL = "exec_command"
 EDIT = "apply_patch"
+SCRIPT = "exec"
+"""Most of OpenAI's models call the other tools from JavaScript, which this one runs."""
 RAW_CALLS = ("function_call", "custom_tool_call")
 RAW_OUTPUTS = ("function_call_output", "custom_tool_call_output")
 
@@ -25,9 +27,12 @@ _SIMPLE_TOOLS = {
 }
 _WORD_START = re.compile(r"(?=[A-Z])")
 _EXIT_CODE = re.compile(r"^Process exited with code (-?\d+)$", re.MULTILINE)
-_REJECTED = re.compile(r"patch rejected|\w+ failed|apply_patch verification failed|unsupported ")
+_REJECTED = re.compile(
+    r"patch rejected|\w+ failed|apply_patch verification failed|unsupported |Script failed"
+)
 _BY_POLICY = re.compile(r"(patch rejected: |\w+ failed.*Rejected\((?!..rejected by user)).*")
-_BY_SANDBOX = re.compile(r"^.*(Read-only file system|Operation not permitted).*", re.MULTILINE)
+_PATCH_REJECTED = re.compile(r"^patch rejected: .*", re.MULTILINE)
+_BY_SANDBOX = re.compile(r"^.*: (Read-only file system|Operation not permitted).*", re.MULTILINE)
 _LONGEST_REASON = 500
 
 Call = tuple[str, Mapping[str, Any]]
@@ -117,6 +122,8 @@ def raw_result(item: Mapping[str, Any]) -> tuple[str, bool]:
 
 def blocked(tool: str, raw_output: Mapping[str, Any]) -> Denial | None:
     """The refusal by Codex's sandbox or rules that an output shows. It has no event for these."""
+    if tool == SCRIPT:
+        return _blocked_in_script(text_of(raw_output.get("output")))
     output, is_error = raw_result(raw_output)
     if tool not in (SHELL, EDIT) or not is_error:
         return None
@@ -133,6 +140,15 @@ def all_blocked(raw_items: Iterable[Mapping[str, Any]]) -> Iterator[Denial]:
             tools[id] = string(item.get("name"))
         elif denial := blocked(tools.get(id, ""), item):
             yield denial
+
+
+def _blocked_in_script(printed: str) -> Denial | None:
+    """A script prints what it likes, which is mostly its calls' results as JSON."""
+    if rejected := _PATCH_REJECTED.search(printed):
+        return Denial(EDIT, rejected[0][:_LONGEST_REASON])
+    failures = (line for line in printed.split("\n") if '"exit_code":0' not in line)
+    found = _BY_SANDBOX.search("\n".join(failures).replace("\\n", "\n").replace('"', "\n"))
+    return Denial(SHELL, found[0][:_LONGEST_REASON]) if found else None
 
 
 def _as_object(arguments: object) -> Mapping[str, Any]:

@@ -101,6 +101,9 @@ class Router(JsonRpcProcess):
                 self._early.append(message)
             return
         known = len(agents := feed.translator.agents)
+        if message["params"]["threadId"] not in agents:  # an earlier turn's subagent, called anew
+            self._early.append(message)
+            return
         feed.push(message)
         for thread_id in list(agents)[known:]:
             # The model names the threads that it speaks to, and may name another conversation's.

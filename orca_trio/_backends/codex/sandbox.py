@@ -6,6 +6,7 @@ To Codex, an approval also means "and leave the sandbox if need be". To our call
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,12 @@ import trio
 from ..._conversation.options import RunOptions
 from ..._wire.decoding import dig, listed
 from . import transcript
-from .items import string
+from .items import SCRIPT, string
 from .threads import Ask
 
 _PROTECTED = frozenset({".git", ".codex", ".agents", ".aws"})
 _WIDENING = ("additionalPermissions", "networkApprovalContext")
+_ESCALATION = re.compile(r"require_escalated|sandbox_permissions(?!\W+use_default)")
 _TRANSCRIPT_DELAYS = (0, 0.01, 0.05, 0.2, 0.5, 1)  # Codex writes it in the background
 
 
@@ -34,9 +36,9 @@ async def object_to_command(
     if any(request.get(field) for field in _WIDENING):
         return outside
     # A request to run unsandboxed looks like any other. Only the model's own call shows it.
-    if (arguments := await _arguments_of(ask, request)) is None:
+    if not (calls := await _calls_behind(ask, request)):
         return f"{outside}, and this one could not be shown to stay inside"
-    return None if arguments.get("sandbox_permissions") in (None, "use_default") else outside
+    return outside if any(map(_asks_to_leave, calls)) else None
 
 
 async def object_to_edit(ask: Ask, options: RunOptions, changes: list[Any]) -> str | None:
@@ -54,17 +56,25 @@ async def object_to_edit(ask: Ask, options: RunOptions, changes: list[Any]) -> s
     return None if beyond is None else f'access="write" allows no edit to {beyond}'
 
 
-async def _arguments_of(ask: Ask, request: Mapping[str, Any]) -> dict[str, Any] | None:
+async def _calls_behind(ask: Ask, request: Mapping[str, Any]) -> list[dict[str, Any]]:
     thread = await ask("thread/read", {"threadId": request.get("threadId")})
-    path, call_id = string(dig(thread, "thread", "path")), string(request.get("itemId"))
+    path = string(dig(thread, "thread", "path"))
+    ids = string(request.get("turnId")), string(request.get("itemId"))
     for delay in _TRANSCRIPT_DELAYS if path else ():
         await trio.sleep(delay)
-        if call := await trio.to_thread.run_sync(transcript.find_call, path, call_id):
-            try:
-                return msgspec.json.decode(string(call.get("arguments")), type=dict[str, Any])
-            except msgspec.DecodeError:
-                return None
-    return None
+        if calls := await trio.to_thread.run_sync(transcript.calls_behind, path, *ids):
+            return calls
+    return []
+
+
+def _asks_to_leave(call: Mapping[str, Any]) -> bool:
+    if call.get("name") == SCRIPT:  # the most that can be told without running it
+        return _ESCALATION.search(string(call.get("input"))) is not None
+    try:
+        arguments = msgspec.json.decode(string(call.get("arguments")), type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeError):
+        return True
+    return arguments.get("sandbox_permissions") not in (None, "use_default")
 
 
 def _paths(changes: list[Any]) -> Iterator[str]:

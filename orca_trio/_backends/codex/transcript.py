@@ -6,8 +6,10 @@ import mmap
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..._wire.decoding import MessageDecoder, dig, listed
-from .items import RAW_CALLS
+from ..._wire.decoding import MessageDecoder, dig, listed, text_of
+from .items import RAW_CALLS, SCRIPT, string
+
+_SCRIPT_ENDINGS = ("Script completed", "Script failed", "Script terminated")
 
 
 def recorded_tools(path: str) -> list[Any]:
@@ -20,14 +22,22 @@ def recorded_tools(path: str) -> list[Any]:
     return listed(dig(header, "dynamic_tools"))
 
 
-def find_call(path: str, call_id: str) -> dict[str, Any] | None:
-    """A tool call, as the model wrote it."""
-    calls = (entry for entry in entries_since(path, call_id) if entry.get("type") in RAW_CALLS)
-    return next((call for call in calls if call.get("call_id") == call_id), None)
+def calls_behind(path: str, turn_id: str, item_id: str) -> list[dict[str, Any]]:
+    """The call that an item stands for, as the model wrote it, or else the scripts now running."""
+    scripts: dict[str, dict[str, Any]] = {}
+    for entry in entries_since(path, turn_id):
+        id = string(entry.get("call_id"))
+        if entry.get("type") in RAW_CALLS and id == item_id:
+            return [entry]
+        if entry.get("type") in RAW_CALLS and entry.get("name") == SCRIPT:
+            scripts[id] = entry
+        elif text_of(entry.get("output")).startswith(_SCRIPT_ENDINGS):
+            scripts.pop(id, None)
+    return list(scripts.values())
 
 
 def entries_since(path: str, id: str) -> list[dict[str, Any]]:
-    """The entries from the first that names `id`. None, if the file cannot be read."""
+    """The entries from the first that names `id`. Empty if the file cannot be read."""
     try:
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
             found = data.find(f'"{id}"'.encode())

@@ -41,6 +41,8 @@ class _Agent:
     streaming: str | None = None
     """The item whose text has begun to arrive, and which a retry would void."""
     has_output: bool = False
+    script_is_shown: bool = False
+    """Whether the latest script has made calls that have events of their own."""
     lifetime_tokens: object = None
     doubtful: Usage = attrs.Factory(Usage)
     """A count that is an old one if an error follows it."""
@@ -107,7 +109,7 @@ class CodexTranslator(Translator):
         self.start(self._thread_id)
         id = string(item.get("id"))
         if id not in self._seen_calls and (call := items.call_in(item)):
-            agent.has_output = True
+            agent.has_output = agent.script_is_shown = True
             self.open_inputs[id] = call[1]
             self.call(id, *call, agent.parent_id)
         for thread_id in items.subagents_in(item):
@@ -147,11 +149,11 @@ class CodexTranslator(Translator):
             return
         id = string(item.get("call_id"))
         if item.get("type") in items.RAW_CALLS:
-            agent.has_output = True
+            agent.has_output, agent.script_is_shown = True, False
             self._raw_calls[id] = item
         elif item.get("type") in items.RAW_OUTPUTS and id in self._raw_calls:
             name, input = items.raw_call(self._raw_calls.pop(id))
-            if id not in self._seen_calls:
+            if id not in self._seen_calls and not (name == items.SCRIPT and agent.script_is_shown):
                 output, is_error = items.raw_result(item)
                 self.call(id, name, input, agent.parent_id)
                 self.end_call(id, output, is_error=is_error)
