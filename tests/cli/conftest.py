@@ -1,3 +1,6 @@
+import os
+from contextlib import suppress
+
 import pytest
 
 from tests.cli.running import Machine
@@ -9,3 +12,15 @@ def machine(tmp_path):
     machine = Machine(tmp_path)
     yield machine
     assert machine.leftovers() == []
+
+
+@pytest.fixture
+def full_pipe():
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    with suppress(BlockingIOError):
+        while True:
+            os.write(writing, b"x" * 4096)
+    os.set_blocking(writing, True)
+    with open(writing, "w") as stream, open(reading):
+        yield stream

@@ -2,11 +2,9 @@
 
 import io
 import json
-import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 
 import pytest
 import trio
@@ -130,18 +128,6 @@ def test_ctrl_c_leaves_no_view_behind_and_a_piped_stdout_stays_piped(machine):
         [only] = terminal.read_all()
         assert process.communicate()[0] == b"interrupted\n"
     assert only.startswith("✗ build failed")
-
-
-@pytest.fixture
-def full_pipe():
-    reading, writing = os.pipe()
-    os.set_blocking(writing, False)
-    with suppress(BlockingIOError):
-        while True:
-            os.write(writing, b"x" * 4096)
-    os.set_blocking(writing, True)
-    with open(writing, "w") as stream, open(reading):
-        yield stream
 
 
 async def test_a_stuck_stderr_holds_nothing_up(full_pipe, monkeypatch):

@@ -141,9 +141,9 @@ async def test_a_closed_pipe_stops_even_a_silent_agent(machine):
     assert b"Traceback" not in told
 
 
-def test_a_pipe_that_nobody_reads_does_not_block_the_timeout(machine):
-    machine.install_claude(FakeClaude.command(Say("word ", repeat=20_000), Stall()))
-    with machine.start("run", "--json", "--timeout=1.5", "go") as process:
+def test_a_pipe_that_nobody_reads_does_not_block_the_timeout(machine, full_pipe):
+    machine.install_claude(FakeClaude.command(Stall("so far")))
+    with machine.start("run", "--json", "--timeout=0.5", "go", stdout=full_pipe) as process:
         assert process.wait(30) == 1
         told = process.stderr.read()
     assert b"total timeout" in told
