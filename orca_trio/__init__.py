@@ -1,8 +1,48 @@
 """Run coding agents under Trio's structured concurrency."""
 
-import importlib
-from typing import Any
-
+from ._backends.claude import claude
+from ._backends.codex import codex
+from ._backends.opencode import opencode
+from ._backends.pi import pi
+from ._backends.select import select_backend
+from ._conversation import (
+    AbortController,
+    AbortSignal,
+    Access,
+    Backend,
+    Conversation,
+    Options,
+    Session,
+)
+from ._display import show_progress
+from ._flows import Flow, fan_out, flow, stage
+from ._loops import (
+    Cycle,
+    Finding,
+    Loop,
+    LoopOutcome,
+    loop,
+    review_and_fix,
+    times,
+    until_gates_green,
+)
+from ._stores import StateStorage, StateStore, open_snapshot_store, open_sqlite_store
+from ._tools import (
+    Command,
+    CommandOutput,
+    FileSystem,
+    Git,
+    GitHub,
+    Issue,
+    PullRequest,
+    StatusEntry,
+    Worktree,
+    command,
+    fs,
+    gh,
+    git,
+)
+from ._values.bounds import Limits, Timeouts
 from ._values.errors import (
     AnyError,
     BackendFailed,
@@ -33,20 +73,93 @@ from ._values.requests import Allow, ApprovalRequest, Denial, Deny, Question
 from ._values.results import Err, Ok, Result, err, match_result, ok, or_throw
 from ._values.usage import Usage
 
-_PACKAGES = (
-    "_conversation _backends.claude _backends.codex _backends.opencode _backends.pi _backends.acp"
-    " _backends.select _stores _tools _flows _loops _display"
-)
+# isort: split
+# Last, because it is written as an outsider's backend is: on the public names above.
+from ._backends.acp import acp
 
-
-def __getattr__(name: str) -> Any:
-    problems = []
-    for package in () if name.startswith("_") or name in ("testing", "adapter") else _PACKAGES.split():
-        try:
-            module = importlib.import_module(f"{__name__}.{package}")
-        except Exception as error:
-            problems.append(f"{package}: {error!r}")
-        else:
-            if name in getattr(module, "__all__", ()):
-                return getattr(module, name)
-    raise AttributeError(f"{name} {problems}")
+__all__ = [
+    "AbortController",
+    "AbortSignal",
+    "Access",
+    "Allow",
+    "AnyError",
+    "ApprovalRequest",
+    "Backend",
+    "BackendFailed",
+    "BackendResult",
+    "BranchAlreadyExists",
+    "Cancelled",
+    "Command",
+    "CommandFailed",
+    "CommandOutput",
+    "Conversation",
+    "Cycle",
+    "Denial",
+    "Deny",
+    "Err",
+    "Event",
+    "Failed",
+    "FileSystem",
+    "FileSystemError",
+    "Finding",
+    "Flow",
+    "Git",
+    "GitHub",
+    "Issue",
+    "Limits",
+    "Loop",
+    "LoopOutcome",
+    "LoopRunError",
+    "NothingToCommit",
+    "Notice",
+    "Ok",
+    "Options",
+    "OrcaError",
+    "Outcome",
+    "PullRequest",
+    "PushRejected",
+    "Question",
+    "Result",
+    "Retrying",
+    "Session",
+    "Started",
+    "StateStorage",
+    "StateStore",
+    "StatusEntry",
+    "StructuredOutputValidationFailed",
+    "Success",
+    "TerminationContractError",
+    "TextDelta",
+    "ThinkingDelta",
+    "Timeouts",
+    "ToolCall",
+    "ToolResult",
+    "UnsupportedFeature",
+    "Usage",
+    "UsageUpdate",
+    "Worktree",
+    "acp",
+    "claude",
+    "codex",
+    "command",
+    "err",
+    "fan_out",
+    "flow",
+    "fs",
+    "gh",
+    "git",
+    "loop",
+    "match_result",
+    "ok",
+    "open_snapshot_store",
+    "open_sqlite_store",
+    "opencode",
+    "or_throw",
+    "pi",
+    "review_and_fix",
+    "select_backend",
+    "show_progress",
+    "stage",
+    "times",
+    "until_gates_green",
+]

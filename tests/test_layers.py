@@ -57,5 +57,7 @@ def test_the_package_loads_nothing_that_most_programs_do_not_need():
 
 
 def test_the_testing_kit_needs_neither_pytest_nor_its_extra():
-    loaded = loaded_by("from orca_trio.testing import FakeBackend, check_backend")
-    assert {"pytest", "hypothesis"} & loaded == set()
+    absent = "import sys; sys.modules.update(pytest=None, hypothesis=None)"
+    assert "orca_trio.testing" in loaded_by(
+        f"{absent}; from orca_trio.testing import check_backend"
+    )

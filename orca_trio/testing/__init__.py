@@ -1,19 +1,69 @@
 """Stand-ins and contract checks, for testing adapters and flows without tokens."""
 
-import importlib
-from typing import Any
+from typing import TYPE_CHECKING
 
-_MODULES = "_steps _model _fake_agent _fake_backend _store_checks _checks _machine _replay"
+from ._checks import Scenario, check_backend
+from ._fake_agent import FakeClaude, Fault
+from ._fake_backend import Delay, FakeBackend, FakeCall
+from ._model import ModelRequest, ScriptedModel
+from ._replay import record, replay
+from ._steps import (
+    Answer,
+    Ask,
+    CallTool,
+    Cut,
+    Delegate,
+    HttpError,
+    Say,
+    Shell,
+    Stall,
+    Step,
+    Think,
+    WriteFile,
+)
+from ._store_checks import check_state_store
 
+if TYPE_CHECKING:
+    from ._machine import TrioMachine, backend_machine, strategies
+else:
 
-def __getattr__(name: str) -> Any:
-    problems = []
-    for part in () if name.startswith("_") else _MODULES.split():
+    def __getattr__(name):
+        # These need Hypothesis, which the rest of the kit does without.
+        if name not in ("TrioMachine", "backend_machine", "strategies"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         try:
-            module = importlib.import_module(f"{__name__}.{part}")
-        except Exception as error:
-            problems.append(f"{part}: {error!r}")
-        else:
-            if name in getattr(module, "__all__", ()):
-                return getattr(module, name)
-    raise AttributeError(f"{name} {problems}")
+            from . import _machine
+        except ModuleNotFoundError as error:
+            raise ImportError(f"{name} needs Hypothesis: install orca-trio[testing]") from error
+        return getattr(_machine, name)
+
+
+__all__ = [
+    "Answer",
+    "Ask",
+    "CallTool",
+    "Cut",
+    "Delay",
+    "Delegate",
+    "FakeBackend",
+    "FakeCall",
+    "FakeClaude",
+    "Fault",
+    "HttpError",
+    "ModelRequest",
+    "Say",
+    "Scenario",
+    "ScriptedModel",
+    "Shell",
+    "Stall",
+    "Step",
+    "Think",
+    "TrioMachine",
+    "WriteFile",
+    "backend_machine",
+    "check_backend",
+    "check_state_store",
+    "record",
+    "replay",
+    "strategies",
+]
