@@ -31,7 +31,7 @@ _ERROR_KINDS: dict[str, FailureKind] = {
 }
 _DENIED = re.compile(r"The user (has specified a rule|dismissed this question)")
 _UNAVAILABLE = "unavailable tool"
-_STATUS = re.compile(r"\b(429|5\d\d)\b")
+_RATE_LIMITED = re.compile(r"\b429\b")  # a retry is announced with its text alone
 
 
 @attrs.define
@@ -139,7 +139,7 @@ class OpenCodeTranslator(Translator):
 
     def _on_retry(self, session: str, reason: str) -> None:
         if (message := self._latest.get(session)) is not None:
-            status = int(found[1]) if (found := _STATUS.search(reason)) else None
+            status = 429 if _RATE_LIMITED.search(reason) else None
             self.retry(
                 reason, status=status, message_id=message.attempt_id, parent_id=message.parent_id
             )
