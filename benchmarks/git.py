@@ -60,7 +60,7 @@ async def measure() -> dict[str, float]:
         _plain(root, "init", "--quiet")
         _write(root, FILES, "first")
         figures = {"status_all_new_ms": await _timed(git(root).status(), meter)}
-        _plain(root, "add", ".")
+        figures |= await _add_by_name(root, meter)
         _plain(root, "commit", "--quiet", "--message=Start")
         _write(root, EDITED, "for plain git")
         for name, (_, arguments) in STEPS.items():
@@ -70,6 +70,16 @@ async def measure() -> dict[str, float]:
         for name, (call, _) in STEPS.items():
             figures[f"{name}_ms"] = await _timed(call(git(root)), meter)
     return figures | {"longest_stall_ms": meter.wall * 1e3, "longest_busy_ms": meter.busy * 1e3}
+
+
+async def _add_by_name(root: Path, meter: StallMeter) -> dict[str, float]:
+    """Stage the new files. Then name a tenth of them again, and all, to see how the cost grows."""
+    paths = [entry.path for entry in or_throw(await git(root).status())]
+    return {
+        "add_all_new_by_name_ms": await _timed(git(root).add(paths), meter),
+        "add_tenth_by_name_ms": await _timed(git(root).add(paths[::10]), meter),
+        "add_all_by_name_ms": await _timed(git(root).add(paths), meter),
+    }
 
 
 def _write(root: Path, count: int, text: str) -> None:

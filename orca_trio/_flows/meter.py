@@ -4,6 +4,9 @@ Tokens are always known, but a price may come late (at the end of a turn) or nev
 cut short, a model with no price list). So a cost budget counts the known cost, plus the unpriced
 tokens of ended runs at the average known price. Where that average would be a blind guess, the
 meter stops every run rather than let them go on unmetered.
+
+A run that may just have finished its answer is paid for already. It gets a moment to end, and is
+stopped at the first sign of more work.
 """
 
 from __future__ import annotations
@@ -12,6 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
+import trio
 
 from .._conversation.adapter import Adapter
 from .._conversation.conversation import Conversation
@@ -21,6 +25,9 @@ from .._values.errors import AnyError, UnsupportedFeature
 from .._values.events import Event
 from .._values.outcomes import Success
 from .._values.usage import Usage
+from .endings import Endings, is_cleaning_up
+
+_SECONDS_TO_END = 2
 
 
 def optional_bound(_: object, field: attrs.Attribute[Any], value: object) -> None:
@@ -74,6 +81,10 @@ class Meter(Watcher):
         self.on_cancel: Callable[[], object] = _nothing
         self._owner = owner
         self._budget = budget
+        self.is_bounded = budget != Budget()
+        self._endings = Endings()
+        self._patient = True
+        self._overdrawn = trio.Event()
         self._ended = earlier or Spent()
         self._running: dict[Conversation[Any], Spent] = {}
         self._running_tokens = 0
@@ -87,6 +98,15 @@ class Meter(Watcher):
         """By all runs so far, whether running, failed, cancelled or successful."""
         return sum(self._running.values(), self._ended)
 
+    async def stop_stragglers(self) -> None:
+        """Time the runs that were left to end. Once this is over, no run is left so."""
+        try:
+            await self._overdrawn.wait()
+            await trio.sleep(_SECONDS_TO_END)
+        finally:
+            self._patient = False
+            self._stop_all()
+
     def refusal(self, adapter: Adapter) -> AnyError | None:
         if self._budget.cost_budget is not None and not adapter.reports_cost:
             return _unenforceable(f"the {adapter.tag} backend reports no cost")
@@ -98,11 +118,16 @@ class Meter(Watcher):
             self._stop(conversation)
 
     def saw(self, conversation: Conversation[Any], events: Sequence[Event]) -> None:
+        if self.is_bounded:
+            self._endings.saw(conversation, events)
         if self._count(conversation):
             self._enforce()
+        if self.exhausted is not None:
+            self._stop_unless_ending(conversation)
 
     def ended(self, conversation: Conversation[Any]) -> None:
         self._count(conversation)
+        self._endings.forget(conversation)
         last = self._running.pop(conversation)
         self._running_tokens -= last.usage.total
         self._running_cost -= last.known_cost
@@ -131,8 +156,17 @@ class Meter(Watcher):
         if self.exhausted is None:
             self.exhausted = self._overdraft()
             if self.exhausted is not None:
-                for conversation in list(self._running):
-                    self._stop(conversation)
+                self._overdrawn.set()
+                self._stop_all()
+
+    def _stop_all(self) -> None:
+        for conversation in list(self._running):
+            self._stop_unless_ending(conversation)
+
+    def _stop_unless_ending(self, conversation: Conversation[Any]) -> None:
+        spared = self._patient and self._endings.may_be_ending(conversation)
+        if not (spared or is_cleaning_up(conversation)):
+            self._stop(conversation)
 
     def _stop(self, conversation: Conversation[Any]) -> None:
         if self.exhausted is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from typing import Any
 
 import trio
@@ -71,20 +71,28 @@ async def open_meter(
 async def metering(meter: Meter) -> AsyncIterator[None]:
     """Meter the runs in the block. A save that fails here is logged; `save_meter` tells of one."""
     with watching(meter):
-        if not isinstance(meter, SavedMeter):
+        if not (meter.is_bounded or isinstance(meter, SavedMeter)):
             yield
             return
-        with _alone(meter):
-            async with open_plain_nursery() as nursery:
-                nursery.start_soon(meter.keep_saving, name="orca_trio usage saver")
-                try:
-                    yield
-                except BaseException:
-                    # No deadline: a write in a worker thread cannot be given up halfway.
-                    with trio.CancelScope(shield=True):
-                        await meter.save_or_log()
-                    raise
-                nursery.cancel_scope.cancel()
+        async with open_plain_nursery() as nursery:
+            if meter.is_bounded:
+                nursery.start_soon(meter.stop_stragglers, name="orca_trio budget")
+            async with _saving(meter, nursery) if isinstance(meter, SavedMeter) else nullcontext():
+                yield
+            nursery.cancel_scope.cancel()
+
+
+@asynccontextmanager
+async def _saving(meter: SavedMeter, nursery: trio.Nursery) -> AsyncIterator[None]:
+    with _alone(meter):
+        nursery.start_soon(meter.keep_saving, name="orca_trio usage saver")
+        try:
+            yield
+        except BaseException:
+            # No deadline: a write in a worker thread cannot be given up halfway.
+            with trio.CancelScope(shield=True):
+                await meter.save_or_log()
+            raise
 
 
 async def save_meter(meter: Meter) -> Result[None, AnyError]:

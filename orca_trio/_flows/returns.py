@@ -7,19 +7,19 @@ import inspect
 import operator
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import attrs
+import msgspec
 
+from .._conversation.backend import Backend
 from .._values.errors import AnyError
 from .._values.outcomes import BackendResult, Cancelled, Failed, Success
 from .._values.results import Err, Ok
 from .._values.shapes import shape_of
 
 
-@attrs.frozen
-class Returns:
+class Returns(msgspec.Struct, frozen=True):
     """A return type without its failures: a payload, perhaps inside `Ok` or `Success`."""
 
     payload: Any
@@ -62,8 +62,13 @@ _FAILURES = (Err, Failed, Cancelled)
 
 def return_annotation(fn: Callable[..., object]) -> Any:
     """Raises TypeError if there is none, or it names something that cannot be found."""
+    keywords: dict[str, Any] = {}
     while isinstance(fn, functools.partial):
+        keywords = fn.keywords | keywords
         fn = fn.func
+    if getattr(fn, "__func__", None) is Backend.run:  # generic in its schema
+        schema = keywords.get("schema")
+        return Success[Any if schema is None or isinstance(schema, Mapping) else schema]  # type: ignore[misc]
     annotation = inspect.signature(fn).return_annotation
     advice = "pass the type as returns="
     if annotation is inspect.Signature.empty:

@@ -9,21 +9,20 @@ from contextvars import ContextVar
 from typing import Any
 from urllib.parse import quote
 
-import attrs
+import msgspec
 
 from .._stores.store import StateStore
 
 
-@attrs.frozen
-class Scope:
+class Scope(msgspec.Struct, frozen=True):
     """A flow, a stage or a cycle, as seen from inside."""
 
     store: StateStore[Any] | None = None
     path: tuple[str, ...] = ()
     """The names of the stages and cycles around it, outermost first."""
-    stages: set[tuple[str, ...]] = attrs.Factory(set)
+    stages: set[tuple[str, ...]] = msgspec.field(default_factory=set)
     """The paths of the stages that are running or done."""
-    budgets: Counter[tuple[str, ...]] = attrs.Factory(Counter)
+    budgets: Counter[tuple[str, ...]] = msgspec.field(default_factory=Counter)
     """How many nested flows with a budget each path has had."""
 
     def key(self, kind: str, *names: str) -> str:

@@ -13,8 +13,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import attrs
 import trio
+from msgspec.structs import replace
 
 from .._conversation.backend import Backend
 from .._conversation.signal import AbortSignal
@@ -195,7 +195,7 @@ class Engine:
 
 
 def _warmed(step: Step | Reason, warm: Callable[[Backend], Backend]) -> Step | Reason:
-    return attrs.evolve(step, backend=warm(step.backend)) if isinstance(step, Reason) else step
+    return replace(step, backend=warm(step.backend)) if isinstance(step, Reason) else step
 
 
 def _halted(halt: Halt) -> Result[StopReason, AnyError]:

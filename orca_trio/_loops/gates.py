@@ -34,11 +34,17 @@ class Gates:
             deadline = trio.current_time() + self._timeout
             result = await command().run(argv, timeout=self._timeout)
             if isinstance(result, Err):
-                # A test that hangs is the agent's to fix. A missing program is not.
-                if result.err_value.exit_code is None and trio.current_time() < deadline:
+                if not _is_the_agents_to_fix(result.err_value, deadline):
                     return result
                 reports.append(_report(result.err_value))
         return Ok(reports)
+
+
+def _is_the_agents_to_fix(error: AnyError, deadline: float) -> bool:
+    # A test that hangs is. A missing program is not.
+    if not isinstance(error, CommandFailed):
+        return False
+    return error.exit_code is not None or trio.current_time() >= deadline
 
 
 def _report(failure: CommandFailed) -> str:

@@ -1,15 +1,16 @@
 """A loop's place in its store.
 
-A cycle is saved in two writes: the state as a checkpoint, then a note that names that checkpoint.
-The note is what counts. A crash between the two repeats the cycle, and other loops and code can
-checkpoint to the same store without their states being taken for this loop's.
+A cycle is saved in one write: the state as a checkpoint, with a note that names that checkpoint.
+A rerun goes by the note, so other loops and code can checkpoint to the same store without their
+states being taken for this loop's.
 """
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
-import attrs
+import msgspec
 import trio
 
 from .._flows.metering import save_meters
@@ -18,21 +19,20 @@ from .._values.errors import AnyError
 from .._values.results import Err, Ok, Result
 
 
-@attrs.frozen
-class Progress:
+class Progress(msgspec.Struct, frozen=True):
     iterations: int = 0
     seconds: float = 0.0
     state_hash: str | None = None
     """None before the first cycle, and while the state is None, which needs no checkpoint."""
 
 
-@attrs.define
 class Journal:
     """With no store, it forgets."""
 
-    _store: StateStore[Any] | None
-    _key: str
-    _saved: Progress = attrs.field(init=False, factory=Progress)
+    def __init__(self, store: StateStore[Any] | None, key: str) -> None:
+        self._store = store
+        self._key = key
+        self._saved = Progress()
 
     async def resume(self, initial: Any) -> Result[tuple[Any, Progress], AnyError]:
         """The state to go on from, and how far the loop had come."""
@@ -49,17 +49,21 @@ class Journal:
         """Save a finished cycle, even if cancellation has just arrived."""
         if self._store is None:
             return Ok(None)
+        progress = functools.partial(Progress, self._saved.iterations + 1, seconds)
         with trio.CancelScope(shield=True):
             if isinstance(metered := await save_meters(), Err):
                 return metered
-            digest = Ok(None) if state is None else await self._store.checkpoint(state)
-        if isinstance(digest, Err):
-            return digest
-        return await self._note(Progress(self._saved.iterations + 1, seconds, digest.ok_value))
+            if state is None:
+                return await self._note(progress())
+            saved = await self._store._checkpoint(state, lambda hash: {self._key: progress(hash)})
+        if isinstance(saved, Err):
+            return saved
+        self._saved = progress(saved.ok_value)
+        return Ok(None)
 
     async def record_time(self, seconds: float) -> Result[None, AnyError]:
         """Save the time used since the last cycle too."""
-        return await self._note(attrs.evolve(self._saved, seconds=seconds))
+        return await self._note(msgspec.structs.replace(self._saved, seconds=seconds))
 
     async def _note(self, progress: Progress) -> Result[None, AnyError]:
         if self._store is not None:

@@ -8,25 +8,27 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import attrs
+import msgspec
 
 from .._conversation.backend import Backend
-from .._conversation.options import parse_text
+from .._conversation.options import TurnOptions, parse_text
 from .._conversation.signal import AbortSignal
 from .._flows.fanning import fan_out
 from .._flows.scope import current_scope
 from .._stores.store import StateStore
-from .._tools.checkout import Checkout
-from .._tools.execution import DEFAULT_TIMEOUT, attempt
+from .._tools.execution import DEFAULT_TIMEOUT
 from .._tools.overrides import git
-from .._values.ambient import StrPath, resolve_directory
-from .._values.errors import AnyError, LoopRunError
-from .._values.outcomes import Failed, Success
+from .._tools.snapshot import EMPTY_TREE
+from .._values.ambient import StrPath
+from .._values.errors import AnyError, CommandFailed, LoopRunError
+from .._values.outcomes import Failed, Outcome, Success
 from .._values.results import Err, Ok, Result
 from .builder import check_backend, check_run_options, loop
 from .calls import Halt
 from .findings import CONCERNS, FIX_PROMPT, Finding, Review, review_prompt
 from .gates import Gates
 from .rules import Reading, Rule, reading_of_failures
+from .steps import cwd_of
 from .values import Cycle, LoopOutcome
 from .warming import with_warm
 
@@ -60,13 +62,13 @@ async def review_and_fix(
     _check(reviewers, concerns, base)
     check_run_options(store, signal, on_cycle)
     checks, panel = Gates(gates, DEFAULT_TIMEOUT), reviewers or (fixer,)
-    scope = current_scope()
-    pin = _Pin(base, store or scope.store, scope.key("review-base", name, base or "HEAD"))
+    scope, cwd = current_scope(), cwd_of(fixer)
+    pin = _Pin(cwd, base, store or scope.store, scope.key("review-base", name, base or "HEAD"))
 
     async def run(warm: Callable[[Backend], Backend]) -> Result[LoopOutcome[Findings], Any]:
         if isinstance(commit := await pin.commit(), Err):
             return commit
-        rule = _Reviewed([warm(reviewer) for reviewer in panel], concerns, checks, commit.ok_value)
+        rule = _Reviewed(list(map(warm, panel)), concerns, checks, cwd, commit.ok_value)
         report = on_cycle and (lambda cycle: on_cycle(attrs.evolve(cycle, state=rule.findings)))
         result = await fixing.until(rule).run(None, store=store, signal=signal, on_cycle=report)
         if isinstance(result, Err):
@@ -91,10 +93,10 @@ def _check(reviewers: Sequence[Backend], concerns: Sequence[str], base: str | No
         parse_text("base", base)
 
 
-@attrs.frozen
-class _Pin:
+class _Pin(msgspec.Struct, frozen=True):
     """Holds the base still. Were it to follow HEAD, the fixer's commits would escape review."""
 
+    _cwd: StrPath | None
     _ref: str | None
     _store: StateStore[Any] | None
     _key: str
@@ -114,9 +116,11 @@ class _Pin:
         return Ok(None) if self._store is None else await self._store.save_note(self._key, None)
 
     async def _resolve(self) -> Result[str, AnyError]:
-        if self._ref is None:
-            return await git().head()
-        return await attempt(Checkout(resolve_directory(), DEFAULT_TIMEOUT).commit_of(self._ref))
+        if self._ref is not None:
+            return await git(self._cwd).head(self._ref)
+        head = await git(self._cwd).head()
+        unborn = isinstance(error := head.err(), CommandFailed) and error.exit_code == 1
+        return Ok(EMPTY_TREE) if unborn else head
 
 
 @attrs.define
@@ -126,6 +130,7 @@ class _Reviewed(Rule):
     _reviewers: Sequence[Backend]
     _concerns: Sequence[str]
     _gates: Gates
+    _cwd: StrPath | None
     _base: str
     findings: Findings = ()
     _reviewed_diff: str | None = None
@@ -134,10 +139,10 @@ class _Reviewed(Rule):
         failures = await self._gates.failures()
         if isinstance(failures, Err) or failures.ok_value:
             return failures.map(reading_of_failures)
-        if isinstance(diff := await git().diff(self._base), Err):
+        if isinstance(diff := await git(self._cwd).diff(self._base), Err):
             return diff
         if diff.ok_value == self._reviewed_diff:  # the fixer could not act, or would not
-            return Ok(attrs.evolve(self._reading(), remaining=math.inf))
+            return Ok(Reading(math.inf, self._reading().feedback))
         findings = await self._review(diff.ok_value) if diff.ok_value else Ok(())
         if not isinstance(findings, Ok):
             return findings
@@ -149,7 +154,7 @@ class _Reviewed(Rule):
 
     async def _review(self, diff: str) -> Ok[Findings] | Halt:
         outcomes = await fan_out(
-            functools.partial(reviewer.run, prompt, schema=Review, access="read-only")
+            functools.partial(self._ask, reviewer, prompt)
             for prompt in (review_prompt(concern, diff) for concern in self._concerns)
             for reviewer in self._reviewers
         )
@@ -159,3 +164,9 @@ class _Reviewed(Rule):
                 return Err(outcome.error) if isinstance(outcome, Failed) else outcome
             findings += outcome.result.structured.findings
         return Ok(tuple(dict.fromkeys(findings)))
+
+    async def _ask(self, reviewer: Backend, prompt: str) -> Outcome[Review]:
+        options: TurnOptions = {"access": "read-only"}
+        if self._cwd is not None and cwd_of(reviewer) is None:
+            options["cwd"] = self._cwd
+        return await reviewer.run(prompt, schema=Review, **options)

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import attrs
+import msgspec
 
 from .._flows.misuse import check_count
 from .._tools.execution import DEFAULT_TIMEOUT
@@ -19,8 +19,7 @@ from .gates import Gates
 _DEFAULT_CEILING = 10
 
 
-@attrs.frozen
-class Reading:
+class Reading(msgspec.Struct, frozen=True):
     """Done at 0 or below; `math.inf` means that no further cycle can help."""
 
     remaining: float
@@ -40,11 +39,11 @@ class Rule(ABC):
         """Measure a loop that has finished this many cycles."""
 
 
-@attrs.frozen
 class Measure(Rule):
     """A user's function of the state."""
 
-    fn: Callable[[Any], object]
+    def __init__(self, fn: Callable[[Any], object]) -> None:
+        self.fn = fn
 
     async def read(self, state: Any, iterations: int) -> Ok[Reading] | Halt:
         answer = await call(self.fn, state)
@@ -65,9 +64,9 @@ def _reading(answer: Any) -> Reading:
     return Reading(remaining, feedback)
 
 
-@attrs.frozen
 class _Times(Rule):
-    count: int
+    def __init__(self, count: int) -> None:
+        self.count = count
 
     @property
     def ceiling(self) -> int:
@@ -77,9 +76,9 @@ class _Times(Rule):
         return Ok(Reading(self.count - iterations))
 
 
-@attrs.frozen
 class _GatesGreen(Rule):
-    gates: Gates
+    def __init__(self, gates: Gates) -> None:
+        self.gates = gates
 
     async def read(self, state: Any, iterations: int) -> Ok[Reading] | Halt:
         return (await self.gates.failures()).map(reading_of_failures)

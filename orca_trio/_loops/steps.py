@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import attrs
+import msgspec
 
 from .._conversation.backend import Backend
 from .._values.ambient import StrPath
@@ -15,8 +15,7 @@ from .calls import Halt, call
 from .values import Cycle
 
 
-@attrs.frozen
-class Step:
+class Step(msgspec.Struct, frozen=True):
     """A function of the state."""
 
     name: str
@@ -30,8 +29,7 @@ class Step:
             raise
 
 
-@attrs.frozen
-class Reason:
+class Reason(msgspec.Struct, frozen=True):
     """One run of an agent, in a fresh context unless its backend is a session."""
 
     backend: Backend
@@ -43,7 +41,7 @@ class Reason:
     @property
     def cwd(self) -> StrPath | None:
         """Where the agent works, if not in the flow's directory."""
-        return self.options.get("cwd") or self.backend._given.get("cwd")
+        return self.options.get("cwd") or cwd_of(self.backend)
 
     async def take(self, cycle: Cycle[Any]) -> Ok[Any] | Halt:
         prompt = await self._prompt_for(cycle)
@@ -62,6 +60,11 @@ class Reason:
         if not isinstance(self.prompt, str):
             return await call(self.prompt, cycle)
         return Ok(f"{self.prompt}\n\n{cycle.feedback}" if cycle.feedback else self.prompt)
+
+
+def cwd_of(backend: Backend) -> StrPath | None:
+    """The directory that a backend was made with, if any."""
+    return backend._given.get("cwd")
 
 
 def _next_state(answer: Ok[Any] | Halt, cycle: Cycle[Any]) -> Ok[Any] | Halt:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import logging
+import os
 import re
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from .._files import SCRATCH_PATTERN, write_atomically
@@ -27,6 +29,41 @@ def ignore_files(folder: Path, names: Iterable[str]) -> None:
             rules = [_SIGNATURE, b"/.gitignore", f"/{SCRATCH_PATTERN}".encode()]
         if rules and (new := [rule for rule in map(_rule_for, names) if rule not in rules]):
             _write_rules(folder, rules + new)
+
+
+def exclude_files(folder: Path, names: Sequence[str]) -> None:
+    """In a folder that is the user's, list these files in the repository's `info/exclude`."""
+    try:
+        if _our_rules(folder) is None and (root := _repository_around(folder)):
+            rules = [_rule_for(str(folder.relative_to(root) / name)) for name in names]
+            with _editing:
+                _append_rules(_common_folder(root / ".git") / "info/exclude", rules)
+    except OSError as error:  # a sandbox may well keep .git read-only, and the store still works
+        files = ", ".join(names)
+        logging.getLogger("orca_trio").warning("could not keep %s out of git: %s", files, error)
+
+
+def _repository_around(folder: Path) -> Path | None:
+    return next((each for each in (folder, *folder.parents) if (each / ".git").exists()), None)
+
+
+def _common_folder(dot_git: Path) -> Path:
+    # A submodule or a linked worktree has a file that points to its folder.
+    own = _pointed_at(dot_git) if dot_git.is_file() else dot_git
+    return _pointed_at(own / "commondir") if (own / "commondir").is_file() else own
+
+
+def _pointed_at(file: Path) -> Path:
+    return file.parent / os.fsdecode(file.read_bytes().removeprefix(b"gitdir: ").rstrip(b"\r\n"))
+
+
+def _append_rules(file: Path, rules: list[bytes]) -> None:
+    present = file.read_bytes().splitlines() if file.exists() else []
+    if new := [rule for rule in rules if rule not in present]:
+        file.parent.mkdir(exist_ok=True)
+        # Appended, so that nothing which the user or another process wrote can be lost.
+        with file.open("ab") as stream:
+            stream.write(b"\n".join([b"", _SIGNATURE, *new, b""]))
 
 
 def _our_rules(folder: Path) -> list[bytes] | None:

@@ -87,7 +87,7 @@ class Ledger:
             self._storage.close()
 
     def checkpoint(self, state: str, notes: Mapping[str, str]) -> str:
-        head, digest = self._head(), _digest(state)
+        head, digest = self._head(), digest_of(state)
         records = {f"states/{digest}": state}
         for key, value in head.notes.items():
             if key not in notes:
@@ -180,10 +180,10 @@ def _text(value: object) -> str:
     return encode_json(value).decode()
 
 
-def _digest(text: str) -> str:
+def digest_of(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def _note_key(key: str) -> str:
     # Any text can be a key, but not any text can be a file name.
-    return f"notes/{_digest(key)}"
+    return f"notes/{digest_of(key)}"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from .._files import make_folders, write_atomically
 from .._values.errors import FileSystemError
-from .ignoring import ignore_files
+from .ignoring import exclude_files, ignore_files
 from .ledger import RESTORE
 from .lock import REMOVED, WriterLock, is_at
 from .storage import StateStorage
@@ -40,13 +40,15 @@ class SqliteStorage(StateStorage):
         if path.exists() and not path.is_file():
             raise self._error("not a file; name the database itself, such as state.db")
         make_folders(path.parent)
-        ignore_files(path.parent, [path.name + end for end in ("", "-wal", "-shm", "-lock")])
+        names = [path.name + end for end in ("", "-wal", "-shm", "-lock")]
+        ignore_files(path.parent, names)
         with contextlib.ExitStack() as resources, self._reporting():
             self._lock = WriterLock(self._companion("-lock"), store=path)
             resources.callback(self._lock.release)
             self._database = resources.enter_context(contextlib.closing(self._connect()))
             self._identity = path.stat()
             self._verify()
+            exclude_files(path.parent, names)  # only now is it known not to be the user's file
             self._database.execute("PRAGMA synchronous = FULL")
             self._resources = resources.pop_all()
 

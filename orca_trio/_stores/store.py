@@ -12,7 +12,7 @@ from .._values.errors import AnyError, FileSystemError
 from .._values.results import Err, Ok, Result, or_throw
 from .._values.shapes import shape_of
 from .fidelity import UNDECLARED, faithful_json
-from .ledger import Ledger, Saved
+from .ledger import Ledger, Saved, digest_of
 from .storage import StateStorage, blaming
 
 S = TypeVar("S")
@@ -60,13 +60,7 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
         self, state: S, *, notes: Mapping[str, object] | None = None
     ) -> Result[str, AnyError]:
         """Make `state` the latest, and give its hash. `notes` are saved with it, all or nothing."""
-        return await self._save(
-            lambda: (
-                self._encode_state(state),
-                {key: self._encode_note(key, value) for key, value in (notes or {}).items()},
-            ),
-            lambda texts: self._ledger.checkpoint(*texts),
-        )
+        return await self._checkpoint(state, lambda _: notes or {})
 
     @overload
     async def load(self, hash: None = None) -> Result[S | None, AnyError]: ...
@@ -143,6 +137,18 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
             return default if saved is None else _decode(saved, note_type, f"the note {key!r}")
 
         return await self._run(read)
+
+    async def _checkpoint(
+        self, state: S, notes_for: Callable[[str], Mapping[str, object]]
+    ) -> Result[str, AnyError]:
+        """`checkpoint`, with notes that can name the hash which the state is about to get."""
+
+        def encode() -> tuple[str, dict[str, str]]:
+            text = self._encode_state(state)
+            notes = notes_for(digest_of(text))
+            return text, {key: self._encode_note(key, value) for key, value in notes.items()}
+
+        return await self._save(encode, lambda texts: self._ledger.checkpoint(*texts))
 
     async def _save(self, encode: Callable[[], D], write: Callable[[D], T]) -> Result[T, AnyError]:
         # Encoding comes before the first await, after which other tasks could change the value.

@@ -14,7 +14,7 @@ from .._values.bounds import require_positive
 from .._values.errors import CommandFailed
 from .._values.results import Err, Ok, Result
 from .arguments import require_string, string_list
-from .execution import DEFAULT_TIMEOUT, TAIL_BYTES, Invocation, marked_text
+from .execution import DEFAULT_TIMEOUT, TAIL_BYTES, Invocation, Unsupported, marked_text, refusal
 
 
 @attrs.frozen
@@ -40,7 +40,7 @@ class Command:
         env: Mapping[str, str | None] | None = None,
         stdin: str | bytes | None = None,
         max_output: int = TAIL_BYTES,
-    ) -> Result[CommandOutput, CommandFailed]:
+    ) -> Result[CommandOutput, CommandFailed | Unsupported]:
         """Run a program to its end, and stop all that it started.
 
         `env` is laid over the host's, and None unsets. Of each stream, the last `max_output`
@@ -51,6 +51,8 @@ class Command:
         invocation = Invocation(
             _argv(argv), resolve_directory(cwd), _environ(env or {}), timeout, _input(stdin)
         )
+        if (refused := await refusal()) is not None:
+            return refused
         stdout, stderr = Tail(max_output), Tail(max_output)
         started = trio.current_time()
         try:

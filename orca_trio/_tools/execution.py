@@ -6,9 +6,10 @@ Inside this package a failure is raised, so that a sequence of steps reads strai
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Awaitable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Never, TypeAlias, TypeVar, cast
 
 import attrs
 import trio
@@ -24,6 +25,20 @@ T = TypeVar("T")
 DEFAULT_TIMEOUT = 600.0
 TAIL_BYTES = 1024 * 1024
 WHOLE_OUTPUT_BYTES = 256 * 1024 * 1024
+
+# So that programs for Linux and macOS need not handle an error that they cannot get.
+if sys.platform == "win32":
+    Unsupported: TypeAlias = UnsupportedFeature
+else:
+    Unsupported: TypeAlias = Never
+
+
+async def refusal() -> Err[Unsupported] | None:
+    """What a tool answers where it cannot work."""
+    if sys.platform == "win32":
+        await trio.lowlevel.checkpoint()
+        return Err(UnsupportedFeature("Windows", "the tools need Linux or macOS; use WSL"))
+    return None
 
 
 async def attempt(steps: Awaitable[T]) -> Result[T, AnyError]:
@@ -50,7 +65,7 @@ class Invocation:
         exit_code, cause = None, ""
         try:
             exit_code = await self._supervise(stdout, stderr)
-        except (SpawnError, UnsupportedFeature, ChildProcessError, TimeoutError) as error:
+        except (SpawnError, ChildProcessError, TimeoutError) as error:
             cause = str(error)
         if exit_code is not None and exit_code in accept:
             return exit_code

@@ -7,7 +7,7 @@ import os
 import stat
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import trio
 
@@ -16,33 +16,36 @@ from .._values.ambient import StrPath, resolve_directory
 from .._values.errors import FileSystemError
 from .._values.results import Err, Ok, Result
 from .arguments import require_string
+from .execution import Unsupported, refusal
 
 T = TypeVar("T")
+
+_Error: TypeAlias = FileSystemError | Unsupported
 
 
 class FileSystem:
     """What `fs()` gives. Subclass it for a fake."""
 
-    async def read_text(
-        self, path: StrPath, *, encoding: str = "utf-8"
-    ) -> Result[str, FileSystemError]:
+    async def read_text(self, path: StrPath, *, encoding: str = "utf-8") -> Result[str, _Error]:
         """The file's text, with its line ends and any byte order mark."""
         return await _in_thread(path, lambda file: _read(file).decode(encoding))
 
     async def write_text(
         self, path: StrPath, text: str, *, encoding: str = "utf-8"
-    ) -> Result[None, FileSystemError]:
+    ) -> Result[None, _Error]:
         """Replace or create a file, atomically and durably. Missing folders are made."""
         require_string("text", text)
         return await _in_thread(path, lambda file: _write(file, text.encode(encoding)))
 
-    async def exists(self, path: StrPath) -> Result[bool, FileSystemError]:
+    async def exists(self, path: StrPath) -> Result[bool, _Error]:
         """Whether a file or folder is there. Not being allowed to look is an `Err`."""
         return await _in_thread(path, _exists)
 
 
-async def _in_thread(path: StrPath, work: Callable[[Path], T]) -> Result[T, FileSystemError]:
+async def _in_thread(path: StrPath, work: Callable[[Path], T]) -> Result[T, _Error]:
     file = resolve_directory(os.fspath(path))
+    if (refused := await refusal()) is not None:
+        return refused
     try:
         return Ok(await trio.to_thread.run_sync(work, file))
     except OSError as error:

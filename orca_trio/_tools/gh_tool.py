@@ -90,6 +90,11 @@ class _ViewedIssue(msgspec.Struct):
 class GitHub:
     """What `gh()` gives. Subclass it for a fake. `timeout` bounds each `gh` process."""
 
+    # Class-level, so that a fake with an `__init__` of its own need not call this one.
+    _cwd: StrPath | None = None
+    _repo: str | None = None
+    _timeout = DEFAULT_TIMEOUT
+
     def __init__(
         self,
         cwd: StrPath | None = None,

@@ -9,7 +9,7 @@ from .._values.ambient import StrPath, resolve_directory
 from .._values.bounds import require_positive
 from .._values.errors import AnyError
 from .._values.results import Result
-from . import git_writes
+from . import git_writes, staging
 from .arguments import require_text, string_list
 from .checkout import Checkout
 from .execution import DEFAULT_TIMEOUT, attempt
@@ -20,6 +20,10 @@ from .worktrees import Worktree, open_worktree
 
 class Git:
     """What `git()` gives. Subclass it for a fake. `timeout` bounds each git process."""
+
+    # Class-level, so that a fake with an `__init__` of its own need not call this one.
+    _cwd: StrPath | None = None
+    _timeout = DEFAULT_TIMEOUT
 
     def __init__(self, cwd: StrPath | None = None, *, timeout: float = DEFAULT_TIMEOUT) -> None:
         require_positive("timeout", timeout)
@@ -36,9 +40,10 @@ class Git:
             require_text("base", base)
         return await attempt(read_diff(self._here(), base))
 
-    async def head(self) -> Result[str, AnyError]:
-        """The hash of the current commit. An `Err` if there is none yet."""
-        return await attempt(self._here().commit_of("HEAD"))
+    async def head(self, ref: str = "HEAD") -> Result[str, AnyError]:
+        """The hash of the current commit, or of the one that `ref` names. An `Err` if none."""
+        require_text("ref", ref)
+        return await attempt(self._here().commit_of(ref))
 
     async def fingerprint(self) -> Result[str, AnyError]:
         """A string that changes when HEAD does, or any file that is not ignored."""
@@ -46,7 +51,7 @@ class Git:
 
     async def add(self, paths: Iterable[StrPath]) -> Result[None, AnyError]:
         """Stage files and folders, deletions included. No path is a pattern; `["."]` is all."""
-        return await attempt(git_writes.add(self._here(), string_list("paths", paths)))
+        return await attempt(staging.add(self._here(), string_list("paths", paths)))
 
     async def commit(self, message: str) -> Result[str, AnyError]:
         """Commit what is staged and give its hash, or `Err(NothingToCommit())`. Hooks run."""

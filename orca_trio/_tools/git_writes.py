@@ -2,35 +2,11 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Sequence
-
-import trio
-
-from .._values.ambient import resolve_directory
 from .._values.errors import BranchAlreadyExists, CommandFailed, NothingToCommit, PushRejected
 from .checkout import Checkout, as_name
 from .write_lock import writing_to
 
 _SWITCH_GRACE = 30.0  # a working tree stopped between two commits looks like the user's own edits
-
-
-async def add(here: Checkout, paths: Sequence[str]) -> None:
-    listing = await trio.to_thread.run_sync(lambda: b"\0".join(map(_pathspec, paths)))
-    from_stdin = ("--pathspec-from-file=-", "--pathspec-file-nul")
-    async with writing_to(here):
-        await here.write("--literal-pathspecs", "add", *from_stdin, stdin=listing)
-
-
-def _pathspec(path: str) -> bytes:
-    if "\0" in path:  # it would pass as two paths
-        raise ValueError(f"a path cannot hold a null character: {path!r}")
-    if os.path.isabs(path):
-        # In a worktree, a path into the original means the same place in the copy.
-        whole = not os.path.islink(path)  # a link is staged itself, so it must not be followed
-        folder, name = (path, "") if whole else os.path.split(path)
-        return os.fsencode(resolve_directory(folder) / name)
-    return os.fsencode(path)
 
 
 async def commit(here: Checkout, message: str) -> str:

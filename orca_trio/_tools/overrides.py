@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-import attrs
+import msgspec
 
 from .._values.ambient import StrPath
 from .command_tool import Command
@@ -16,8 +16,7 @@ from .gh_tool import GitHub
 from .git_tool import Git
 
 
-@attrs.frozen
-class _Overrides:
+class _Overrides(msgspec.Struct, frozen=True):
     git: Git | None = None
     fs: FileSystem | None = None
     command: Command | None = None

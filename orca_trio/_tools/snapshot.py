@@ -20,6 +20,9 @@ from .._files import file_error
 from .checkout import Checkout, git_environment
 from .status import StatusEntry, read_status
 
+EMPTY_TREE = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
+"""Git's name for no files at all. As a base, it serves in a SHA-256 repository too."""
+
 _SCRATCH_SETTINGS = (
     "core.abbrev=12",
     "core.bigFileThreshold=512m",
@@ -33,7 +36,7 @@ _SCRATCH_SETTINGS = (
 
 async def read_diff(here: Checkout, base: str | None) -> str:
     top = await here.top()
-    start = await top.commit_of(base) if base else await _head_or_empty_tree(top)
+    start = await _resolve(top, base)
     async with _staged(top, await read_status(top)) as scratch:
         # Unlike `git diff`, this reads none of the settings for prefixes, context or drivers.
         patch = await scratch.read("diff-index", "--cached", "--patch", "-M", start, "--")
@@ -53,8 +56,11 @@ async def read_fingerprint(here: Checkout) -> str:
     return hashlib.sha256(os.fsencode("\0".join(parts))).hexdigest()
 
 
-async def _head_or_empty_tree(top: Checkout) -> str:
-    return await top.find_commit("HEAD") or await top.line("hash-object", "-t", "tree", "--stdin")
+async def _resolve(top: Checkout, base: str | None) -> str:
+    if base is not None and base != EMPTY_TREE:
+        return await top.commit_of(base)
+    head = None if base else await top.find_commit("HEAD")
+    return head or await top.line("hash-object", "-t", "tree", "--stdin")
 
 
 @contextlib.asynccontextmanager

@@ -7,7 +7,7 @@ import pytest
 import trio
 
 import orca_trio
-from orca_trio import Ok
+from orca_trio import Cancelled, Ok, flow
 from orca_trio.testing import Answer, Say, ScriptedModel, Shell, Stall, WriteFile
 from tests.agents.conftest import BACKENDS
 from tests.flows.killed import REQUEST, doomed_build
@@ -82,3 +82,23 @@ async def test_a_killed_flow_resumes(name, agent, model, project):
 
 def asks(request, text):
     return not request.side and text in str(request.body)
+
+
+async def test_a_budget_keeps_an_answer_that_is_paid_for(agent, model):
+    model.when("Name a colour", Say("red"))
+    model.when("Name some colours", Answer({"value": ["red"]}))
+    async with flow(token_budget=1) as spent:
+        assert (await agent.run("Name a colour")).result.output == "red"
+    assert spent.exhausted
+    async with flow() as unbounded:
+        await agent.run("Name some colours", schema=list[str])
+    async with flow(token_budget=unbounded.usage.total) as spent:
+        assert (await agent.run("Name some colours", schema=list[str])).result.structured == ["red"]
+    assert spent.exhausted
+
+
+async def test_a_budget_stops_an_agent_with_more_to_do(agent, model):
+    model.when("Keep going", Shell("true"), Stall("thinking"))
+    with trio.fail_after(120):
+        async with flow(token_budget=1):
+            assert isinstance(await agent.run("Keep going"), Cancelled)

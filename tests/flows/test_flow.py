@@ -18,7 +18,7 @@ from orca_trio import (
     git,
     stage,
 )
-from orca_trio.testing import Delay, FakeBackend, Stall
+from orca_trio.testing import Delay, Delegate, FakeBackend, Stall, WriteFile
 from tests.flows.support import Memory
 from tests.support import first
 
@@ -61,7 +61,8 @@ async def test_nested_flows_inherit_and_count_against_each_other(tmp_path):
         async with flow(cwd="inner", token_budget=1000) as inner:
             assert git() is fake
             assert isinstance(await backend.run("two"), Success)
-            assert isinstance(await backend.run("three"), Cancelled)
+            assert isinstance(await backend.run("three"), Success)
+            assert isinstance(await backend.run("four"), Cancelled)
     assert git() is not fake
     assert [call.options.cwd for call in backend.calls[:2]] == [tmp_path, tmp_path / "inner"]
     assert (outer.usage.total, inner.usage.total) == (30, 20)
@@ -71,7 +72,9 @@ async def test_nested_flows_inherit_and_count_against_each_other(tmp_path):
 @pytest.mark.parametrize(
     ("budget", "told"), [({"token_budget": 30}, "30 tokens"), ({"cost_budget": 3}, "$3")]
 )
-async def test_a_spent_budget_cancels_running_agents_and_starts_no_more(budget, told):
+async def test_a_spent_budget_cancels_running_agents_and_starts_no_more(
+    budget, told, autojump_clock
+):
     backend = FakeBackend(lambda call: Stall(), usage=TEN)
     async with flow(**budget):
         outcomes = await fan_out([partial(backend.run, "hang")] * 5, limit=3)
@@ -96,8 +99,8 @@ async def test_a_price_that_comes_at_the_end_of_the_turn_is_in_time():
 async def test_a_run_cut_short_without_a_price_counts_at_the_average():
     backend = agent("priced", [UNPRICED, BackendFailed("fake", "crashed")])
     async with flow(cost_budget=3) as f:
-        outcomes = [type(await backend.run("go")) for _ in range(3)]
-    assert outcomes == [Success, Failed, Cancelled]
+        outcomes = [type(await backend.run("go")) for _ in range(4)]
+    assert outcomes == [Success, Failed, Success, Cancelled]
     assert f.usage == Usage(input=30, cost_usd=None)
 
 
@@ -127,7 +130,8 @@ async def test_a_rerun_goes_on_with_what_a_cancelled_flow_had_spent():
             await trio.sleep_forever()
     async with flow(store=store, cost_budget=1.5) as f:
         assert f.usage == TEN
-        assert isinstance(await backend.run("two"), Cancelled)
+        assert isinstance(await backend.run("two"), Success)
+        assert isinstance(await backend.run("three"), Cancelled)
     async with flow(store=store, cost_budget=1.5) as f:
         assert f.exhausted
 
@@ -150,11 +154,11 @@ async def test_a_nested_budget_is_not_renewed_either():
         raise KeyError
 
     seen, store = [], await Memory().open()
-    for _ in range(2):
+    for _ in range(3):
         async with flow(store=store):
             with pytest.raises(KeyError):
                 await stage("spend", spend)
-    assert seen == [Success, Cancelled]
+    assert seen == [Success, Success, Cancelled]
 
 
 async def test_usage_that_cannot_be_saved_is_raised_at_the_end():
@@ -185,3 +189,46 @@ async def test_entering_is_a_checkpoint_and_happens_once():
     with pytest.raises(RuntimeError, match="already been entered"):
         async with block:
             pass
+
+
+@pytest.mark.parametrize("budget", [{"token_budget": 5}, {"cost_budget": 0.5}])
+async def test_an_answer_that_is_complete_when_it_spends_the_budget_is_kept(budget, tmp_path):
+    backend = agent([WriteFile("file", "text"), "the answer"])
+    async with flow(cwd=tmp_path, **budget) as f:
+        assert (await backend.run("one")).result.output == "the answer"
+        assert isinstance(await backend.run("two"), Cancelled)
+    assert (f.exhausted, len(backend.calls)) == (True, 1)
+
+
+async def test_a_complete_answer_is_kept_however_long_its_cleanup_takes(autojump_clock):
+    class SlowToClose(FakeBackend):
+        async def drive(self, turn):
+            turn.on_cleanup(partial(trio.sleep, 9))
+            return await super().drive(turn)
+
+    async with flow(token_budget=5):
+        assert isinstance(await SlowToClose("done").run("go"), Success)
+
+
+@pytest.mark.parametrize(
+    ("script", "seconds"),
+    [
+        ([Delegate("look around"), UsageUpdate(TEN), Stall()], 0),
+        (["so far", UsageUpdate(TEN), Delay(1), Stall("and more")], 1),
+        (["so far", UsageUpdate(TEN), Stall()], 2),
+    ],
+    ids=["it called a tool", "it goes on", "it hangs"],
+)
+async def test_a_run_that_is_not_ending_is_stopped(script, seconds, autojump_clock):
+    async with flow(token_budget=5):
+        assert isinstance(await agent(script).run("go"), Cancelled)
+    assert trio.current_time() == seconds
+
+
+@pytest.mark.parametrize("wait", [0, 2])
+async def test_a_run_that_outlives_its_flow_is_still_stopped(wait, autojump_clock):
+    async with trio.open_nursery() as nursery:
+        async with flow(token_budget=5):
+            convo = agent([Delay(wait), Stall()]).start_soon(nursery, "go")
+            await trio.sleep(1)
+        assert isinstance(await convo.await_result(), Cancelled)

@@ -26,7 +26,7 @@ from orca_trio import (
 )
 from orca_trio._conversation.watchers import watching
 from orca_trio._flows.progress import FlowWatcher
-from orca_trio.testing import FakeBackend
+from orca_trio.testing import Answer, FakeBackend
 from tests.flows.support import Memory
 
 
@@ -184,3 +184,16 @@ async def test_watchers_hear_how_each_stage_ends(store):
 async def test_a_stage_is_a_checkpoint():
     with trio.testing.assert_checkpoints():
         await stage("s", give, 1)
+
+
+async def test_a_backends_run_is_a_stage_as_it_is():
+    store = await Memory().open()
+    backend = FakeBackend("text", Answer([1, 2]), Answer({"a": 1}))
+    for _ in range(2):
+        async with flow(store=store):
+            plain = await stage("plain", backend.run, "go")
+            typed = await stage("typed", partial(backend.run, schema=tuple[int, ...]), "go")
+            loose = await stage("loose", partial(backend.run, "go", schema={"type": "object"}))
+        assert plain.result.output == "text"
+        assert (typed.result.structured, loose.result.structured) == ((1, 2), {"a": 1})
+    assert len(backend.calls) == 3

@@ -11,6 +11,7 @@ from orca_trio import (
     Cancelled,
     Err,
     Failed,
+    Git,
     LoopOutcome,
     NothingToCommit,
     Ok,
@@ -117,7 +118,7 @@ async def test_the_token_budget_interrupts_even_a_step_that_ignores_outcomes():
 async def test_a_flow_s_budget_stops_the_loop():
     async with flow(token_budget=15):
         stop = await stop_of(COUNTING.reason(agent(), "go").until(never_done))
-    assert stop == ("budget_exhausted", 1, 1)
+    assert stop == ("budget_exhausted", 2, 2)
 
 
 async def test_a_signal_or_a_cancelled_run_is_cancelled():
@@ -223,3 +224,20 @@ async def test_watchers_hear_of_every_cycle_and_stop():
 async def test_misuse_raises(misuse, complaint):
     with pytest.raises((TypeError, ValueError), match=complaint):
         await misuse()
+
+
+async def test_a_cycle_that_ends_on_the_budget_is_kept():
+    counting = COUNTING.reason(agent(), "go").guard(token_budget=20)
+    assert await stop_of(counting.until(times(2))) == ("converged", 2, 2)
+    assert await stop_of(counting.until(times(3))) == ("budget_exhausted", 2, 2)
+
+
+@pytest.mark.parametrize("base", [object, Git])
+async def test_a_fake_git_needs_only_what_its_owner_calls(base, tmp_path):
+    class Fake(base):
+        def __init__(self):
+            self.commits = []
+
+    idle = loop("idle").step("idle", lambda n: None).until(never_done).guard(max_iterations=4)
+    async with flow(cwd=tmp_path, git=Fake()):
+        assert await stop_of(idle) == ("ceiling", 4, 0)

@@ -109,3 +109,15 @@ async def test_each_cycle_has_stage_names_of_its_own():
     staged = loop("x").step("add", lambda n: stage("add", add, n)).until(times(3))
     async with flow(store=await Memory().open()):
         assert or_throw(await staged.run(0)).state == 3
+
+
+async def test_no_kill_leaves_a_cycle_checkpointed_but_not_counted():
+    memory, moments = Memory(), []
+    store, write = await memory.open(), memory.write
+    memory.write = lambda records: (write(records), moments.append(Memory(memory.records)))
+    await COUNTING.until(times(3)).run(0, store=store)
+    assert len(moments) >= 3
+    for after_a_kill in moments:
+        store = await after_a_kill.open()
+        assert or_throw(await COUNTING.until(times(3)).run(0, store=store)).state == 3
+        assert len(or_throw(await store.history())) == 3

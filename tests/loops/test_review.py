@@ -5,13 +5,15 @@ from orca_trio import (
     BackendFailed,
     Err,
     Finding,
+    Git,
+    Ok,
     StructuredOutputValidationFailed,
     flow,
     or_throw,
     review_and_fix,
 )
 from orca_trio.testing import Answer, FakeBackend, Shell, WriteFile
-from tests.flows.support import Memory, run_git
+from tests.flows.support import Memory, make_project, run_git
 
 BUG = Finding("new.py", "it has a bug", 1, "remove it")
 FOUND, CLEAN = Answer({"findings": [BUG]}), Answer({"findings": []})
@@ -101,3 +103,37 @@ async def test_no_repository_or_no_such_base_is_an_err(project, tmp_path_factory
 async def test_concerns_must_be_a_list_of_some(concerns):
     with pytest.raises((TypeError, ValueError)):
         await review_and_fix(FakeBackend(), concerns=concerns)
+
+
+async def test_a_fake_git_resolves_the_base_too(tmp_path):
+    class Fake(Git):
+        async def head(self, ref="HEAD"):
+            return Ok(f"the hash of {ref}")
+
+        async def diff(self, base=None):
+            return Ok(f"+since {base}")
+
+    panel = reviewer()
+    async with flow(cwd=tmp_path, git=Fake()):
+        assert or_throw(await review_and_fix(panel, base="main")).converged
+    assert panel.calls[0].prompt.endswith("+since the hash of main")
+
+
+@pytest.mark.parametrize("hashes", ["sha1", "sha256"])
+async def test_before_the_first_commit_everything_is_reviewed(tmp_path, hashes):
+    run_git(tmp_path, "init", f"--object-format={hashes}")
+    (tmp_path / "new.py").write_text("BUG = 1\n")
+    commit = Shell("git add . && git -c user.name=A -c user.email=a@example.com commit -m Fix")
+    fixer = FakeBackend([WriteFile("new.py", "BUG = 2\n"), commit])
+    async with flow(cwd=tmp_path):
+        outcome = or_throw(await review_and_fix(fixer, reviewer(), max_iterations=1))
+    assert run_git(tmp_path, "status", "--porcelain") == ""
+    assert (outcome.stop_reason, outcome.state) == ("ceiling", (BUG,))
+
+
+async def test_the_repository_under_review_is_the_fixers(project, tmp_path_factory):
+    other = make_project(tmp_path_factory.mktemp("other"))
+    (other / "new.py").write_text("BUG = 1\n")
+    panel, fixer = reviewer(), FakeBackend(WriteFile("new.py", "FINE = 1\n"), cwd=other)
+    assert or_throw(await review_and_fix(fixer, panel)).iterations == 1
+    assert {call.options.cwd for call in panel.calls} == {other}

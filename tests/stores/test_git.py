@@ -61,3 +61,37 @@ async def test_a_folder_that_only_has_our_name_is_not_taken_over(repo):
     (repo / "orca-store/main.py").touch()
     assert "main.py" in str((await open_snapshot_store(repo, State)).unwrap_err())
     assert untracked(repo) == {"orca-store/main.py"}
+
+
+@pytest.mark.parametrize("name", ["state.db", "[s]rc/a b.db"])
+async def test_a_store_among_the_users_files_is_excluded_once(name, repo):
+    (repo / "[s]rc/deeper").mkdir(parents=True)
+    (repo / "[s]rc/deeper/state.db").touch()
+    (repo / ".git/info/exclude").write_text("mine")
+    (repo / "mine").touch()
+    for _ in range(2):
+        async with (await open_sqlite_store(repo / name, State)).unwrap() as store:
+            await store.checkpoint(State(1))
+            assert untracked(repo) == {"[s]rc/deeper/state.db"}
+    assert (repo / ".git/info/exclude").read_text().count("-wal") == 1
+
+
+async def test_a_store_in_a_linked_worktree_is_excluded(repo):
+    identity = ("-c", "user.name=Test", "-c", "user.email=test@example.invalid")
+    git(repo, *identity, "commit", "--quiet", "--allow-empty", "--message=Start")
+    git(repo, "worktree", "add", "--quiet", "linked")
+    await fill(open_sqlite_store, repo / "linked/state.db", State(1))
+    assert untracked(repo / "linked") == set()
+
+
+async def test_a_file_that_is_no_store_is_not_excluded(repo):
+    (repo / "app.db").write_text("mine")
+    assert (await open_sqlite_store(repo / "app.db", State)).is_err()
+    assert "app.db" in untracked(repo)
+
+
+async def test_a_store_opens_though_it_cannot_be_excluded(repo, caplog):
+    (repo / ".git/info/exclude").unlink()
+    (repo / ".git/info/exclude").mkdir()
+    await fill(open_sqlite_store, repo / "state.db", State(1))
+    assert "state.db" in caplog.text

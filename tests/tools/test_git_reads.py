@@ -154,3 +154,11 @@ async def test_outside_a_repository_is_an_error(repo, monkeypatch):
     monkeypatch.setenv("LANGUAGE", "de")
     for call in (git().status, git().diff, git().head, git().fingerprint):
         assert "not a git repository" in error_of(await call(), CommandFailed).stderr
+
+
+async def test_head_resolves_a_ref(repo):
+    sh("tag", "--annotate", "--message=Tag", "v1")
+    start = sh("rev-parse", "HEAD")
+    sh("commit", "--allow-empty", "-m", "Later")
+    assert or_throw(await git().head("v1")) == start
+    assert "names no commit" in error_of(await git().head("v2"), CommandFailed).stderr

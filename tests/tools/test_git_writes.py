@@ -174,6 +174,8 @@ async def test_a_write_cancelled_while_it_holds_the_index_leaves_no_lock(repo, t
 async def test_misuse_raises(repo):
     with pytest.raises(TypeError, match="list"):
         await git().add("src")
+    with pytest.raises(ValueError, match="empty"):
+        await git().add([""])
     with pytest.raises(ValueError, match="null"):
         await git().add(["a\0."])
     with pytest.raises(ValueError, match="empty"):
