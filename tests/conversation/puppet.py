@@ -60,6 +60,11 @@ class PuppetMachine(backend_machine(None)):
     def emit(self, events):
         self.order_plain(lambda turn: turn.emit_all(events))
 
+    @rule(event=st.sampled_from(EVENTS), seconds=st.sampled_from([600, 1500, 3500]))
+    def emit_and_fall_silent(self, event, seconds):
+        self.emit([event])
+        self.let_time_pass(seconds)
+
     @rule(times=st.integers(1, 2))
     def emit_most_of_the_limit(self, times):
         flood = TextDelta("x" * (EVENT_BYTES * 2 // 3))

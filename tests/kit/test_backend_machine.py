@@ -16,10 +16,12 @@ def fake(*before):
     )
 
 
-def run(machine, share=1, **options):
-    examples = int(settings().max_examples * share)
+def run(machine, share=1, phases=(Phase.generate,)):
     chosen = settings(
-        max_examples=examples, stateful_step_count=12, **{"phases": [Phase.generate], **options}
+        max_examples=int(settings().max_examples * share),
+        stateful_step_count=12,
+        phases=phases,
+        report_multiple_bugs=False,
     )
     run_state_machine_as_test(machine, settings=chosen)
 
@@ -35,7 +37,7 @@ def test_real_processes_work_when_asked_for():
 
 def test_real_processes_are_refused_otherwise():
     with pytest.raises(InvalidArgument, match="real_processes=True"):
-        run(backend_machine(fake(Shell("sleep 600"))), phases=[Phase.generate])
+        run(backend_machine(fake(Shell("sleep 600"))))
 
 
 def test_a_failure_shrinks_to_a_few_steps():
@@ -60,5 +62,5 @@ def test_a_failure_shrinks_to_a_few_steps():
 )
 def test_a_broken_adapter_is_caught_and_leaves_trio_usable(adapter, message):
     with pytest.raises(AssertionError, match=message):
-        run(backend_machine(adapter.make), phases=[Phase.generate], report_multiple_bugs=False)
+        run(backend_machine(adapter.make))
     assert not trio.lowlevel.in_trio_run()

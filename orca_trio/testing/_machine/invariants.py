@@ -169,6 +169,8 @@ def the_event_limit_fails_the_run(run: Subject, at_rest: bool) -> None:
     """Rule 9."""
     if run.over_limit:
         require(not isinstance(run.conversation.outcome, Success), "it passed it, and succeeded")
+        kept = len(run.logged_events())
+        require(all(len(each.seen) <= kept for each in run.readers), "events past it were kept")
     else:
         require(not _made_by_runtime(run, "limit"), "it failed below the limit")
 

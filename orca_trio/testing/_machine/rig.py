@@ -163,12 +163,13 @@ class Rig(TrioMachine):
         self._sound = True
 
     def _finish(self) -> None:
-        """Every example ends with a late waiter, a late reader and the owners cancelled."""
+        """Every example ends with the owners cancelled, and then one late call of each kind."""
         self._rest()
         for run in self.runs:
             run.end_owner("cancelled")
         self._pass(0 if self.real_processes else 2 * TIMEOUTS.cleanup + 1)
         for run in self.runs:
+            run.cancel("late")
             run.await_result()
             run.read_events(batches=False)
         self._rest()
