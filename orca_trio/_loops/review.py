@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import attrs
 import msgspec
 
-from .._conversation.backend import Backend
+from .._conversation.backend import Backend, Session
 from .._conversation.options import TurnOptions, parse_text
 from .._conversation.signal import AbortSignal
 from .._flows.fanning import fan_out
@@ -59,9 +59,10 @@ async def review_and_fix(
         .reason(fixer, FIX_PROMPT)
         .guard(max_iterations=max_iterations, wall_clock=wall_clock, token_budget=token_budget)
     )
-    _check(reviewers, concerns, base)
+    panel = reviewers or (fixer,)
+    _check(panel, concerns, base)
     check_run_options(store, signal, on_cycle)
-    checks, panel = Gates(gates, DEFAULT_TIMEOUT), reviewers or (fixer,)
+    checks = Gates(gates, DEFAULT_TIMEOUT)
     scope, cwd = current_scope(), cwd_of(fixer)
     pin = _Pin(cwd, base, store or scope.store, scope.key("review-base", name, base or "HEAD"))
 
@@ -89,6 +90,8 @@ def _check(reviewers: Sequence[Backend], concerns: Sequence[str], base: str | No
         raise ValueError("concerns must not be empty, or every change would pass")
     for concern in concerns:
         parse_text("each concern", concern)
+    if len(concerns) > 1 and any(isinstance(reviewer, Session) for reviewer in reviewers):
+        raise ValueError("a session takes one turn at a time; pass a backend as the reviewer")
     if base is not None:
         parse_text("base", base)
 

@@ -137,3 +137,10 @@ async def test_the_repository_under_review_is_the_fixers(project, tmp_path_facto
     panel, fixer = reviewer(), FakeBackend(WriteFile("new.py", "FINE = 1\n"), cwd=other)
     assert or_throw(await review_and_fix(fixer, panel)).iterations == 1
     assert {call.options.cwd for call in panel.calls} == {other}
+
+
+async def test_a_session_cannot_take_two_reviews_at_once(changed):
+    async with FakeBackend(WriteFile("new.py", "FINE = 1\n")).session() as session:
+        with pytest.raises(ValueError, match="one turn at a time"):
+            await review_and_fix(session)
+        assert or_throw(await review_and_fix(session, reviewer())).converged
