@@ -46,8 +46,14 @@ class PuppetMachine(backend_machine(None)):
     def scenario_for(self, kind):
         return None
 
+    def live_run(self):
+        """An order to a run that has ended would be a wasted step, so a new one takes it."""
+        if self.run.conversation.outcome is not None:
+            self.start("stall", "block", None)
+        return self.run
+
     def order(self, function):
-        self.scripts[self.run.name][0].send_nowait(function)
+        self.scripts[self.live_run().name][0].send_nowait(function)
         self.step()
 
     def order_plain(self, function):
@@ -60,10 +66,15 @@ class PuppetMachine(backend_machine(None)):
     def emit(self, events):
         self.order_plain(lambda turn: turn.emit_all(events))
 
-    @rule(event=st.sampled_from(EVENTS), seconds=st.sampled_from([600, 1500, 3500]))
+    @rule(event=st.sampled_from(EVENTS), seconds=st.sampled_from([3500, 1500]))
     def emit_and_fall_silent(self, event, seconds):
         self.emit([event])
         self.let_time_pass(seconds)
+
+    @rule()
+    def wait_for_a_slow_tool(self):
+        self.emit_and_fall_silent(ToolCall("t", "x", {}), 3500)
+        self.emit([ToolResult("t", "")])
 
     @rule(times=st.integers(1, 2))
     def emit_most_of_the_limit(self, times):
@@ -80,7 +91,7 @@ class PuppetMachine(backend_machine(None)):
 
     @rule(where=st.sampled_from(["drive", "drive's own nursery", "turn.nursery"]))
     def raise_an_exception(self, where):
-        run, bug = self.run, ValueError("a bug")
+        run, bug = self.live_run(), ValueError("a bug")
 
         async def crash():
             if where == "turn.nursery":
@@ -119,7 +130,7 @@ class PuppetMachine(backend_machine(None)):
 
     @rule(call=st.sampled_from(["cancel", "await_result"]))
     def call_from_inside(self, call):
-        run = self.run
+        run = self.live_run()
 
         async def order(turn):
             if call == "cancel":

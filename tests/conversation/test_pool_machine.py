@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import sys
 
 import attrs
 import trio
@@ -36,7 +37,7 @@ class Server(Transport):
         assert not self.turns, "swept under a running conversation"
         await trio.lowlevel.checkpoint()
         assert not self.turns, "a conversation began during a sweep"
-        self.untidy = False
+        self.untidy, self.last_used = False, trio.current_time()
 
 
 @attrs.define(eq=False)
@@ -97,7 +98,6 @@ class Agent(Backend):
         finally:
             job.driving = False
             server.turns.remove(job)
-            server.last_used = trio.current_time()
         if job.answered.is_set():
             return Ok(Reply(turn.prompt, session_id))
         return Err(BackendFailed(self.tag, "it died", "crashed"))
@@ -297,11 +297,21 @@ class PoolMachine(TrioMachine):
             if server.open and server.alive and not server.turns and server not in kept:
                 assert not self.pool.closed, "a transport outlived its block"
                 assert not server.untidy, "an idle transport was not swept"
-                if not self.sessions:
+                if None not in kept:  # else a session may hold one that it never got to use
                     assert trio.current_time() <= server.last_used + IDLE, "it was not retired"
 
+    def answer_everything(self):
+        for job in self.jobs.values():
+            job.answered.set()
+        self.wait(IDLE + 1)
+        assert not self.unfinished()
+
     def teardown(self):
-        super().teardown()
+        try:
+            if hasattr(self, "pool") and sys.exception() is None:
+                self.answer_everything()
+        finally:
+            super().teardown()
         if hasattr(self, "agent"):
             assert not any(server.open for server in self.agent.servers)
             assert not self.unfinished()
