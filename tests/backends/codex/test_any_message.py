@@ -12,6 +12,7 @@ from orca_trio._backends.codex.threads import Thread
 from orca_trio._backends.codex.translator import DENIED, FOLLOW, REFUSED, CodexTranslator
 from orca_trio.adapter import Feed, RunOptions
 from tests.backends.codex import wire
+from tests.backends.damage import DROPPED, damaged, json_values, places
 
 CHILD = {"thread": "child", "turn": "child-turn"}
 FAILURE = {"message": "no", "codexErrorInfo": {"httpConnectionFailed": {"httpStatusCode": 500}}}
@@ -39,35 +40,13 @@ TURN = [
     {"method": "thread/closed", "params": {"threadId": "child"}},
 ]
 ENDINGS = [wire.ends(), wire.ends("failed", FAILURE), wire.note(REFUSED, message="no")]
-DROPPED = object()
-
-json_values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=5),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=5), inner),
-    max_leaves=6,
-)
-
-
-def with_one_change(value, replacement):
-    """Every copy of `value` that has one part replaced or dropped."""
-    if isinstance(value, dict):
-        for key, part in value.items():
-            for changed in (replacement, *with_one_change(part, replacement)):
-                yield {k: v for k, v in {**value, key: changed}.items() if v is not DROPPED}
-    elif isinstance(value, list):
-        for index, part in enumerate(value):
-            for changed in (replacement, *with_one_change(part, replacement)):
-                copy = [*value[:index], changed, *value[index + 1 :]]
-                yield [member for member in copy if member is not DROPPED]
-
-
-def damaged_turns(replacement):
-    for index, message in enumerate(TURN):
-        for changed in with_one_change(message, replacement):
-            yield [*TURN[:index], changed, *TURN[index + 1 :], ENDINGS[0]]
-    for ending in ENDINGS:
-        for changed in with_one_change(ending, replacement):
-            yield [*TURN, changed]
+# Each part of the turn with its good ending, and each part of the other endings.
+CASES = [
+    (turn, path)
+    for turn in ([*TURN, ending] for ending in ENDINGS)
+    for path in places(turn)
+    if turn[-1] is ENDINGS[0] or path[0] == len(TURN)
+]
 
 
 class Inert:
@@ -100,13 +79,13 @@ def test_the_undamaged_turn_succeeds():
 
 def test_each_field_nulled_or_dropped():
     for replacement in (None, DROPPED, [{}]):
-        for messages in damaged_turns(replacement):
-            survive(messages)
+        for turn, path in CASES:
+            survive(damaged(turn, path, replacement))
 
 
-@given(json_values, st.data())
-def test_any_field_retyped(replacement, data):
-    survive(data.draw(st.sampled_from(list(damaged_turns(replacement)))))
+@given(json_values, st.sampled_from(CASES))
+def test_any_field_retyped(replacement, case):
+    survive(damaged(*case, replacement))
 
 
 @given(json_values, st.sampled_from([*TURN, *ENDINGS]))

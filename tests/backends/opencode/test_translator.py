@@ -1,7 +1,5 @@
 """OpenCode's events in, events and a reply out."""
 
-import copy
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,6 +7,7 @@ from hypothesis import strategies as st
 from orca_trio import Retrying, TextDelta, ToolCall, ToolResult, Usage
 from orca_trio._backends.opencode.routing import route
 from orca_trio._backends.opencode.translator import OpenCodeTranslator
+from tests.backends.damage import DROPPED, damaged, json_values, places
 from tests.backends.opencode.wire import (
     MAIN,
     Response,
@@ -211,11 +210,6 @@ def test_interleaved_sessions_reach_their_own_turns():
     assert {delta.text for delta in of(theirs.translator, TextDelta)} == {"x"}
 
 
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=5), inner),
-    max_leaves=6,
-)
 FAILED = Response("bad").ends(None, error=api_error(429, responseHeaders={"retry-after": "1"}))
 REAL = flatten(
     [
@@ -226,28 +220,7 @@ REAL = flatten(
 )
 
 
-def places(value, path=()):
-    yield path
-    if isinstance(value, dict):
-        for key, member in value.items():
-            yield from places(member, (*path, key))
-
-
-PLACES = [(index, *path) for index, message in enumerate(REAL) for path in places(message)]
-DROP = object()
-
-
-def damaged(place, replacement):
-    messages = list(REAL)
-    messages[place[0]] = copy.deepcopy(messages[place[0]])
-    holder = messages
-    for key in place[:-1]:
-        holder = holder[key]
-    if replacement is DROP:
-        del holder[place[-1]]
-    else:
-        holder[place[-1]] = replacement
-    return messages
+PLACES = list(places(REAL))
 
 
 def survives(messages):
@@ -259,12 +232,12 @@ def survives(messages):
         assert all(type(call.input) is dict for call in of(translator, ToolCall))
 
 
-@pytest.mark.parametrize("replacement", [DROP, None, [], {}])
+@pytest.mark.parametrize("replacement", [DROPPED, None, [], {}])
 def test_every_field_may_be_missing_or_empty(replacement):
     for place in PLACES:
-        survives(damaged(place, replacement))
+        survives(damaged(REAL, place, replacement))
 
 
-@given(st.sampled_from(PLACES), JSON, st.lists(JSON, max_size=3))
+@given(st.sampled_from(PLACES), json_values, st.lists(json_values, max_size=3))
 def test_no_message_crashes_the_translator_or_the_routing(place, replacement, junk):
-    survives([*junk, *damaged(place, replacement), *junk])
+    survives([*junk, *damaged(REAL, place, replacement), *junk])

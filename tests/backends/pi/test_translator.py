@@ -1,6 +1,5 @@
 """Pi's records in, events and a reply out."""
 
-import copy
 from pathlib import Path
 
 import msgspec
@@ -14,6 +13,7 @@ from orca_trio._backends.pi.messages import TURN, Message
 from orca_trio._backends.pi.process import PiProcess
 from orca_trio._backends.pi.translator import PiTranslator
 from orca_trio._conversation.options import RunOptions
+from tests.backends.damage import DROPPED, damaged, json_values, places
 from tests.backends.pi.wire import (
     BEGUN,
     SETTLED,
@@ -154,34 +154,8 @@ REAL = [
     *response({"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "hi"}),
     SETTLED,
 ]
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=5),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=5), inner),
-    max_leaves=5,
-)
 FIELDS = st.sampled_from(Message.__struct_encode_fields__)
 KINDS = st.sampled_from([record["type"] for record in REAL])
-DROPPED = object()
-
-
-def places(value, path=()):
-    members = value.items() if isinstance(value, dict) else enumerate(value)
-    for key, member in members:
-        yield (*path, key)
-        if isinstance(member, dict | list):
-            yield from places(member, (*path, key))
-
-
-def damaged(path, replacement):
-    records = [copy.deepcopy(record) for record in REAL]
-    holder = records
-    for key in path[:-1]:
-        holder = holder[key]
-    if replacement is DROPPED:
-        del holder[path[-1]]
-    else:
-        holder[path[-1]] = replacement
-    return records
 
 
 def survive(records):
@@ -201,14 +175,18 @@ PLACES = [path for path in places(REAL) if len(path) > 1]
 @pytest.mark.parametrize("replacement", [DROPPED, None, 7, "x", [[]], {"x": {}}])
 def test_each_field_may_be_dropped_nulled_or_retyped(replacement):
     for path in PLACES:
-        survive(damaged(path, replacement))
+        survive(damaged(REAL, path, replacement))
 
 
-@given(st.sampled_from(PLACES), JSON)
+@given(st.sampled_from(PLACES), json_values)
 def test_any_field_may_hold_anything(path, replacement):
-    survive(damaged(path, replacement))
+    survive(damaged(REAL, path, replacement))
 
 
-@given(st.lists(st.tuples(KINDS | JSON, st.dictionaries(FIELDS, JSON, max_size=4)), max_size=6))
+@given(
+    st.lists(
+        st.tuples(KINDS | json_values, st.dictionaries(FIELDS, json_values, max_size=4)), max_size=6
+    )
+)
 def test_arbitrary_records_do_no_harm(records):
     survive([{**fields, "type": kind} for kind, fields in records])
