@@ -2,7 +2,7 @@
 
 from ._conversation.adapter import Transport
 from ._conversation.backend import Backend
-from ._conversation.options import RunOptions
+from ._conversation.options import Options, RunOptions
 from ._conversation.turn import Turn
 from ._values.images import Image
 from ._values.outcomes import Reply
@@ -23,6 +23,7 @@ __all__ = [
     "Feed",
     "Image",
     "JsonRpcProcess",
+    "Options",
     "Program",
     "Reply",
     "RpcError",

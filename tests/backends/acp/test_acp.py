@@ -1,0 +1,314 @@
+"""The ACP backend, against a strict fake agent."""
+
+import ast
+import json
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+import trio
+
+import orca_trio
+import orca_trio.adapter
+from orca_trio import (
+    Allow,
+    ApprovalRequest,
+    Cancelled,
+    Denial,
+    Deny,
+    Notice,
+    TextDelta,
+    ThinkingDelta,
+    ToolCall,
+    ToolResult,
+    UnsupportedFeature,
+    Usage,
+    acp,
+)
+from orca_trio.testing import check_backend
+from tests.support import collect, failure_of, first, is_alive, result_of
+
+EVERYTHING = {
+    "promptCapabilities": {"image": True},
+    "sessionCapabilities": {"resume": {}, "fork": {}, "close": {}},
+}
+PNG = b"\x89PNG\r\n\x1a\n"
+REPORT = ["report"]
+
+
+def fake(*script, capabilities=EVERYTHING, **config):
+    settings = json.dumps({"script": script, "capabilities": capabilities, **config})
+    return acp(command=[sys.executable, "-IS", Path(__file__).with_name("fake_agent.py"), settings])
+
+
+def scripted(*script):
+    return json.dumps(script)
+
+
+def ending(reason="end_turn", **fields):
+    return ["respond", {"result": {"stopReason": reason, **fields}}]
+
+
+def error(message, code=-32603):
+    return ["respond", {"error": {"code": code, "message": message}}]
+
+
+def permission(*kinds):
+    call = {
+        "toolCallId": "c",
+        "title": "sh",
+        "kind": "execute",
+        "rawInput": {"command": ["rm", "a b"]},
+    }
+    kinds = kinds or ("allow_always", "reject_always", "allow_once", "reject_once")
+    options = [{"optionId": kind, "name": kind, "kind": kind} for kind in kinds]
+    return ["request", "session/request_permission", {"toolCall": call, "options": options}]
+
+
+async def report(backend, prompt="go", **options):
+    return json.loads(result_of(await backend.run(prompt, **options)).output)
+
+
+async def test_it_keeps_the_contract():
+    def make_backend(scenario):
+        say = ["say", scenario.text]
+        scripts = {
+            "answer": [say],
+            "tool": [["shell", scenario.command], say],
+            "fail": [error("Internal error")],
+            "stall": [say, ["stall"]],
+        }
+        return nullcontext(fake(*scripts[scenario.kind]))
+
+    await check_backend(make_backend)
+
+
+def test_it_imports_only_public_names():
+    for path in Path(sys.modules[acp.__module__].__file__).parent.glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                assert not any(each.name.startswith("orca_trio") for each in node.names), path
+            elif isinstance(node, ast.ImportFrom) and (node.module or "").startswith("orca_trio"):
+                public = {"orca_trio": orca_trio, "orca_trio.adapter": orca_trio.adapter}
+                for each in node.names:
+                    assert not each.name.startswith("_"), path
+                    assert hasattr(public[node.module], each.name), path
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level <= 1, path
+            elif isinstance(node, ast.Attribute) and node.attr.startswith("_"):
+                assert ast.unparse(node.value) in ("self", "super()"), (path, node.attr)
+
+
+def test_the_command_is_required():
+    with pytest.raises(TypeError, match="command="):
+        acp()
+
+
+async def test_a_call_is_reported_once_its_input_is_whole_and_the_answer_is_the_last_text():
+    call = {"toolCallId": "c"}
+    events, outcome = await collect(
+        fake(
+            ["update", "agent_thought_chunk", {"content": {"type": "text", "text": "hm"}}],
+            ["say", "first"],
+            ["update", "tool_call", {**call, "title": "read", "rawInput": {}}],
+            ["update", "tool_call_update", {**call, "title": "a.txt", "rawInput": {"path": "a"}}],
+            ["update", "tool_call_update", {**call, "status": "failed", "rawOutput": "no file"}],
+            ["update", "something_new", {}],
+            ["say", "la"],
+            ["say", "st"],
+        ),
+        "go",
+    )
+    assert events[1:] == [
+        ThinkingDelta("hm"),
+        TextDelta("first"),
+        ToolCall("c", "read", {"path": "a"}),
+        ToolResult("c", "no file", True),
+        TextDelta("la"),
+        TextDelta("st"),
+    ]
+    assert (result_of(outcome).output, outcome.usage) == ("last", None)
+
+
+@pytest.mark.parametrize(
+    ("script", "kind"),
+    [
+        ([["say", "x"], ending("max_tokens")], "limit"),
+        ([["say", "x"], ending("max_turn_requests")], "limit"),
+        ([["say", "x"], ending("refusal")], "model"),
+        ([["say", "x"], ending("cancelled")], "protocol"),
+        ([["say", "x"], ending(None)], "protocol"),
+        ([], "protocol"),
+        ([["update", "tool_call", {"toolCallId": "c", "status": "failed"}]], "model"),
+        ([["update", "tool_call", {"toolCallId": "c", "status": "in_progress"}]], "model"),
+        ([error("please", -32000)], "auth"),
+        ([error("Rate limit reached")], "rate_limited"),
+        ([["say", "x"], ["exit", 0]], "crashed"),
+    ],
+)
+async def test_only_a_real_end_is_a_success(script, kind):
+    failure_of(await fake(*script).run("go"), kind)
+
+
+@pytest.mark.parametrize(
+    ("method", "code", "options", "kind"),
+    [
+        ("initialize", -32603, {}, "launch"),
+        ("session/new", -32000, {}, "auth"),
+        ("session/resume", -32002, {"resume": "gone"}, "session_not_found"),
+    ],
+)
+async def test_a_refused_set_up_says_why(method, code, options, kind):
+    agent = fake(refuse={method: {"code": code, "message": "no way"}})
+    assert "no way" in failure_of(await agent.run("go", **options), kind).message
+
+
+async def test_another_protocol_version_is_refused():
+    assert "version 2" in failure_of(await fake(version=2).run("go"), "protocol").message
+
+
+@pytest.mark.parametrize(
+    ("feature", "options"),
+    [
+        ("access", {"access": "read-only"}),
+        ("system_prompt", {"system_prompt": "be brief"}),
+        ("images", {"images": [PNG]}),
+        ("resume", {"resume": "s"}),
+        ("fork", {"resume": "s", "fork": True}),
+        ("effort", {"effort": "high"}),
+        ("on_question", {"on_question": trio.sleep}),
+    ],
+)
+async def test_what_cannot_be_promised_is_refused(feature, options):
+    async with fake(REPORT, capabilities={}).interactive("go", **options) as convo:
+        outcome = await convo.await_result()
+    assert isinstance(outcome.error, UnsupportedFeature)
+    assert outcome.error.feature == feature
+
+
+async def test_model_images_resume_and_fork_reach_the_agent():
+    async with fake(REPORT).warm() as agent:
+        seen = await report(agent, model="large", images=[PNG])
+        assert (seen["model"], seen["prompt"][1]["mimeType"]) == ("large", "image/png")
+        assert (await report(agent, resume="old"))["history"] == ["resumed", "go"]
+        forked = result_of(await agent.run("go", resume="old", fork=True))
+        assert forked.session_id != "old"
+        assert json.loads(forked.output)["history"] == ["forked", "go"]
+        assert "small, large" in failure_of(await agent.run("go", model="huge"), "model").message
+
+
+async def test_the_history_of_a_loaded_session_is_not_this_runs_text():
+    agent = fake(["say", "new"], capabilities={"loadSession": True})
+    events, outcome = await collect(agent, "go", resume="old")
+    assert (events[1:], outcome.session_id) == ([TextDelta("new")], "old")
+
+
+@pytest.mark.parametrize(("capabilities", "reused"), [(EVERYTHING, True), ({}, False)])
+async def test_a_process_is_reused_only_if_it_can_close_a_session(capabilities, reused):
+    async with fake(REPORT, capabilities=capabilities).warm() as agent:
+        one, two = await report(agent, "one"), await report(agent, "two")
+        assert (two["history"], one["pid"] == two["pid"]) == (["two"], reused)
+        assert is_alive(one["pid"]) == reused
+    assert not is_alive(two["pid"])
+
+
+async def test_a_session_goes_on_after_a_cancel_that_the_agent_first_lost():
+    async with fake(REPORT, capabilities={}).session() as session:
+        before = await report(session, "one")
+        async with session.autonomous(scripted(["say", "x"], ["stall", 1])) as convo:
+            await first(convo, TextDelta)
+            await convo.cancel("enough")
+        after = await report(session, "three")
+    assert convo.outcome == Cancelled("enough")
+    assert (after["pid"], after["history"][::2]) == (before["pid"], ["one", "three"])
+
+
+async def test_a_schema_is_asked_for_in_words_and_repaired_once():
+    outcome = await fake(REPORT, capabilities={}).run("go", schema={"required": ["missing"]})
+    asked, repair = json.loads(outcome.error.raw)["history"]
+    assert asked.startswith("go\n\n")
+    assert [text.count("JSON Schema") for text in (asked, repair)] == [1, 1]
+    assert result_of(await fake(["say", "[1]"]).run("go", schema=list[int])).structured == [1]
+
+
+@pytest.mark.parametrize("prompt", ["/docs/x is broken", " \n/init"])
+async def test_a_prompt_is_never_a_slash_command(prompt):
+    assert (await report(fake(REPORT), prompt))["history"] == [f"\u200b{prompt}"]
+
+
+async def test_opencodes_port_gets_a_password_and_its_subagents_are_off():
+    agent, own = fake(REPORT), {"OPENCODE_PERMISSION": '{"task": "allow"}'}
+    rules = {"OPENCODE_SERVER_PASSWORD": "", "OPENCODE_PERMISSION": '{"*": "ask"}'}
+    one, two = [(await report(agent, env=env, inherit_env=False))["env"] for env in (rules, own)]
+    assert len(one["OPENCODE_SERVER_PASSWORD"]) > 20
+    assert one["OPENCODE_SERVER_PASSWORD"] != two["OPENCODE_SERVER_PASSWORD"]
+    assert one["OPENCODE_PERMISSION"] == '{"*": "ask", "task": "deny"}'
+    assert two["OPENCODE_PERMISSION"] == own["OPENCODE_PERMISSION"]
+
+
+@pytest.mark.parametrize(
+    ("decision", "chosen"), [(Allow(), "allow_once"), (Deny("no"), "reject_once")]
+)
+async def test_a_permission_request_goes_to_the_handler(decision, chosen):
+    asked = []
+
+    async def decide(request):
+        asked.append(request)
+        return decision
+
+    async with fake(permission()).interactive("go", on_approval=decide, access="full") as convo:
+        result = result_of(await convo.await_result())
+    assert asked == [ApprovalRequest("sh", {"command": "rm 'a b'"})]
+    assert json.loads(result.output)["outcome"] == {"outcome": "selected", "optionId": chosen}
+    assert result.denials == ((Denial("sh", "no"),) if decision == Deny("no") else ())
+
+
+async def test_with_no_handler_only_full_access_allows_and_never_for_always():
+    async with fake(permission()).warm() as agent:
+        refused = result_of(await agent.run("go"))
+        assert ("reject_once" in refused.output, len(refused.denials)) == (True, 1)
+        assert "allow_once" in result_of(await agent.run("go", access="full")).output
+        events, outcome = await collect(agent, scripted(permission("allow_always")), access="full")
+        assert "cancelled" in result_of(outcome).output
+        assert any(isinstance(event, Notice) for event in events)
+
+
+async def test_a_request_that_is_open_at_a_cancel_is_answered_as_cancelled():
+    waiting = trio.Event()
+
+    async def wait(request):
+        waiting.set()
+        await trio.sleep_forever()
+
+    async with fake(permission()).interactive("go", on_approval=wait) as convo:
+        await waiting.wait()
+        await convo.cancel()
+    assert convo.outcome == Cancelled()
+    assert "cancelled" in (await first(convo, TextDelta)).text
+
+
+async def test_a_request_for_what_we_never_offered_is_rejected():
+    assert (await report(fake(["request", "fs/read_text_file", {"path": "/a"}])))["code"] == -32601
+
+
+@pytest.mark.parametrize(
+    "counts",
+    [
+        {"input": 60, "output": 7, "thought": 3, "total": 110},
+        {"input": 60, "output": 10, "thought": 3, "total": 110},
+        {"input": 100, "output": 10, "thought": 3, "total": 110},
+        {"input": 100, "output": 7, "thought": 3, "total": 110},
+    ],
+)
+async def test_usage_is_disjoint_and_for_this_turn_alone(counts):
+    usage = {f"{name}Tokens": n for name, n in {**counts, "cachedRead": 40}.items()}
+
+    def costing(total):
+        cost = ["update", "usage_update", {"cost": {"amount": total, "currency": "USD"}}]
+        return scripted(["say", "x"], cost, ending(usage=usage))
+
+    async with fake().session() as session:
+        assert (await session.run(costing(0.5))).usage == Usage(60, 10, 40, 0, 0.5)
+        assert (await session.run(costing(0.75))).usage.cost_usd == 0.25
+    assert (await fake().run(costing(9), resume="old")).usage.cost_usd is None
