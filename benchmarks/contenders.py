@@ -61,8 +61,39 @@ def sdk():
     return converse
 
 
+def bare_trio():
+    """The floor: one task that reads, decodes and checkpoints, with no log, timeouts or cleanup."""
+    import os
+
+    import msgspec
+    import trio
+
+    delta = msgspec.defstruct("Delta", [("text", str, "")], gc=False)
+    event = msgspec.defstruct("Event", [("delta", delta | None, None)], gc=False)
+    message = msgspec.defstruct("Line", [("type", str), ("event", event | None, None)], gc=False)
+    decode = msgspec.json.Decoder(message).decode
+
+    async def converse(cli, prompt, on_text):
+        process = await trio.lowlevel.open_process([cli], stdin=-1, stdout=-1)
+        request = {"type": "user", "message": {"content": prompt}}
+        await process.stdin.send_all(msgspec.json.encode(request) + b"\n")
+        await process.stdin.aclose()
+        pipe, rest = process.stdout.fileno(), b""
+        while await trio.lowlevel.wait_readable(pipe) or (data := os.read(pipe, 65536)):
+            *lines, rest = (rest + data).split(b"\n")
+            for number, line in enumerate(map(decode, lines)):
+                if number:
+                    await trio.lowlevel.checkpoint()
+                if line.event and line.event.delta:
+                    on_text(line.event.delta.text)
+        await process.wait()
+
+    return converse
+
+
 CONTENDERS = {
     "claude-agent-sdk": sdk,
+    "bare Trio": bare_trio,
     "events()": ours_events,
     "event_batches()": ours_batches,
     "run()": ours_run,

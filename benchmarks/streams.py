@@ -103,7 +103,7 @@ async def report():
         cli = _write_launcher(Path(folder))
         pair = [PEER, "events()"]
         await compare("200,000 deltas in a burst", "burst", CONTENDERS, 5, 200_000)
-        await compare("100 conversations at 100 events a second", "paced", pair, 3)
+        await compare("100 conversations at 100 events a second", "paced", [*pair, "bare Trio"], 5)
         await compare("100 idle conversations", "idle", pair, 1)
         for size in (8, 64):
             await compare(f"One {size} MiB line", "long_line", pair, 3, size)

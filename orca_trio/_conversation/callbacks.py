@@ -95,6 +95,9 @@ class Callbacks:
                 with wanted, stopping.scope():
                     await trio.lowlevel.checkpoint_if_cancelled()
                     results.append(await function())
+            except KeyboardInterrupt:  # the nursery would tell of it only after cleanup
+                self._state.request_cancel("interrupted by KeyboardInterrupt")
+                raise
             finally:
                 finished.set()
 

@@ -139,7 +139,10 @@ class Driver:
             return reply
         if (schema := turn.options.schema) is None:
             return Ok((reply.ok_value.output, None))
-        checked = schema.validate(reply.ok_value)
+        if schema.is_slow_to_validate(reply.ok_value):
+            checked = await trio.to_thread.run_sync(schema.validate, reply.ok_value)
+        else:
+            checked = schema.validate(reply.ok_value)
         if isinstance(checked, Ok):
             return Ok((reply.ok_value.output, checked.ok_value))
         # Without the context, a repair would have to do the work again, or make an answer up.

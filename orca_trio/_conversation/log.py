@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Self
 
 import trio
+from trio.lowlevel import Abort, checkpoint, current_task, reschedule, wait_task_rescheduled
 
 from .._values.events import Event
 
@@ -17,23 +18,37 @@ class EventLog:
         self.events: list[Event] = []
         self.closed = False
         self._keep = keep
-        self._readers = trio.lowlevel.ParkingLot()
+        # A ParkingLot would do, at several times the cost of a wake-up, and each token is one.
+        self._readers: dict[trio.lowlevel.Task, None] = {}
 
     def extend(self, events: Sequence[Event]) -> None:
         """Append, and wake the readers."""
-        if self._keep:
+        if self._keep and events:
             self.events += events
-            if self._readers:
-                self._readers.unpark_all()
+            self._wake_readers()
 
     def close(self) -> None:
         """End every reader, once it has read what is there."""
         self.closed = True
-        self._readers.unpark_all()
+        self._wake_readers()
 
-    async def wait_for_change(self) -> None:
-        """Return when there are more events, or there will be no more."""
-        await self._readers.park()
+    @trio.lowlevel.enable_ki_protection
+    async def wait_for_more(self, position: int) -> None:
+        """A checkpoint that returns once there is an event at `position`, or ends the iteration."""
+        if self.closed:
+            await checkpoint()
+        else:
+            task = current_task()
+            self._readers[task] = None
+            await wait_task_rescheduled(lambda _: self._readers.pop(task) or Abort.SUCCEEDED)
+        if position >= len(self.events):
+            raise StopAsyncIteration
+
+    @trio.lowlevel.enable_ki_protection
+    def _wake_readers(self) -> None:
+        for task in self._readers:
+            reschedule(task)
+        self._readers.clear()
 
 
 class _Cursor:
@@ -51,15 +66,7 @@ class _Cursor:
 
     async def aclose(self) -> None:
         """There is nothing to release; this lets `contextlib.aclosing` wrap a cursor."""
-        await trio.lowlevel.checkpoint()
-
-    async def _wait(self) -> None:
-        if self._log.closed:
-            await trio.lowlevel.checkpoint()
-        while self._position >= len(self._events):
-            if self._log.closed:
-                raise StopAsyncIteration
-            await self._log.wait_for_change()
+        await checkpoint()
 
 
 class EventCursor(_Cursor):
@@ -68,12 +75,13 @@ class EventCursor(_Cursor):
     __slots__ = ()
 
     async def __anext__(self) -> Event:
-        if self._position < len(self._events):
-            await trio.lowlevel.checkpoint()
-        if self._position >= len(self._events):  # also when another task shares this cursor
-            await self._wait()
-        self._position += 1
-        return self._events[self._position - 1]
+        events = self._events
+        if self._position < len(events):
+            await checkpoint()
+        while (position := self._position) >= len(events):  # a loop, as tasks may share a cursor
+            await self._log.wait_for_more(position)
+        self._position = position + 1
+        return events[position]
 
 
 class BatchCursor(_Cursor):
@@ -83,9 +91,9 @@ class BatchCursor(_Cursor):
 
     async def __anext__(self) -> Sequence[Event]:
         if self._position < len(self._events):
-            await trio.lowlevel.checkpoint()
-        if self._position >= len(self._events):
-            await self._wait()
+            await checkpoint()
+        while self._position >= len(self._events):
+            await self._log.wait_for_more(self._position)
         batch = self._events[self._position :]
         self._position += len(batch)
         return batch

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import attrs
+import msgspec
 
 from .usage import Usage
+
+_D = TypeVar("_D", bound="_Delta")
 
 
 @attrs.frozen
@@ -18,22 +21,32 @@ class Started:
     parent_id: str | None = attrs.field(default=None, kw_only=True)
 
 
-@attrs.frozen
-class TextDelta:
+# A long run logs hundreds of thousands of deltas. As plain attrs classes, making them and having
+# the garbage collector walk them is half the cost of a stream, and stalls the event loop. So their
+# storage is msgspec's, which the collector skips; to users they are attrs classes like the rest.
+class _Delta(msgspec.Struct, frozen=True, gc=False, kw_only=True):
+    parent_id: str | None = None
+    message_id: str | None = None
+
+
+def _as_attrs_class(cls: type[_D]) -> type[_D]:
+    optional = {name: attrs.field(default=None, kw_only=True) for name in _Delta.__struct_fields__}
+    fields = {"text": attrs.field(), **optional}
+    return attrs.frozen(cls, these=fields, slots=False, init=False, eq=False, match_args=False)
+
+
+@_as_attrs_class
+class TextDelta(_Delta, frozen=True):
     """The next piece of the agent's text."""
 
     text: str
-    parent_id: str | None = attrs.field(default=None, kw_only=True)
-    message_id: str | None = attrs.field(default=None, kw_only=True)
 
 
-@attrs.frozen
-class ThinkingDelta:
+@_as_attrs_class
+class ThinkingDelta(_Delta, frozen=True):
     """The next piece of the agent's reasoning."""
 
     text: str
-    parent_id: str | None = attrs.field(default=None, kw_only=True)
-    message_id: str | None = attrs.field(default=None, kw_only=True)
 
 
 @attrs.frozen

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -19,6 +20,7 @@ _Check = Callable[[str], Result[Any, tuple[str, ...]]]
 _FENCE = re.compile(r"^[ \t]*```.*$", re.MULTILINE)
 _ENVELOPE = "value"
 _MAX_ISSUES = 20
+_QUICKLY_INTERPRETED_CHARS = 50_000
 
 
 @attrs.frozen
@@ -28,17 +30,19 @@ class Schema:
     json_schema: Mapping[str, Any]
     """Always an object at the root, as model APIs demand: anything else is under `"value"`."""
     _check: _Check = attrs.field(eq=False, repr=False)
+    _interpreted: bool = attrs.field(eq=False, repr=False)
     _enveloped: bool = attrs.field(default=False, eq=False, repr=False)
 
     @classmethod
     def of(cls, schema: object) -> Schema:
         """From a type or a JSON Schema. Raises TypeError or ValueError if it is neither."""
         described, check = _from_dict(schema) if isinstance(schema, Mapping) else _from_type(schema)
+        make = functools.partial(cls, check=check, interpreted=isinstance(schema, Mapping))
         if described.get("type") == "object":
-            return cls(described, check)
+            return make(described)
         if "properties" in described and "type" not in described:
-            return cls({"type": "object", **described}, check)
-        return cls(_in_envelope(described), check, enveloped=True)
+            return make({"type": "object", **described})
+        return make(_in_envelope(described), enveloped=True)
 
     @property
     def instructions(self) -> str:
@@ -50,11 +54,15 @@ class Schema:
 
     def validate(self, reply: Reply) -> Result[Any, StructuredOutputValidationFailed]:
         """The typed answer in a reply."""
-        raw = reply.output if reply.structured is None else encode_json(reply.structured).decode()
+        raw = _raw_answer(reply)
         checked = self._check(self._without_envelope(answer_json(raw)))
         if isinstance(checked, Ok):
             return checked
         return Err(StructuredOutputValidationFailed(checked.err_value[:_MAX_ISSUES], raw))
+
+    def is_slow_to_validate(self, reply: Reply) -> bool:
+        """Whether `validate` would hold up the event loop. Only a JSON Schema dict's check can."""
+        return self._interpreted and len(_raw_answer(reply)) > _QUICKLY_INTERPRETED_CHARS
 
     def repair_prompt(self, failure: StructuredOutputValidationFailed) -> str:
         """Ask once more, saying what was wrong."""
@@ -69,6 +77,10 @@ class Schema:
         except (msgspec.DecodeError, UnicodeError, RecursionError):
             return text
         return bytes(fields[_ENVELOPE]).decode() if fields.keys() == {_ENVELOPE} else text
+
+
+def _raw_answer(reply: Reply) -> str:
+    return reply.output if reply.structured is None else encode_json(reply.structured).decode()
 
 
 def answer_json(text: str) -> str:

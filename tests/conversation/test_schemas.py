@@ -82,3 +82,9 @@ async def test_there_is_no_second_repair_and_none_without_resume():
     fake = FakeBackend("prose", "more prose", Answer(Attrs([1])))
     assert (await fake.run("go", schema=Attrs)).error.raw == "more prose"
     assert (await Echo().run("prose", schema=Attrs)).error.raw == "prose"
+
+
+async def test_a_long_answer_is_checked_to_its_end():
+    wrong = Answer({"scores": [*range(20_000), "last"]})
+    outcome = await FakeBackend(wrong).run("go", schema=PLAIN)
+    assert outcome.error.issues == ("$.scores[20000]: 'last' is not of type 'integer'",)
