@@ -92,8 +92,7 @@ def test_it_imports_only_public_names():
             elif isinstance(node, ast.ImportFrom) and (node.module or "").startswith("orca_trio"):
                 public = {"orca_trio": orca_trio, "orca_trio.adapter": orca_trio.adapter}
                 for each in node.names:
-                    assert not each.name.startswith("_"), path
-                    assert hasattr(public[node.module], each.name), path
+                    assert each.name in public[node.module].__all__, path
             elif isinstance(node, ast.ImportFrom):
                 assert node.level <= 1, path
             elif isinstance(node, ast.Attribute) and node.attr.startswith("_"):
