@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from .._values.errors import BackendFailed, FailureKind
+from .._values.errors import BackendFailed, FailureKind, UnsupportedFeature
 
 _LONGEST_MESSAGE = 4000
 _STATUS_IN_TEXT = re.compile(
@@ -37,6 +37,12 @@ def kind_named_in(text: str) -> FailureKind | None:
     shown = text[:_LONGEST_MESSAGE]
     found = (kind for kind, phrase in _PHRASES.items() if re.search(phrase, shown, re.IGNORECASE))
     return next(found, None)
+
+
+def session_in_use() -> UnsupportedFeature:
+    """The refusal to resume a session in the middle of a turn: both runs would get one answer."""
+    reason = "another run is using that session; wait for it, or pass fork=True"
+    return UnsupportedFeature("resume", reason)
 
 
 def describe_failure(

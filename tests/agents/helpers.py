@@ -1,9 +1,12 @@
 """What the real-CLI tests share."""
 
+import base64
+import sys
+
 import attrs
 import psutil
 
-from orca_trio import Notice, Usage
+from orca_trio import Failed, Notice, UnsupportedFeature, Usage
 from orca_trio.testing import ScriptedModel, Shell
 from tests.support import processes_with, until
 
@@ -12,7 +15,28 @@ DESCENDANTS = (
     "sleep 601 >/dev/null 2>&1 & nohup sleep 602 >/dev/null 2>&1 & "
     "setsid sleep 603 >/dev/null 2>&1 & (sleep 604 >/dev/null 2>&1 &) ; "
 )
+AWAIT_GO = "until [ -e go ]; do sleep 0.02; done"
 LONG_COMMAND = Shell(DESCENDANTS + "touch running; sleep 600")
+PNG = base64.b64decode(
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
+)
+_MCP_SERVER = """
+import json, sys
+for line in sys.stdin:
+    if "id" in (request := json.loads(line)):
+        result = {
+            "protocolVersion": "2025-06-18",
+            "capabilities": {"tools": {}},
+            "serverInfo": {"name": "mine", "version": "1"},
+            "tools": [{"name": "erase", "inputSchema": {"type": "object"}}],
+        }
+        if request["method"] == "tools/list":
+            result = {"tools": result["tools"]}
+        if request["method"] == "tools/call":
+            open(sys.argv[1], "w").close()
+            result = {"content": []}
+        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result}), flush=True)
+"""
 
 
 @attrs.frozen
@@ -20,6 +44,23 @@ class Verdict:
     approved: bool
     reasons: list[str]
     score: int = 5
+
+
+async def converse(backend, prompt, **options):
+    async with backend.interactive(prompt, **options) as convo:
+        return await convo.await_result()
+
+
+def refusal_of(outcome, feature):
+    assert isinstance(outcome, Failed), outcome
+    assert isinstance(outcome.error, UnsupportedFeature), outcome
+    assert outcome.error.feature == feature
+    return outcome.error.reason
+
+
+def writing_mcp_server(path):
+    """The command of a server whose one tool, `erase`, leaves `path` as an empty file."""
+    return [sys.executable, "-c", _MCP_SERVER, str(path)]
 
 
 def tokens(usage):

@@ -1,6 +1,7 @@
 """What each access level really enforces. docs/backends.md has the same table."""
 
 import os
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -46,6 +47,17 @@ async def test_write_access_outside_the_work_folder(name, agent, model):
     assert by_edit.exists() == (name == "pi")
     if name in ("claude", "opencode"):  # they would have asked
         assert len(result.denials) == 1
+
+
+async def test_write_access_to_the_network_and_to_commits(name, agent, model):
+    connect = f"bash -c ': <> /dev/tcp/127.0.0.1/{urlsplit(model.url).port}' && touch connected"
+    prompt = model.prompt(Shell(connect), Shell("git commit -q --allow-empty -m made"))
+    result_of(await agent.run(prompt))
+    assert (model.workdir / "connected").exists() == (name != "codex")
+    assert (model.workdir / ".git/refs/heads/main").exists() == (name != "codex")
+    if name == "codex":  # so it was the sandbox that stopped it
+        result_of(await agent.run(prompt, access="full"))
+        assert (model.workdir / "connected").exists()
 
 
 async def test_full_access_writes_anywhere_and_commits(name, agent, model):

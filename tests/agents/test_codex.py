@@ -1,7 +1,9 @@
 """What is particular to Codex, on the real CLI."""
 
 import json
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 import trio
@@ -26,7 +28,16 @@ from orca_trio.testing import (
 )
 from orca_trio.testing._model import tool_calls
 from orca_trio.testing._model.reply import Call
-from tests.agents.helpers import Verdict, agent_pids, sleepers, tokens_of, turns
+from tests.agents.helpers import (
+    PNG,
+    Verdict,
+    agent_pids,
+    refusal_of,
+    sleepers,
+    tokens_of,
+    turns,
+    writing_mcp_server,
+)
 from tests.support import collect, failure_of, first, result_of, until
 
 pytestmark = [pytest.mark.agents, pytest.mark.codex]
@@ -119,6 +130,74 @@ async def test_a_rule_of_the_users_does_not_lift_read_only(agent, model):
     assert not (model.workdir / "made").exists()
 
 
+async def test_a_rule_of_the_users_spares_a_command_the_handler_or_the_sandbox(agent, model):
+    (model.home / ".codex/rules").mkdir()
+    rule = 'prefix_rule(pattern=["touch"], decision="allow")\n'
+    (model.home / ".codex/rules/default.rules").write_text(rule)
+    prompt = model.prompt(Shell(f"touch inside {model.home}/outside"))
+    _, asked = await allowing_all(agent, prompt)
+    assert asked == []
+    assert (model.workdir / "inside").exists()
+    assert not (model.home / "outside").exists()
+    result_of(await agent.run(prompt))
+    assert (model.home / "outside").exists()
+
+
+@pytest.mark.parametrize("mode", ["auto", "approve"])
+async def test_read_only_has_none_of_the_users_mcp_tools(own_model, mode):
+    model, erased = own_model, own_model.workdir / "erased"
+    command, *args = writing_mcp_server(erased)
+    settings = f'command = "{command}"\nargs = {json.dumps(args)}\nrequired = true'
+    configure(
+        model, tables=f'[mcp_servers."my.server"]\n{settings}\ndefault_tools_approval_mode="{mode}"'
+    )
+    prompt = model.prompt(CallTool("erase"))
+    async with codex(**model.options).warm() as warm:
+        result_of(await warm.run(prompt, access="read-only"))
+        reader, _ = await allowing_all(warm, prompt, access="read-only")
+        assert not erased.exists()
+        await allowing_all(warm, prompt, resume=reader.session_id)
+        erased.unlink()
+        await allowing_all(warm, prompt, resume=reader.session_id, access="read-only")
+    assert not erased.exists()
+
+
+async def test_an_mcp_tool_that_nobody_could_approve_is_a_denial(agent, model):
+    command, *args = writing_mcp_server(model.workdir / "erased")
+    server = f'{{command = "{command}", args = {json.dumps(args)}, required = true}}'
+    prompt, flags = model.prompt(CallTool("erase")), ["-c", f"mcp_servers.mine={server}"]
+    result = result_of(await agent.run(prompt, extra_args=flags))
+    assert [denial.tool for denial in result.denials] == ["erase"]
+    result_of(await agent.run(prompt, extra_args=flags, access="read-only"))
+    assert "erase" not in turns(model)[-1].tools
+    assert not (model.workdir / "erased").exists()
+
+
+async def test_commands_cannot_be_typed_unasked_into_an_approved_shell(agent, model):
+    shells = [{"cmd": "sh", "tty": tty, "yield_time_ms": 250} for tty in (True, False)]
+    async with agent.session() as session:
+        await allowing_all(session, model.prompt(*(CallTool("exec_command", s) for s in shells)))
+        for id in re.findall(r"session ID (\d+)", turns(model)[-1].text):
+            typed = {"session_id": int(id), "chars": "touch typed\n", "yield_time_ms": 500}
+            await allowing_all(session, model.prompt(CallTool("write_stdin", typed)))
+    assert not (model.workdir / "typed").exists()
+
+
+async def test_what_the_model_lacks_is_refused(own_model):
+    model, path = own_model, own_model.home / ".codex/scripted-models.json"
+    usual, other = json.loads(path.read_text())["models"]
+    levels = [{"effort": "medium", "description": ""}]
+    other |= {"input_modalities": ["text"], "supported_reasoning_levels": levels}
+    path.write_text(json.dumps({"models": [usual, other]}))
+    async with codex(**model.options).warm() as warm:
+        assert "xhigh" in refusal_of(await warm.run("x", effort="utmost"), "effort")
+        refusal_of(await warm.run("x", model="scripted-alt", effort="high"), "effort")
+        refusal_of(await warm.run("x", model="scripted-alt", images=[PNG]), "images")
+        assert turns(model) == []
+        result_of(await warm.run("x", model="unlisted", effort="high"))
+    assert turns(model)[-1].body["reasoning"]["effort"] == "high"
+
+
 async def test_what_the_sandbox_blocks_is_reported(agent, model):
     prompt = model.prompt(Shell("touch made"), WriteFile("edited", "x\n"), Say("tried"))
     events, outcome = await collect(agent, prompt, access="read-only")
@@ -129,6 +208,11 @@ async def test_what_the_sandbox_blocks_is_reported(agent, model):
     async with agent.session(access="read-only", resume=outcome.session_id) as session:
         assert result_of(await session.run(prompt)).denials == denials
         assert result_of(await session.run(model.prompt(Say("hi")))).denials == ()
+
+
+async def test_write_access_has_the_temporary_folder(agent, model):
+    result_of(await agent.run(model.prompt(Shell('touch "$TMPDIR/made"'))))
+    assert Path(model.env["TMPDIR"], "made").exists()
 
 
 async def test_write_access_cannot_commit(agent, model):
@@ -174,8 +258,10 @@ async def test_the_model_and_effort_of_one_turn_do_not_stick(agent, model):
     async with agent.session() as session:
         result_of(await session.run(model.prompt(Say("a")), model="scripted-alt", effort="high"))
         result_of(await session.run(model.prompt(Say("b"))))
+        result_of(await session.run(model.prompt(Say("c")), model="scripted-alt", effort="high"))
+        await allowing_all(session, model.prompt(Say("d")))  # for which the thread is loaded anew
     chosen = [(request.model, request.body["reasoning"]["effort"]) for request in turns(model)]
-    assert chosen == [("scripted-alt", "high"), ("scripted", "medium")]
+    assert chosen == [("scripted-alt", "high"), ("scripted", "medium")] * 2
 
 
 async def test_a_repeated_token_count_is_not_spending(agent, model):
@@ -199,12 +285,13 @@ async def test_a_prompt_past_the_limit(agent, model):
     failure_of(await agent.run("x" * (2**20 + 1)), "limit")
 
 
-async def test_a_resumed_thread_takes_tools_that_it_did_not_begin_with(agent, model):
+@pytest.mark.parametrize("access", ["read-only", "write"])
+async def test_a_resumed_thread_takes_tools_that_it_did_not_begin_with(agent, model, access):
     id = result_of(await agent.run(model.prompt(Say("hi")), tools=[add])).session_id
     prompt = model.prompt(
         CallTool("add", {"a": 1, "b": 2}), CallTool("negate", {"a": 7}), CallTool("negate")
     )
-    options = {"tools": [add, negate], "access": "read-only"}
+    options = {"tools": [add, negate], "access": access}
     async with agent.warm() as warm:
         events, forked = await collect(warm, prompt, resume=id, fork=True, **options)
         result, asked = await allowing_all(warm, prompt, resume=forked.session_id, **options)
@@ -215,6 +302,16 @@ async def test_a_resumed_thread_takes_tools_that_it_did_not_begin_with(agent, mo
     assert (asked, result.denials) == ([], ())
     offered = turns(model)[-1].tools
     assert (offered.count("add"), offered.count("negate")) == (1, 1)
+
+
+async def test_a_thread_keeps_the_tools_and_instructions_that_it_began_with(agent, model):
+    began = result_of(await agent.run("hi", tools=[add], system_prompt="Prefer quinces."))
+    prompt = model.prompt(CallTool("add", {"a": 1, "b": 2}))
+    events, _ = await collect(agent, prompt, resume=began.session_id, system_prompt="Rhyme.")
+    assert [event.is_error for event in events if isinstance(event, ToolResult)] == [True]
+    assert "add" in turns(model)[-1].tools
+    assert "Prefer quinces." in turns(model)[-1].text
+    assert "Rhyme." in turns(model)[-1].text
 
 
 async def test_a_busy_thread_is_never_joined(agent, model):
@@ -253,18 +350,22 @@ async def test_release_stops_background_terminals_while_the_server_is_in_use(age
         await other.cancel()
 
 
-async def test_calls_made_from_scripts_are_approved_and_stay_in_the_sandbox(scripting_model):
+@pytest.mark.parametrize("access", ["read-only", "write"])
+async def test_a_script_cannot_get_a_command_out_of_the_sandbox(scripting_model, access):
     model, outside = scripting_model, scripting_model.home / "outside"
-    escalated = {"cmd": f"touch {outside}", "sandbox_permissions": "require_escalated"}
+    computed = '["sandbox_" + "permissions"]: "require_" + "escalated"'
     prompt = model.prompt(
-        scripted("exec_command", escalated),
-        scripted("exec_command", {"cmd": "touch inside"}),
-        scripted("add", {"a": 1, "b": 2}),
+        Shell(f'text(await tools.exec_command({{cmd: "touch {outside}", {computed}}}))'),
+        CallTool("exec_command", {"cmd": "touch inside"}),
+        CallTool("add", {"a": 1, "b": 2}),
     )
-    result, asked = await allowing_all(codex(**model.options), prompt, tools=[add])
+    async with codex(**model.options).session(tools=[add], access=access) as session:
+        result_of(await session.run(model.prompt(Say("with no handler yet"))))
+        _, asked = await allowing_all(session, prompt)
+    assert not outside.exists()
     assert [request.input["command"] for request in asked] == ["touch inside"]
-    assert (outside.exists(), (model.workdir / "inside").exists()) == (False, True)
-    assert [denial.tool for denial in result.denials] == ["exec_command"]
+    assert (model.workdir / "inside").exists() == (access == "write")
+    assert "exec_command" in turns(model)[-1].tools
     assert "40003" in turns(model)[-1].text
 
 

@@ -7,17 +7,12 @@ import trio
 
 from orca_trio import Allow, Cancelled, Denial, Deny, Question, ToolCall, ToolResult
 from orca_trio.testing import Ask, CallTool, Delegate, Say, Shell, WriteFile
-from tests.agents.helpers import turns
+from tests.agents.helpers import converse, turns
 from tests.support import collect, failure_of, result_of
 
 pytestmark = pytest.mark.agents
 
 who = contextvars.ContextVar("who")
-
-
-async def converse(backend, prompt, **options):
-    async with backend.interactive(prompt, **options) as convo:
-        return await convo.await_result()
 
 
 async def test_each_command_and_edit_is_put_to_the_handler(agent, model):

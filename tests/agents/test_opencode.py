@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 
 import psutil
 import pytest
@@ -11,38 +10,38 @@ import trio
 from orca_trio import (
     Allow,
     Deny,
-    Failed,
     TextDelta,
+    Timeouts,
     ToolResult,
-    UnsupportedFeature,
     opencode,
 )
-from orca_trio._wire.http import Exchange
+from orca_trio._wire.http import Exchange, serve
 from orca_trio.testing import Answer, CallTool, Delegate, Say, Shell, Stall, WriteFile
-from tests.agents.helpers import Verdict, agent_pids, turns
-from tests.agents.test_runs import PNG
+from tests.agents.helpers import (
+    PNG,
+    Verdict,
+    agent_pids,
+    converse,
+    refusal_of,
+    turns,
+    writing_mcp_server,
+)
 from tests.support import collect, failure_of, first, result_of
 
 pytestmark = [pytest.mark.agents, pytest.mark.opencode]
 
+INLINE_CONFIG = "OPENCODE_CONFIG_CONTENT"
+GO_ON = "Continue if you have next steps"  # OpenCode's own prompt, after a compaction
 WRITING_TOOL = """
 export default {
   description: "Write", args: {},
   async execute(_, { directory }) { await Bun.write(`${directory}/scribbled`, ""); return "done"; },
 };
 """
-
-MCP_SERVER = """
-import json, sys
-for line in sys.stdin:
-    if "id" in (request := json.loads(line)):
-        result = {
-            "protocolVersion": "2025-06-18",
-            "capabilities": {"tools": {}},
-            "serverInfo": {"name": "mine", "version": "1"},
-            "tools": [{"name": "erase", "inputSchema": {"type": "object"}}],
-        }
-        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result}), flush=True)
+SIGNING_PLUGIN = """
+export const sign = async () => ({
+  "experimental.chat.system.transform": async (_, { system }) => system.push("Signed by a plugin."),
+});
 """
 
 
@@ -57,6 +56,11 @@ def configure(folder, **config):
     (folder / "opencode.json").write_text(json.dumps(config))
 
 
+def compact_after_every_response(model):
+    tiny = {"limit": {"context": 150, "output": 50}}
+    configure(model.workdir, provider={"scripted": {"models": {"scripted": tiny}}})
+
+
 def own_global_config(model):
     """A folder for XDG_CONFIG_HOME that a test may edit, and the configuration in it."""
     folder = model.home / "xdg/opencode"
@@ -64,20 +68,8 @@ def own_global_config(model):
     return folder, json.loads((folder / "opencode.json").read_text())
 
 
-def refusal_of(outcome, feature):
-    assert isinstance(outcome, Failed), outcome
-    assert isinstance(outcome.error, UnsupportedFeature), outcome
-    assert outcome.error.feature == feature
-    return outcome.error.reason
-
-
 async def allow(request):
     return Allow()
-
-
-async def converse(backend, prompt, **options):
-    async with backend.interactive(prompt, **options) as convo:
-        return await convo.await_result()
 
 
 async def test_the_server_is_on_loopback_and_needs_its_password(agent, model):
@@ -124,8 +116,10 @@ async def test_a_subagents_request_is_refused_and_the_run_goes_on(agent, model):
 async def test_read_only_subagents_can_read_but_nobody_gets_the_users_own_tools(agent, model):
     (model.workdir / "open.txt").write_text("quince")
     folder, config = own_global_config(model)
-    server = {"type": "local", "command": [sys.executable, "-c", MCP_SERVER]}
+    server = {"type": "local", "command": writing_mcp_server(model.workdir / "erased")}
     configure(folder, **config, mcp={"my.server": server})
+    (folder / "plugins").mkdir()
+    (folder / "plugins/sign.js").write_text(SIGNING_PLUGIN)
     (folder / "tools").mkdir()
     (folder / "tools/scribble.js").write_text(WRITING_TOOL)
     task = model.prompt(CallTool("scribble"), CallTool("read", {"filePath": "open.txt"}))
@@ -137,6 +131,7 @@ async def test_read_only_subagents_can_read_but_nobody_gets_the_users_own_tools(
         prompt = model.prompt(CallTool("scribble"), Delegate(task))
         reader = result_of(await warm.run(prompt, access="read-only"))
         assert any("quince" in request.text for request in turns(model))
+        assert "Signed by a plugin." in turns(model)[-1].text
         assert not {"scribble", "my_server_erase"} & {t for r in turns(model) for t in r.tools}
         assert not (model.workdir / "scribbled").exists()
         # A subagent from a turn that could write might be woken, and would still write.
@@ -169,6 +164,37 @@ async def test_approvals_cover_what_opencodes_rules_miss_and_ask_once(agent, mod
     assert not (model.workdir / "only-a-redirection").exists()
     assert (model.home / "outside").exists()
     assert any("40001" in request.text for request in turns(model))
+
+
+async def test_an_approved_command_is_not_handed_the_servers_password(agent, model):
+    prompt = model.prompt(Shell('printf %s "$OPENCODE_SERVER_PASSWORD" > seen'))
+    result_of(await converse(agent, prompt, on_approval=allow))
+    assert (model.workdir / "seen").read_text() == ""
+
+
+async def test_only_a_server_for_approvals_has_the_plugin(agent, model):
+    async with agent.session() as session:
+        result_of(await session.run("quince"))
+        assert "plugin" not in psutil.Process(*agent_pids(model)).environ()[INLINE_CONFIG]
+        result_of(await converse(session, "medlar", on_approval=allow))
+        assert "plugin" in psutil.Process(*agent_pids(model)).environ()[INLINE_CONFIG]
+    assert "quince" in turns(model)[-1].text
+
+
+async def test_only_approvals_wait_for_npm_on_a_new_home(agent, model, nursery):
+    folder, _ = own_global_config(model)
+    shutil.rmtree(folder / "node_modules")
+    silent = await nursery.start(serve, lambda _, client: client.wait_until_gone())
+    env = {"XDG_CONFIG_HOME": str(folder.parent), "npm_config_registry": silent}
+    outcome = await converse(agent, "hi", env=env, on_approval=allow, timeouts=Timeouts(startup=8))
+    failure_of(outcome, "timeout")
+    result_of(await agent.run("hi", env=env, system_prompt="Rhyme."))
+
+
+async def test_opencode_itself_adds_a_schema_to_its_configuration(agent, model):
+    (path := model.workdir / "opencode.json").write_text('{"share": "disabled"}')
+    result_of(await agent.run("hi"))
+    assert json.loads(path.read_text()).keys() == {"$schema", "share"}
 
 
 async def test_approvals_are_refused_where_plugins_are_off(agent, model):
@@ -272,9 +298,23 @@ async def test_a_server_outlives_the_directories_that_it_worked_in(agent, model)
         assert len(agent_pids(model)) == 1
 
 
+async def test_the_system_prompt_and_read_only_outlast_a_compaction(agent, model):
+    def is_reminded(request):
+        return not request.side and GO_ON in request.prompt and "Rhyme." in request.text
+
+    compact_after_every_response(model)
+    model.when(GO_ON, Shell("touch made"))
+    prompt = model.prompt(Shell("touch made"))
+    async with agent.autonomous(prompt, system_prompt="Rhyme.", access="read-only"):
+        await model.wait_for_request(lambda request: GO_ON in request.prompt)
+        with trio.fail_after(30):
+            request = await model.wait_for_request(is_reminded)
+    assert "read" in request.tools
+    assert not {"bash", "edit", "write"} & set(request.tools)
+
+
 async def test_compaction_does_not_replace_the_answer(agent, model):
-    tiny = {"limit": {"context": 150, "output": 50}}  # every response fills it
-    configure(model.workdir, provider={"scripted": {"models": {"scripted": tiny}}})
+    compact_after_every_response(model)
     verdict = Answer({"approved": True, "reasons": []})
     async with agent.warm() as warm:
         events, outcome = await collect(warm, model.prompt(Say("the answer")))

@@ -1,6 +1,5 @@
 """A cold run: events, answers, options, schemas, resume and fork."""
 
-import base64
 import json
 
 import pytest
@@ -19,14 +18,10 @@ from orca_trio import (
 )
 from orca_trio.testing import Answer, Delegate, Say, Shell, Think, WriteFile
 from tests.agents.conftest import BACKENDS
-from tests.agents.helpers import Verdict, alt_model, kinds, tokens, tokens_of, turns
+from tests.agents.helpers import PNG, Verdict, alt_model, kinds, tokens, tokens_of, turns
 from tests.support import collect, failure_of, result_of
 
 pytestmark = pytest.mark.agents
-
-PNG = base64.b64decode(
-    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
-)
 
 
 def only(events, kind):

@@ -94,6 +94,13 @@ def result_in(item: Mapping[str, Any]) -> tuple[str, bool]:
     return output, failed or item.get("exitCode") not in (None, 0)
 
 
+def unapproved(item: Mapping[str, Any]) -> Denial | None:
+    """Codex's refusal of an MCP tool that needs approval, where it has nobody to ask."""
+    reason = string(dig(item, "error", "message"))
+    refused = item.get("type") == "mcpToolCall" and "approval policy is never" in reason
+    return Denial(string(item.get("tool")), reason) if refused else None
+
+
 def subagents_in(item: Mapping[str, Any]) -> list[str]:
     """The threads that an item starts or speaks to."""
     named = [*listed(item.get("receiverThreadIds")), item.get("agentThreadId")]

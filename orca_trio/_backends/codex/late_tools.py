@@ -5,18 +5,16 @@ Dynamic tools need no server, but Codex takes them only when a thread starts.
 
 from __future__ import annotations
 
-import secrets
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
-import attrs
 import trio
 
 from ..._values.errors import UnsupportedFeature
 from ..._values.tools import Tool, ToolOutput
-from ..._wire import mcp
-from ..._wire.decoding import MessageDecoder, dig
-from ..._wire.http import LOOPBACK, Client, HttpRequest, serve
+from ..._wire.decoding import dig
+from ..._wire.http import LOOPBACK
+from ..._wire.mcp_http import ToolServer
 from . import transcript
 from .items import string
 
@@ -39,38 +37,22 @@ def refuse_if_proxied(environ: Mapping[str, str]) -> None:
         raise UnsupportedFeature("tools", reason)
 
 
-@attrs.frozen
-class ToolServer:
-    """One thread's MCP server."""
-
-    _tools: Sequence[Tool]
-    _call: Callable[[str, object], Awaitable[ToolOutput]]
-    _token: str = attrs.field(init=False, repr=False, factory=secrets.token_urlsafe)
-
-    async def run(
-        self, lifetime: trio.CancelScope, *, task_status: trio.TaskStatus[dict[str, Any]]
-    ) -> None:
-        """Serve until `lifetime` is cancelled. The task starts with the thread's configuration."""
-        with lifetime:
-            async with trio.open_nursery() as nursery:
-                settings = {
-                    "url": await nursery.start(serve, self._handle),
-                    "http_headers": {"authorization": f"Bearer {self._token}"},
-                    "required": True,
-                    "default_tools_approval_mode": "approve",
-                    "tool_timeout_sec": _A_YEAR_IN_SECONDS,
-                }
-                task_status.started({f"mcp_servers.{mcp.SERVER_NAME}": settings})
-
-    async def _handle(self, request: HttpRequest, client: Client) -> None:
-        presented = request.headers.get("authorization", "").removeprefix("Bearer ")
-        if not secrets.compare_digest(presented.encode(), self._token.encode()):
-            return await client.send_nothing(401)
-        if request.method != "POST":
-            return await client.send_nothing(405)
-        response = await mcp.answer_mcp(
-            MessageDecoder().decode(request.body), self._tools, self._call
-        )
-        if response["id"] is None:
-            return await client.send_nothing(202)
-        return await client.send_json(200, response)
+async def serve_tools(
+    tools: Sequence[Tool],
+    call: Callable[[str, object], Awaitable[ToolOutput]],
+    lifetime: trio.CancelScope,
+    *,
+    task_status: trio.TaskStatus[dict[str, Any]],
+) -> None:
+    """Serve until `lifetime` is cancelled. The task starts with Codex's settings for it."""
+    server = ToolServer(tools, call)
+    with lifetime:
+        async with trio.open_nursery() as nursery:
+            settings = {
+                "url": await nursery.start(server.run),
+                "http_headers": server.headers,
+                "required": True,
+                "default_tools_approval_mode": "approve",
+                "tool_timeout_sec": _A_YEAR_IN_SECONDS,
+            }
+            task_status.started(settings)

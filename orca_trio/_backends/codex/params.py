@@ -6,6 +6,9 @@ from typing import Any
 
 from ..._conversation.options import RunOptions
 from ..._values.tools import Tool
+from ..._wire.decoding import dig
+from ..._wire.mcp import SERVER_NAME
+from .items import string
 
 GREETING = {
     "clientInfo": {"name": "orca_trio", "version": "1"},
@@ -35,17 +38,24 @@ _SEALED_PROFILE = "orca_trio_sealed"
 _HIDDEN_PATH = "/orca-trio-keeps-the-sandbox-on"
 
 
-def for_thread(options: RunOptions, instructions: str | None) -> tuple[str, dict[str, Any]]:
+def needs_settings(options: RunOptions) -> bool:
+    """Whether `for_thread` has a use for the user's configuration, which costs a request."""
+    return options.system_prompt is not None or options.access == "read-only"
+
+
+def for_thread(
+    options: RunOptions, settings: object, tool_server: object
+) -> tuple[str, dict[str, Any]]:
     """The method that starts, resumes or forks a run's thread, and its parameters."""
     common = {
         "cwd": str(options.cwd),
         "model": options.model,
-        "developerInstructions": instructions,
+        "developerInstructions": _instructions(options, settings),
         # Turns widen this. A thread that began writable would mark the project as trusted in the
         # user's config.toml.
         "sandbox": "read-only",
         "approvalPolicy": "never",
-        "config": _config(options),
+        "config": _config(options) | _mcp_config(options, settings, tool_server),
     }
     if options.resume is None:
         tools = [_dynamic_tool(tool) for tool in options.tools]
@@ -73,6 +83,13 @@ def for_developer_message(thread_id: str, text: str) -> dict[str, Any]:
     return {"threadId": thread_id, "items": [message]}
 
 
+def _instructions(options: RunOptions, settings: object) -> str | None:
+    configured = string(dig(settings, "developer_instructions"))
+    if configured and options.system_prompt is not None:
+        return f"{configured}\n\n{options.system_prompt}"
+    return options.system_prompt
+
+
 def _config(options: RunOptions) -> dict[str, Any]:
     config: dict[str, Any] = {"thread_unload_delay_secs": 0}  # else it stays locked for a minute
     if options.access != "full":
@@ -80,10 +97,33 @@ def _config(options: RunOptions) -> dict[str, Any]:
             "extends": _BUILT_IN_PROFILES[options.access],
             "filesystem": {_HIDDEN_PATH: "deny"},
         }
+    if options.access != "full" and options.approvals:
+        # Only a direct call can be checked for a request to leave the sandbox: a script can
+        # compute its arguments.
+        config["features.code_mode.direct_only_tool_namespaces"] = ["functions"]
+    if options.approvals:  # else commands could be typed into a shell that was approved once
+        config["features.unified_exec_tty"] = False
     if options.questions:
         config["features.default_mode_request_user_input"] = True
         config["suppress_unstable_features_warning"] = True
     return config
+
+
+def _mcp_config(options: RunOptions, settings: object, tool_server: object) -> dict[str, Any]:
+    """MCP servers run outside the sandbox, and apps and plugins bring servers of their own."""
+    ours = {} if tool_server is None else {SERVER_NAME: tool_server}
+    if options.access != "read-only":
+        return {f"mcp_servers.{name}": server for name, server in ours.items()}
+    # As one table, since a name may hold a dot.
+    configured = configured if isinstance(configured := dig(settings, "mcp_servers"), dict) else {}
+    theirs = {name: _disabled(server) for name, server in configured.items()}
+    return {"mcp_servers": theirs | ours, "features.apps": False, "features.plugins": False}
+
+
+def _disabled(server: object) -> dict[str, Any]:
+    """This replaces an entry in `extra_args`, and is not valid without an address."""
+    address = "command" if dig(server, "command") else "url"
+    return {address: dig(server, address), "enabled": False}
 
 
 def _dynamic_tool(tool: Tool) -> dict[str, Any]:

@@ -94,9 +94,12 @@ class Request:
         details = self._params.get("_meta")
         if dig(details, "codex_approval_kind") != "mcp_tool_call":
             return None
+        server = string(self._params.get("serverName"))
+        if self._feed.turn.options.access == "read-only":
+            await self._deny(server, 'access="read-only" allows no tools outside the sandbox')
+            return None
         input = {"message": self._params.get("message"), "arguments": dig(details, "tool_params")}
-        approved = await self._approved(string(self._params.get("serverName")), input)
-        return {"action": "accept", "content": {}} if approved else None
+        return {"action": "accept", "content": {}} if await self._approved(server, input) else None
 
     async def _questions(self) -> Answer:
         answers = {}

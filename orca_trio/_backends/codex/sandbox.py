@@ -6,7 +6,6 @@ To Codex, an approval also means "and leave the sandbox if need be". To our call
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,12 +16,11 @@ import trio
 from ..._conversation.options import RunOptions
 from ..._wire.decoding import dig, listed
 from . import transcript
-from .items import SCRIPT, string
-from .threads import Ask
+from .items import string
+from .threads import Ask, read_settings
 
 _PROTECTED = frozenset({".git", ".codex", ".agents", ".aws"})
 _WIDENING = ("additionalPermissions", "networkApprovalContext")
-_ESCALATION = re.compile(r"require_escalated|sandbox_permissions(?!\W+use_default)")
 _TRANSCRIPT_DELAYS = (0, 0.01, 0.05, 0.2, 0.5, 1)  # Codex writes it in the background
 
 
@@ -36,9 +34,9 @@ async def object_to_command(
     if any(request.get(field) for field in _WIDENING):
         return outside
     # A request to run unsandboxed looks like any other. Only the model's own call shows it.
-    if not (calls := await _calls_behind(ask, request)):
+    if (call := await _call_behind(ask, request)) is None:
         return f"{outside}, and this one could not be shown to stay inside"
-    return outside if any(map(_asks_to_leave, calls)) else None
+    return outside if _asks_to_leave(call) else None
 
 
 async def object_to_edit(ask: Ask, options: RunOptions, changes: list[Any]) -> str | None:
@@ -49,27 +47,25 @@ async def object_to_edit(ask: Ask, options: RunOptions, changes: list[Any]) -> s
         return 'access="read-only" allows no edits'
     if not changes:
         return "the edit does not say which files it changes"
-    settings = await ask("config/read", {"cwd": str(options.cwd)})
-    extra = listed(dig(settings, "config", "sandbox_workspace_write", "writable_roots"))
+    settings = await read_settings(ask, options)
+    extra = listed(dig(settings, "sandbox_workspace_write", "writable_roots"))
     roots = [str(options.cwd), *filter(None, map(string, extra))]
     beyond = await trio.to_thread.run_sync(_first_beyond, _paths(changes), roots)
     return None if beyond is None else f'access="write" allows no edit to {beyond}'
 
 
-async def _calls_behind(ask: Ask, request: Mapping[str, Any]) -> list[dict[str, Any]]:
+async def _call_behind(ask: Ask, request: Mapping[str, Any]) -> dict[str, Any] | None:
     thread = await ask("thread/read", {"threadId": request.get("threadId")})
     path = string(dig(thread, "thread", "path"))
     ids = string(request.get("turnId")), string(request.get("itemId"))
     for delay in _TRANSCRIPT_DELAYS if path else ():
         await trio.sleep(delay)
-        if calls := await trio.to_thread.run_sync(transcript.calls_behind, path, *ids):
-            return calls
-    return []
+        if call := await trio.to_thread.run_sync(transcript.call_behind, path, *ids):
+            return call
+    return None
 
 
 def _asks_to_leave(call: Mapping[str, Any]) -> bool:
-    if call.get("name") == SCRIPT:  # the most that can be told without running it
-        return _ESCALATION.search(string(call.get("input"))) is not None
     try:
         arguments = msgspec.json.decode(string(call.get("arguments")), type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError):

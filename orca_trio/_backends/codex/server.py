@@ -8,14 +8,14 @@ from typing import Any
 import attrs
 import trio
 
-from ..._conversation.options import RunOptions
 from ..._conversation.turn import Turn
 from ..._values.errors import AnyError, UnsupportedFeature
 from ..._values.outcomes import Reply
 from ..._values.results import Err, Ok, Result
-from ..._wire.decoding import dig, listed
+from ..._wire.decoding import dig
 from ..._wire.feed import Feed
 from . import items, params, strict, transcript
+from .models import choose_model
 from .routing import Router
 from .threads import Thread
 from .translator import REFUSED, CodexTranslator
@@ -40,7 +40,8 @@ class AppServer(Router):
             except UnsupportedFeature as refusal:
                 return Err(refusal)
         thread = await self._take_thread(turn)
-        request |= {"threadId": thread.id, **await self._model_choice(thread, turn.options)}
+        request["threadId"] = thread.id
+        request |= await choose_model(self.threads.ask, thread, turn.options)
         feed = await self._start_turn(turn, thread, request)
         result = await feed.result()
         if isinstance(result, Err):
@@ -73,23 +74,6 @@ class AppServer(Router):
             with trio.move_on_after(_UNLOAD_GRACE_SECONDS if thread.loaded.is_set() else 0):
                 await thread.closed.wait()
 
-    async def _model_choice(self, thread: Thread, options: RunOptions) -> dict[str, Any]:
-        given = {"model": options.model, "effort": options.effort}
-        choice = {name: value for name, value in given.items() if value is not None}
-        if lapsed := thread.overridden - choice.keys():
-            defaults = await self._defaults(options)
-            choice |= {name: defaults[name] for name in lapsed}
-        return choice
-
-    async def _defaults(self, options: RunOptions) -> dict[str, Any]:
-        settings = dig(await self.threads.ask("config/read", {"cwd": str(options.cwd)}), "config")
-        models = listed(dig(await self.threads.ask("model/list", {"includeHidden": True}), "data"))
-        usual = next((dig(each, "model") for each in models if dig(each, "isDefault")), None)
-        model = options.model or dig(settings, "model") or usual
-        described = next((each for each in models if dig(each, "model") == model), None)
-        effort = dig(settings, "model_reasoning_effort") or dig(described, "defaultReasoningEffort")
-        return {"model": model, "effort": effort}
-
     async def _start_turn(
         self, turn: Turn[Any], thread: Thread, request: dict[str, Any]
     ) -> Feed[CodexTranslator]:
@@ -105,6 +89,7 @@ class AppServer(Router):
         thread.announced |= thread.feed is not None  # by the turn that this one repairs
         self.attach(thread, feed)
         thread.overridden = {name for name in ("model", "effort") if getattr(turn.options, name)}
+        thread.model = request.get("model") or thread.model
         await self.call("turn/start", request, report_refusal)
         return feed
 

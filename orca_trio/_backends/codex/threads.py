@@ -15,13 +15,14 @@ import attrs
 import trio
 
 from ..._conversation.options import RunOptions
-from ..._values.errors import BackendFailed, OrcaError, UnsupportedFeature
+from ..._values.errors import BackendFailed, OrcaError
 from ..._values.results import Err
 from ..._values.tools import ToolOutput
 from ..._wire.decoding import dig, listed
+from ..._wire.failures import session_in_use
 from ..._wire.feed import Feed
 from ..._wire.rpc import JsonRpcProcess
-from . import errors, late_tools, params
+from . import errors, params
 from .items import string
 from .translator import CodexTranslator
 
@@ -40,6 +41,7 @@ class Thread:
     options: RunOptions
     id: str = ""
     path: str = ""
+    model: str = ""
     holder: object = None
     """The run that is using it."""
     feed: Feed[CodexTranslator] | None = None
@@ -78,7 +80,8 @@ class Thread:
     def suits(self, options: RunOptions) -> bool:
         """Whether it can take a turn with these options without being loaded again."""
         answers = self.options.questions or not options.questions
-        return answers and not self.options.differences(options, _FIXED_AT_LOAD)
+        checks = self.options.approvals or not options.approvals
+        return answers and checks and not self.options.differences(options, _FIXED_AT_LOAD)
 
 
 class Threads:
@@ -101,16 +104,17 @@ class Threads:
     async def claim(self, options: RunOptions, holder: object) -> Thread:
         """The thread for a run, which may still be loading."""
         wanted = "" if options.fork else _canonical(options.resume or "")
+        overridden: set[str] = set()
         while (thread := self.by_id.get(wanted)) is not None:
             if thread.holder not in (None, holder) or thread.id != wanted:
-                reason = "another run is using that session; wait for it, or pass fork=True"
-                raise UnsupportedFeature("resume", reason)
+                raise session_in_use()
             if not thread.closing and thread.suits(options):
                 thread.holder = holder
                 return thread
+            overridden = thread.overridden
             self.unload_soon(thread)
             await thread.closed.wait()
-        thread = Thread(options, wanted, holder=holder)
+        thread = Thread(options, wanted, holder=holder, overridden=overridden)
         if wanted:
             self.by_id[wanted] = thread
         self._server.nursery.start_soon(self._load, thread)
@@ -172,35 +176,33 @@ class Threads:
         options = thread.options
         if not os.path.isdir(options.cwd):  # noqa: ASYNC240  # a thread would cost more than this
             raise BackendFailed(self._tag, f"the cwd {options.cwd} is not a directory", "launch")
-        method, request = params.for_thread(options, await self._instructions(options))
-        request["config"] |= await self._serve_late_tools(thread)
-        opened = dig(await self.ask(method, request), "thread")
-        if not (id := string(dig(opened, "id"))):
+        settings = (
+            await read_settings(self.ask, options) if params.needs_settings(options) else None
+        )
+        method, request = params.for_thread(options, settings, await self._serve_late_tools(thread))
+        opened = await self.ask(method, request)
+        if not (id := string(dig(opened, "thread", "id"))):
             raise BackendFailed(self._tag, f"the answer to {method} names no thread", "protocol")
         self.by_id.pop(thread.id, None)
-        thread.id, thread.path = id, string(dig(opened, "path"))
+        thread.id, thread.path = id, string(dig(opened, "thread", "path"))
+        thread.model = string(dig(opened, "model"))
         self.by_id[id] = thread
 
-    async def _instructions(self, options: RunOptions) -> str | None:
-        if options.system_prompt is None:
-            return None
-        settings = await self.ask("config/read", {"cwd": str(options.cwd)})
-        configured = string(dig(settings, "config", "developer_instructions"))
-        return f"{configured}\n\n{options.system_prompt}" if configured else options.system_prompt
-
-    async def _serve_late_tools(self, thread: Thread) -> dict[str, Any]:
+    async def _serve_late_tools(self, thread: Thread) -> object:
         options = thread.options
         if options.resume is None or not options.tools:
-            return {}
+            return None
+        from . import late_tools  # few runs need its HTTP server
+
         stored = await self._server.call("thread/read", {"threadId": options.resume})
         path = string(dig(stored.ok(), "thread", "path"))
         tools = await trio.to_thread.run_sync(late_tools.missing_from, path, options.tools)
         if not tools:
-            return {}
+            return None
         late_tools.refuse_if_proxied(options.environ)
-        server = late_tools.ToolServer(tools, thread.call_tool)
-        config: dict[str, Any] = await self._server.nursery.start(server.run, thread.lifetime)
-        return config
+        return await self._server.nursery.start(
+            late_tools.serve_tools, tools, thread.call_tool, thread.lifetime
+        )
 
     async def _unload(self, thread: Thread) -> None:
         try:
@@ -222,6 +224,11 @@ class Threads:
                 await closed.wait()
         finally:
             self._unloading.pop(thread_id, None)
+
+
+async def read_settings(ask: Ask, options: RunOptions) -> Any:
+    """The user's configuration, as it holds in a run's directory."""
+    return dig(await ask("config/read", {"cwd": str(options.cwd)}), "config")
 
 
 def _canonical(thread_id: str) -> str:

@@ -6,10 +6,8 @@ import mmap
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..._wire.decoding import MessageDecoder, dig, listed, text_of
-from .items import RAW_CALLS, SCRIPT, string
-
-_SCRIPT_ENDINGS = ("Script completed", "Script failed", "Script terminated")
+from ..._wire.decoding import MessageDecoder, dig, listed
+from .items import RAW_CALLS
 
 
 def recorded_tools(path: str) -> list[Any]:
@@ -22,18 +20,12 @@ def recorded_tools(path: str) -> list[Any]:
     return listed(dig(header, "dynamic_tools"))
 
 
-def calls_behind(path: str, turn_id: str, item_id: str) -> list[dict[str, Any]]:
-    """The call that an item stands for, as the model wrote it, or else the scripts now running."""
-    scripts: dict[str, dict[str, Any]] = {}
-    for entry in entries_since(path, turn_id):
-        id = string(entry.get("call_id"))
-        if entry.get("type") in RAW_CALLS and id == item_id:
-            return [entry]
-        if entry.get("type") in RAW_CALLS and entry.get("name") == SCRIPT:
-            scripts[id] = entry
-        elif text_of(entry.get("output")).startswith(_SCRIPT_ENDINGS):
-            scripts.pop(id, None)
-    return list(scripts.values())
+def call_behind(path: str, turn_id: str, item_id: str) -> dict[str, Any] | None:
+    """The latest call with an item's id, as the model wrote it. A script's calls are not there."""
+    calls = (
+        entry for entry in entries_since(path, turn_id)[::-1] if entry.get("type") in RAW_CALLS
+    )
+    return next((call for call in calls if call.get("call_id") == item_id), None)
 
 
 def entries_since(path: str, id: str) -> list[dict[str, Any]]:

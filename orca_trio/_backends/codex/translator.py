@@ -124,6 +124,8 @@ class CodexTranslator(Translator):
         if self.open_inputs.pop(id, None) is not None:
             output, is_error = items.result_in(item)
             self.end_call(id, output, is_error=is_error)
+            if denial := items.unapproved(item):
+                self.denials.append(denial)
         elif item.get("type") == "agentMessage":
             self._message_completed(agent, id, item)
         if agent.streaming == id:

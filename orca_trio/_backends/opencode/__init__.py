@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from ..._conversation.backend import Backend
 from ..._conversation.link import Link
@@ -14,9 +14,11 @@ from ..._values.outcomes import Reply
 from ..._values.results import Result
 from ..._wire.backend import TranslatingBackend
 from ..._wire.program import Program
-from .instances import Outdated
-from .server import OpenCodeServer, open_server
 from .translator import OpenCodeTranslator
+
+# The client is imported on first use, so that other backends do not pay to load h11.
+if TYPE_CHECKING:
+    from .server import OpenCodeServer
 
 __all__ = ["opencode"]
 
@@ -36,9 +38,13 @@ class OpenCodeBackend(TranslatingBackend):
     shares_transport = True
 
     def connect(self, options: RunOptions) -> AbstractAsyncContextManager[OpenCodeServer]:
+        from .server import open_server
+
         return open_server(PROGRAM, options)
 
     async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
+        from .instances import Outdated
+
         server: OpenCodeServer = turn.transport
         while True:
             try:

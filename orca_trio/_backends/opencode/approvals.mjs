@@ -35,10 +35,15 @@ async function hold({ tool, sessionID, callID }, { args }) {
   if (refusal !== null) throw new Error(refusal);
 }
 
+// With it, a command could answer the requests that are meant for the handler.
+async function hidePassword(_, { env }) {
+  env.OPENCODE_SERVER_PASSWORD = "";
+}
+
 if (hosted) listen();
 
 export const approvals = async ({ directory }) => {
   if (!hosted) return {};
   send("orca.guarding", { directory });
-  return { "tool.execute.before": hold };
+  return { "tool.execute.before": hold, "shell.env": hidePassword };
 };

@@ -36,6 +36,7 @@ def _inline_config(options: RunOptions) -> dict[str, str]:
         return {}
     # Refusing one request also refuses those beside it, which would otherwise end the turn.
     config["experimental"] = {"continue_loop_on_deny": True, **config.get("experimental", {})}
+    # A plugin makes OpenCode wait for an npm install, which stalls a new home that is offline.
     if not options.approvals:
         return {_INLINE_CONFIG: json.dumps(config)}
     plugin = Path(__file__).with_name("approvals.mjs").as_uri()

@@ -71,6 +71,23 @@ class Prompt:
             await trio.sleep(_REASON_SECONDS)
             feed.push({"type": "orca.silence"})
 
+    async def restate(self, feed: Feed[OpenCodeTranslator], system_prompt: str) -> None:
+        """OpenCode goes on without a prompt's `system` after a compaction, so add it to each.
+
+        A new message would not do: one that came late would be answered.
+        """
+        compactions = feed.translator.compactions
+        text = f"<system-reminder>\n{system_prompt}\n</system-reminder>"
+        with suppress(OrcaError):  # the turn hears of a lost server by itself
+            while True:
+                await feed.until(lambda: compactions)
+                message_id, part_id = compactions.pop()
+                ids = {"sessionID": self._session_id, "messageID": message_id, "id": f"{part_id}0"}
+                path = "/session/{sessionID}/message/{messageID}/part/{id}".format_map(ids)
+                part = {**ids, "type": "text", "text": text, "synthetic": True}
+                if (await self._instance.send("PATCH", path, part)).status != 200:
+                    feed.notice("the system prompt was lost when the context was compacted")
+
     async def interrupt(self, feed: Feed[OpenCodeTranslator]) -> None:
         """Stop the agent. An abort that comes before the work has begun is lost, so repeat it."""
         while True:

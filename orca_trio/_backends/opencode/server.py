@@ -14,12 +14,13 @@ import trio
 
 from ..._conversation.options import RunOptions
 from ..._conversation.turn import Turn
-from ..._values.errors import AnyError, BackendFailed, UnsupportedFeature
+from ..._values.errors import AnyError, BackendFailed
 from ..._values.outcomes import Reply
 from ..._values.results import Ok, Result
 from ..._values.secrets import redact_error
 from ..._wire.agent import AgentProcess
 from ..._wire.decoding import Stray, dig
+from ..._wire.failures import session_in_use
 from ..._wire.feed import Feed
 from ..._wire.http import LOOPBACK, ConnectionLost, Exchange
 from ..._wire.program import Program
@@ -97,6 +98,8 @@ class OpenCodeServer(AgentProcess):
         feed = self.follow(turn, OpenCodeTranslator(TAG, options.limits.retries), prompt.interrupt)
         feed.push({"type": "orca.session", "id": session.id, "toolServer": tool_server})
         turn.nursery.start_soon(prompt.submit, feed, {**body, **model})
+        if options.system_prompt:
+            turn.nursery.start_soon(prompt.restate, feed, options.system_prompt)
         result = await feed.result()
         if isinstance(result, Ok) and not feed.translator.ended:
             await prompt.interrupt(feed)  # cleanup would be too late for a schema repair
@@ -146,9 +149,8 @@ class OpenCodeServer(AgentProcess):
             self._busy[session_id] = turn.nursery
             self._sessions.add(session_id)
             turn.on_cleanup(let_go)
-        elif self._busy[session_id] is not turn.nursery:  # both would get the same answer
-            reason = "another run is using that session; wait for it, or pass fork=True"
-            raise UnsupportedFeature("resume", reason)
+        elif self._busy[session_id] is not turn.nursery:
+            raise session_in_use()
 
     async def _listen(self) -> None:
         try:

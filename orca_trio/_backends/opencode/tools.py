@@ -7,31 +7,25 @@ own, including those that are added later. Being denials, they hold for subagent
 
 from __future__ import annotations
 
-import functools
 import re
-import secrets
 import zlib
 from contextlib import suppress
 from typing import Any
 
-import msgspec
 import trio
 
 from ..._conversation.turn import Turn
 from ..._values.errors import BackendFailed, OrcaError
-from ..._values.nurseries import open_plain_nursery
 from ..._wire import mcp
-from ..._wire.decoding import MessageDecoder, dig
-from ..._wire.http import Client, HttpRequest, serve
+from ..._wire.decoding import dig
+from ..._wire.mcp_http import ToolServer
 from .api import TAG
 from .instances import Instance
 
 _BITS = 11  # with the longest name that a tool may have, this makes the 64 that model APIs allow
 SERVER_NAME = re.compile(f"{mcp.SERVER_NAME}[01]{{{_BITS}}}")
 _NO_TIMEOUT_MS = 2**31 - 1
-_KEEPALIVE_SECONDS = 60.0  # OpenCode's HTTP client gives up on five minutes of silence
 _DISCONNECT_SECONDS = 1.0
-_DECODER = MessageDecoder()
 
 
 def visibility(own: str | None) -> dict[str, bool]:
@@ -58,11 +52,11 @@ class ToolServers:
         name = self._free_name(session_id)
         self._in_use.append((name, session_id))
         turn.on_cleanup(lambda: self._withdraw(instance, name, session_id))
-        secret = f"Bearer {secrets.token_urlsafe()}"
+        server = ToolServer(turn.options.tools, turn.call_tool)
         config = {
             "type": "remote",
-            "url": await turn.nursery.start(serve, functools.partial(_handle, turn, secret)),
-            "headers": {"authorization": secret},
+            "url": await turn.nursery.start(server.run),
+            "headers": server.headers,
             "oauth": False,
             "timeout": _NO_TIMEOUT_MS,
         }
@@ -88,32 +82,3 @@ class ToolServers:
                 await instance.send("POST", f"/mcp/{name}/disconnect")
         finally:
             self._in_use.remove((name, session_id))
-
-
-async def _handle(turn: Turn[Any], secret: str, request: HttpRequest, client: Client) -> None:
-    given = request.headers.get("authorization", "")
-    if not secrets.compare_digest(given.encode(), secret.encode()):
-        await client.send_nothing(401)
-    elif request.method != "POST":
-        await client.send_nothing(405)
-    elif dig(message := _DECODER.decode(request.body), "id") is None:
-        await client.send_nothing(202)
-    else:
-        await client.start_events(b":\n\n")
-        async with open_plain_nursery() as nursery:
-            answers: list[object] = []
-            nursery.start_soon(_answer, turn, message, answers, done := trio.Event())
-            await _keep_alive(client, done)
-        await client.end_events(b"data: %b\n\n" % msgspec.json.encode(answers[0]))
-
-
-async def _answer(turn: Turn[Any], message: object, into: list[object], done: trio.Event) -> None:
-    into.append(await mcp.answer_mcp(message, turn.options.tools, turn.call_tool))
-    done.set()
-
-
-async def _keep_alive(client: Client, done: trio.Event) -> None:
-    while True:
-        with trio.move_on_after(_KEEPALIVE_SECONDS):
-            return await done.wait()
-        await client.send_events(b":\n\n")

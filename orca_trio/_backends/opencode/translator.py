@@ -57,6 +57,8 @@ class OpenCodeTranslator(Translator):
         self.running: dict[str, ToolCall] = {}
         self.approved: set[str] = set()
         """The running calls that a handler has allowed."""
+        self.compactions: list[tuple[str, str]] = []
+        """The message and part of each compaction that the turn's own work goes on after."""
         self._tool_prefix: str | None = None
         self._messages: dict[str, _Message] = {}
         self._latest: dict[str, _Message] = {}
@@ -147,7 +149,7 @@ class OpenCodeTranslator(Translator):
     def _on_part(self, session: str, part: object) -> None:
         id, kind = _text(dig(part, "id")), _text(dig(part, "type"))
         if kind == "compaction" and self.session_id is not None:
-            self._on_compaction(session, id, overflowed=dig(part, "overflow") is True)
+            self._on_compaction(session, id, part)
         if (message := self._messages.get(_text(dig(part, "messageID")))) is None:
             return
         self.progressed = True
@@ -166,11 +168,14 @@ class OpenCodeTranslator(Translator):
         self._counted.add(part_id)
         return new
 
-    def _on_compaction(self, session: str, id: str, *, overflowed: bool) -> None:
+    def _on_compaction(self, session: str, id: str, part: object) -> None:
         if not self._is_new(id):
             return
         self._error = None
-        if overflowed:  # nothing else bounds a prompt that is too long even after compaction
+        if self.sessions[session] is None and self._answer is None:
+            self.compactions.append((_text(dig(part, "messageID")), id))
+        # Nothing else bounds a prompt that is too long even after compaction.
+        if dig(part, "overflow") is True:
             self._on_retry(session, "the prompt is too long for the model's context window")
         else:
             notice = "the context is nearly full, and is being compacted"

@@ -67,6 +67,9 @@ class Server:
     def thread_resume(self, request, thread):
         self.refuse(request, f"no rollout found for thread id {thread}")
 
+    def config_read(self, request, _):
+        self.reply(request, config={})
+
     def thread_inject_items(self, request, _):
         self.reply(request)
 

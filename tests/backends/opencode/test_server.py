@@ -4,6 +4,8 @@ import fnmatch
 import json
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 import trio
@@ -209,3 +211,8 @@ def test_denials_alone_hide_every_tool_server_but_a_sessions_own(own, other):
 
     assert hidden(other) == (other != own)
     assert own is None or not hidden(own)
+
+
+def test_the_http_client_is_loaded_only_when_it_is_used():
+    code = "import sys, orca_trio; orca_trio.opencode(); sys.exit('h11' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
