@@ -1,6 +1,7 @@
 """One suite for the four real CLIs. Choose one with `-m "agents and codex"`."""
 
 import pytest
+import trio.testing
 
 import orca_trio
 from orca_trio.testing import ScriptedModel
@@ -22,6 +23,18 @@ async def model():
         yield model
         assert [p.cmdline() for p in processes_with("HOME", str(model.home))] == []
         assert {path: path.read_bytes() for path in model.config_files} == configuration
+
+
+@pytest.fixture
+def clock():
+    """Runs in real time, and can jump: a timeout then fires on an event, on any machine."""
+    return trio.testing.MockClock(rate=1)
+
+
+@pytest.fixture
+def slow_clock():
+    """Stretches the grace for an interrupt, after which a busy machine would lose the process."""
+    return trio.testing.MockClock(rate=0.2)
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ import signal
 
 import pytest
 
-from orca_trio import Allow, Failed, Notice, Started, UnsupportedFeature, pi
+from orca_trio import Allow, Failed, Notice, Started, pi
 from orca_trio.testing import Answer, CallTool, Say, Shell, Stall
-from tests.agents.helpers import Verdict, agent_pids, turns
+from tests.agents.helpers import PNG, Verdict, agent_pids, refusal_of, turns
 from tests.support import collect, failure_of, first, result_of
 
 pytestmark = [pytest.mark.agents, pytest.mark.pi]
@@ -87,7 +87,7 @@ async def test_another_extensions_dialog_is_refused(agent, model):
     assert not (model.workdir / "made").exists()
 
 
-async def test_a_cancel_while_pi_prepares_the_run_is_not_lost(agent, model):
+async def test_a_cancel_while_pi_prepares_the_run_is_not_lost(agent, model, slow_clock):
     install_extension(
         model,
         """pi.on("input", async (_, ctx) => {
@@ -182,9 +182,16 @@ async def test_a_run_that_is_killed_as_it_starts_can_be_resumed(agent, model):
 
 
 async def test_an_effort_that_the_model_lacks_is_refused(agent, model):
-    outcome = await agent.run("hello", effort="max")
-    assert isinstance(outcome, Failed)
-    assert isinstance(outcome.error, UnsupportedFeature)
+    refusal_of(await agent.run("hello", effort="max"), "effort")
+    assert model.requests == []
+
+
+async def test_images_for_a_text_only_model_are_refused(agent, model):
+    providers = json.loads((model.home / ".pi/agent/models.json").read_text())
+    providers["providers"]["scripted"]["models"].append({"id": "blind", "input": ["text"]})
+    install(model, "other/models.json", json.dumps(providers))
+    env = {"PI_CODING_AGENT_DIR": str(model.home / ".pi/agent/other")}
+    refusal_of(await agent.run("x", model="scripted/blind", images=[PNG], env=env), "images")
     assert model.requests == []
 
 

@@ -9,6 +9,7 @@ import trio
 from orca_trio import Cancelled, Failed, TextDelta, Timeouts, UnsupportedFeature
 from orca_trio.testing import Answer, Say, Shell, Stall
 from tests.agents.helpers import (
+    AWAIT_GO,
     LONG_COMMAND,
     Verdict,
     agent_pids,
@@ -56,7 +57,7 @@ async def test_a_schema_is_for_one_turn(agent, model):
     assert "quince" in turns(model)[-1].text
 
 
-async def test_the_turn_after_a_cancel_or_a_timeout_gets_its_own_answer(agent, model):
+async def test_the_turn_after_a_cancel_or_a_timeout_gets_its_own_answer(agent, model, slow_clock):
     async def next_turn_is_right(word):
         assert result_of(await session.run(model.prompt(Say(word)))).output == word
 
@@ -71,13 +72,14 @@ async def test_the_turn_after_a_cancel_or_a_timeout_gets_its_own_answer(agent, m
         assert isinstance(convo.outcome, Cancelled)
         assert "sleep 600" not in sleepers(model)
         await next_turn_is_right("after the tool")
-        failure_of(await session.run(model.prompt(Stall()), timeouts=Timeouts(idle=1)), "timeout")
+        failure_of(await session.run(model.prompt(Stall()), timeouts=Timeouts(idle=0.2)), "timeout")
         await next_turn_is_right("after the timeout")
         assert agent_pids(model) == pids
-        for delay in (0.001, 0.005, 0.02):
+        for delay in (0.0002, 0.001, 0.004):
             with trio.move_on_after(delay):
-                await session.run(model.prompt(Shell("sleep 2; touch too-late")))
+                await session.run(model.prompt(Shell(f"{AWAIT_GO}; touch too-late")))
             await next_turn_is_right(f"after {delay}")
+        result_of(await session.run(model.prompt(Shell("touch go; sleep 0.2"))))
     assert not (model.workdir / "too-late").exists()
 
 

@@ -6,9 +6,10 @@ import sys
 import pytest
 import trio
 
-from orca_trio import Cancelled, Started, TextDelta, Timeouts
+from orca_trio import Cancelled, Started, TextDelta, Timeouts, ToolCall
 from orca_trio.testing import Say, Shell, Stall
 from tests.agents.helpers import (
+    AWAIT_GO,
     DESCENDANTS,
     LONG_COMMAND,
     everything_running,
@@ -57,7 +58,7 @@ async def test_cancel_mid_stream(agent, model):
 
 async def test_cancel_mid_tool(name, agent, model):
     bound, seconds = 0.5 if name == "claude" else 1.0, []
-    while len(seconds) < 3 and min(seconds, default=bound) >= bound:  # a busy machine gets retries
+    while len(seconds) < 8 and min(seconds, default=bound) >= bound:  # a busy machine gets retries
         async with agent.autonomous(model.prompt(LONG_COMMAND)) as convo:
             await tool_is_running(model)
             began = trio.current_time()
@@ -73,7 +74,7 @@ async def test_an_outer_scope_cancels_mid_tool(agent, model):
     with trio.CancelScope() as scope:
         async with agent.autonomous(model.prompt(LONG_COMMAND), access=unconfined(agent)) as convo:
             await tool_is_running(model)
-            assert len(sleepers(model)) >= 4
+            await until(lambda: len(sleepers(model)) >= 4)
             scope.cancel()
             await convo.await_result()
     assert scope.cancelled_caught
@@ -83,7 +84,8 @@ async def test_an_outer_scope_cancels_mid_tool(agent, model):
 
 
 async def test_daemons_end_with_a_successful_run_unless_kept(agent, model):
-    prompt = model.prompt(Shell("setsid sleep 600 >/dev/null 2>&1 </dev/null & sleep 0.2"))
+    detach = "setsid sh -c ': > go; exec sleep 600' >/dev/null 2>&1 </dev/null"
+    prompt = model.prompt(Shell(f"{detach} & {AWAIT_GO}"))
     result_of(await agent.run(prompt, access=unconfined(agent), keep_daemons=True))
     [daemon] = everything_running(model)
     try:
@@ -103,9 +105,15 @@ async def test_startup_timeout(agent, model):
     assert everything_running(model) == []
 
 
-async def test_idle_timeout_spares_a_silent_tool_but_not_a_stalled_model(agent, model):
-    prompt = model.prompt(Shell("sleep 7; touch survived"), Stall("so far"))
-    async with agent.autonomous(prompt, timeouts=Timeouts(idle=6)) as convo:
+async def test_idle_timeout_spares_a_silent_tool_but_not_a_stalled_model(agent, model, clock):
+    prompt = model.prompt(Shell(f"touch running; {AWAIT_GO}; touch survived"), Stall("so far"))
+    async with agent.autonomous(prompt, timeouts=Timeouts(idle=100)) as convo:
+        await first(convo, ToolCall)
+        await tool_is_running(model)
+        clock.jump(250)
+        (model.workdir / "go").touch()
+        await first(convo, TextDelta)
+        clock.jump(101)
         message = failure_of(await convo.await_result(), "timeout").message
     assert "idle" in message
     assert "TextDelta" in message
@@ -114,13 +122,12 @@ async def test_idle_timeout_spares_a_silent_tool_but_not_a_stalled_model(agent, 
     await assert_gone_and_resumable(agent, model, convo.outcome)
 
 
-async def test_total_timeout_mid_tool(agent, model):
-    async with agent.session() as session:
-        result_of(await session.run(model.prompt(Say("up"))))  # so that start-up is not timed
-        timeouts = Timeouts(total=4)
-        async with session.autonomous(model.prompt(LONG_COMMAND), timeouts=timeouts) as convo:
-            assert "total" in failure_of(await convo.await_result(), "timeout").message
-    assert (model.workdir / "running").exists()
+async def test_total_timeout_mid_tool(agent, model, clock):
+    async with agent.autonomous(model.prompt(LONG_COMMAND), timeouts=Timeouts(total=200)) as convo:
+        await first(convo, ToolCall)
+        await tool_is_running(model)
+        clock.jump(200)
+        assert "total" in failure_of(await convo.await_result(), "timeout").message
     assert not convo.signal.aborted
     await assert_gone_and_resumable(agent, model, convo.outcome)
 

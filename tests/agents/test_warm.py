@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 import trio
+import trio.testing
 
 from orca_trio import Cancelled, Success, TextDelta
 from orca_trio.testing import Say, Shell, Stall
@@ -77,13 +78,15 @@ async def test_each_conversation_has_its_own_options(name, agent, model):
     assert [(model.workdir / file).read_text() for file in "cd"] == ["quince\n", "\n"]
 
 
-async def test_leftovers_end_with_the_conversation_and_idle_processes_retire(agent, model):
-    async with agent.warm(idle_timeout=3) as warm:
+async def test_leftovers_end_with_the_conversation_and_idle_processes_retire(agent, model, clock):
+    async with agent.warm(idle_timeout=1000) as warm:
         result_of(
             await warm.run(model.prompt(Shell(DESCENDANTS + "true")), access=unconfined(agent))
         )
         assert sleepers(model) == []
         assert agent_pids(model)
+        await trio.testing.wait_all_tasks_blocked()
+        clock.jump(1000)
         await until(lambda: not everything_running(model))
 
 
