@@ -225,11 +225,10 @@ class AgentProcess(Transport):
                 self._dispatch([message])
 
     def _dispatch(self, messages: Sequence[Any]) -> None:
+        self.spoke = self.spoke or bool(messages)
         if len(messages) == 1:
-            self.spoke = True
             self.receive_all(messages)
         elif messages:
-            self.spoke = True
             with self.batch():
                 self.receive_all(messages)
 
