@@ -18,10 +18,12 @@ from orca_trio import (
     Timeouts,
 )
 from orca_trio.adapter import Feed, TranslatingBackend, Translator
-from orca_trio.testing import FakeBackend, FakeClaude, Fault, Say, Stall, record, replay
+from orca_trio.testing import FakeBackend, FakeClaude, Fault, Say, Stall, record, replay, strategies
+from orca_trio.testing._replay.transcript import describe_error, error_from
 from tests.support import collect, failure_of, first, result_of
 
 KEY = "sk-test-0123456789abcdefghij"
+NULL_MESSAGE = '{"tag": "BackendFailed", "backend": "parrot", "message": null}'
 
 
 class ParrotTranslator(Translator):
@@ -135,6 +137,11 @@ async def test_a_failure_that_is_not_on_the_wire_is_replayed(path, steps, kind):
     assert await collect(await replay(path, agent), "go") == live
 
 
+@given(strategies.errors())
+def test_every_error_survives_the_file(error):
+    assert error_from(json.loads(json.dumps(describe_error(error)))) == error
+
+
 async def test_stray_output_and_our_denials_are_replayed(path):
     request = Fault.request(subtype="can_use_tool", tool_name="Bash", input={}, tool_use_id="t")
     agent = FakeClaude(Say("a"), Fault.write(b"a banner\n"), request)
@@ -216,6 +223,7 @@ async def test_a_file_saved_again_on_windows(path, encoding):
         (lambda text: text.replace('"prompt"', '"promt"'), "damaged.*promt"),
         (lambda text: text.replace('{"end": 1}', "7"), "damaged.*does not fit parrot"),
         (lambda text: text.replace('"turns"', '"error": {}, "turns"'), "damaged"),
+        (lambda text: text.replace('"turns"', f'"error": {NULL_MESSAGE}, "turns"'), "damaged"),
     ],
 )
 async def test_a_bad_file_is_refused(path, damage, complaint):

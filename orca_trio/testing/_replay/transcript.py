@@ -45,16 +45,14 @@ class RecordedRun(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkno
 
 def describe_error(error: AnyError) -> dict[str, Any]:
     """An error value as JSON data."""
-    fields = attrs.asdict(error, filter=lambda _, value: value is not None)
-    return {"tag": error.tag, **fields}
+    return {"tag": error.tag, **attrs.asdict(error)}
 
 
 def error_from(described: dict[str, Any]) -> AnyError:
     """Undo `describe_error`. Raises ValueError."""
-    fields = dict(described)
     try:
-        return _ERRORS[fields.pop("tag")](**fields)
-    except (KeyError, TypeError):
+        return msgspec.convert(described, _ERRORS[described["tag"]])
+    except (KeyError, TypeError, msgspec.ValidationError):
         raise ValueError(f"this is no error value: {described!r:.200}") from None
 
 
