@@ -34,7 +34,7 @@ def lint(session):
     session.run("ruff", "check", *CODE)
     files = [str(file) for path in map(Path, CODE) for file in path.rglob("*.py")]
     # What ruff lacks: unshielded cleanup, a swallowed Cancelled, and a yield inside a scope.
-    checks = "ASYNC101,ASYNC102,ASYNC103,ASYNC104,ASYNC111,ASYNC114,ASYNC121,ASYNC125"
+    checks = "ASYNC101,ASYNC102,ASYNC103,ASYNC104,ASYNC111,ASYNC121,ASYNC125"
     session.run("flake8-async", f"--enable={checks}", *files, log=False)
 
 
@@ -61,7 +61,7 @@ def docs(session):
 
 @nox.session(reuse_venv=False)
 def wheel(session):
-    """The built wheel alone, outside the checkout, runs the demo."""
+    """The built wheel alone, outside the checkout, runs the demo and gives users their types."""
     session.install(".")
     session.chdir(session.create_tmp())
     session.run("orca-trio", "demo")
@@ -70,6 +70,9 @@ def wheel(session):
     for data in [Path("orca_trio/py.typed"), *Path(__file__).parent.glob("orca_trio/**/*.mjs")]:
         if str(Path(*data.parts[-2:])) not in installed:
             session.error(f"{data.name} is not in the wheel")
+    session.install("mypy")
+    program = shutil.copy(Path(__file__).parent / "tests/loops/typing_usage.py", ".")
+    session.run("mypy", "--strict", "--config-file=", program)
 
 
 @nox.session

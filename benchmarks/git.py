@@ -1,7 +1,4 @@
-"""The git tool beside plain git on a large repository, and how long it holds the event loop.
-
-Run with `python -m benchmarks.git`.
-"""
+"""The git tool beside plain git on a large repository, and how long it holds the event loop."""
 
 from __future__ import annotations
 
@@ -15,11 +12,11 @@ from unittest import mock
 
 import trio
 
+from benchmarks.harness import Stalls
 from orca_trio import Git, Result, git, or_throw
 
 FILES = 50_000
 EDITED = 500
-STALL_LIMIT_MS = 20
 
 ISOLATION = {
     "GIT_CONFIG_GLOBAL": os.devnull,
@@ -39,24 +36,9 @@ STEPS: dict[str, tuple[Callable[[Git], Awaitable[Result[object, object]]], list[
 }
 
 
-class StallMeter(trio.abc.Instrument):
-    """The longest that one task ran without yielding, by the clock and in processor time."""
-
-    def __init__(self) -> None:
-        self.wall = self.busy = 0.0
-        self._started = (time.perf_counter(), time.thread_time())
-
-    def before_task_step(self, task: trio.lowlevel.Task) -> None:
-        self._started = (time.perf_counter(), time.thread_time())
-
-    def after_task_step(self, task: trio.lowlevel.Task) -> None:
-        self.wall = max(self.wall, time.perf_counter() - self._started[0])
-        self.busy = max(self.busy, time.thread_time() - self._started[1])
-
-
 async def measure() -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, ISOLATION):
-        root, meter = Path(folder), StallMeter()
+        root, meter = Path(folder), Stalls()
         _plain(root, "init", "--quiet")
         _write(root, FILES, "first")
         figures = {"status_all_new_ms": await _timed(git(root).status(), meter)}
@@ -69,10 +51,10 @@ async def measure() -> dict[str, float]:
         figures["fingerprint_ms"] = await _timed(git(root).fingerprint(), meter)
         for name, (call, _) in STEPS.items():
             figures[f"{name}_ms"] = await _timed(call(git(root)), meter)
-    return figures | {"longest_stall_ms": meter.wall * 1e3, "longest_busy_ms": meter.busy * 1e3}
+    return figures | {"longest_stall_ms": meter.longest * 1e3}
 
 
-async def _add_by_name(root: Path, meter: StallMeter) -> dict[str, float]:
+async def _add_by_name(root: Path, meter: Stalls) -> dict[str, float]:
     """Stage the new files. Then name a tenth of them again, and all, to see how the cost grows."""
     paths = [entry.path for entry in or_throw(await git(root).status())]
     return {
@@ -96,21 +78,10 @@ def _plain(root: Path, *arguments: str) -> float:
     return (time.perf_counter() - started) * 1e3
 
 
-async def _timed(call: Awaitable[Result[object, object]], meter: StallMeter) -> float:
-    await trio.lowlevel.checkpoint()  # the blocking set-up is no part of the first step
-    trio.lowlevel.add_instrument(meter)
-    meter.before_task_step(trio.lowlevel.current_task())
-    started = time.perf_counter()
-    or_throw(await call)
-    elapsed = time.perf_counter() - started
-    meter.after_task_step(trio.lowlevel.current_task())
-    trio.lowlevel.remove_instrument(meter)
+async def _timed(call: Awaitable[Result[object, object]], meter: Stalls) -> float:
+    with meter:
+        started = time.perf_counter()
+        or_throw(await call)
+        elapsed = time.perf_counter() - started
+        await trio.lowlevel.checkpoint()  # so that the last step is seen too
     return elapsed * 1e3
-
-
-if __name__ == "__main__":
-    measured = trio.run(measure)
-    for name, figure in sorted(measured.items()):
-        print(f"{name:24}{figure:10.1f}")
-    if measured["longest_stall_ms"] >= STALL_LIMIT_MS:
-        raise SystemExit(f"the event loop stalled for {STALL_LIMIT_MS} ms or more")

@@ -51,8 +51,3 @@ async def _median_us(work: Callable[[], Awaitable[None]]) -> float:
         await work()
         seconds.append(time.process_time() - started)
     return statistics.median(seconds) * 1e6
-
-
-if __name__ == "__main__":
-    for name, figure in trio.run(measure).items():
-        print(f"{name:40}{figure:10.2f}")

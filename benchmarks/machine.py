@@ -39,8 +39,3 @@ def measure() -> dict[str, float]:
         "machine_steps_per_second": steps / (time.perf_counter() - wall),
         "machine_steps_per_cpu_second": steps / (time.process_time() - cpu),
     }
-
-
-if __name__ == "__main__":
-    for name, figure in measure().items():
-        print(f"{name:36}{figure:10.0f}")

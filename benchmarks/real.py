@@ -5,7 +5,6 @@ import os
 import shutil
 import statistics
 import time
-from pathlib import Path
 
 import trio
 
@@ -74,12 +73,12 @@ async def codex_sdk(mode, folder):
 
 async def cancel(name, prompt, folder):
     os.chdir(folder)
-    converse, flag = CONTENDERS[name](), Path("running")
+    converse, flag = CONTENDERS[name](), trio.Path("running")
     async with trio.open_nursery() as nursery:
         nursery.start_soon(converse, shutil.which("claude"), prompt, str)
-        while not flag.exists():  # noqa: ASYNC110
+        while not await flag.exists():  # noqa: ASYNC110
             await trio.sleep(0.01)
-        flag.unlink()
+        await flag.unlink()
         began = time.perf_counter()
         nursery.cancel_scope.cancel()
     return {"ms": (time.perf_counter() - began) * 1e3}

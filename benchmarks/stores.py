@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import attrs
-import trio
 
 from orca_trio import Result, StateStore, open_snapshot_store, open_sqlite_store, or_throw
 
@@ -66,8 +65,3 @@ async def _medians(stores: list[StateStore[State]], call: str) -> list[float]:
             or_throw(await CALLS[call](store, sample))
             seconds.append(time.perf_counter() - started)
     return [statistics.median(seconds) * 1e6 for seconds in timings]
-
-
-if __name__ == "__main__":
-    for name, figure in trio.run(measure).items():
-        print(f"{name:36}{figure:10.2f}")

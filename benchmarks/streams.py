@@ -59,14 +59,16 @@ async def idle(name, cli, conversations=100):
             nursery.start_soon(converse, cli, prompt, lambda text: started.release())
         for _ in range(conversations):
             await started.acquire()
-        host = psutil.Process()
-        helpers = [child for child in host.children() if "--verbose" not in child.cmdline()]
-        figures = {
-            "host RSS MB": host.memory_info().rss / MIB,
-            "helper processes": len(helpers),
-            "their own MB": sum(helper.memory_full_info().uss for helper in helpers) / MIB,
-        }
-    return figures
+        return _memory(psutil.Process())
+
+
+def _memory(host):
+    helpers = [child for child in host.children() if "--verbose" not in child.cmdline()]
+    return {
+        "host RSS MB": host.memory_info().rss / MIB,
+        "helper processes": len(helpers),
+        "their own MB": sum(helper.memory_full_info().uss for helper in helpers) / MIB,
+    }
 
 
 async def long_line(name, cli, mebibytes):

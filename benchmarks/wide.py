@@ -1,4 +1,4 @@
-"""Every other feature, small and at ten times the usual size, with the event loop's longest stall."""
+"""Every other feature, small and at ten times the usual size, with the loop's longest stall."""
 
 import contextlib
 import functools

@@ -43,7 +43,7 @@ def sandbox(tmp_path, monkeypatch):
 @pytest.mark.usefixtures("sandbox")
 def test_every_python_block_runs(page, monkeypatch):
     document = Sybil(parsers=[PythonCodeBlockParser()]).parse(page)
-    # A real `__main__`, as a reader's script has: type hints and pickling both look classes up there.
+    # A real `__main__`, as a reader's script has: type hints and pickling look classes up there.
     script = types.ModuleType("__main__")
     monkeypatch.setitem(sys.modules, "__main__", script)
     document.namespace = vars(script)

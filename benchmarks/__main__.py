@@ -1,0 +1,38 @@
+"""`python -m benchmarks [SECTION...]`, through `nox -s bench`, with nothing else running."""
+
+import functools
+import platform
+import sys
+from importlib.metadata import version
+
+import trio
+
+from benchmarks import git, loops, machine, real, stores, streams, translators, wide
+from benchmarks.harness import table
+
+
+def figures(title, measure):
+    def run():
+        table(title, {name: {"": value} for name, value in measure().items()})
+
+    return run
+
+
+SECTIONS = {
+    "streams": functools.partial(trio.run, streams.report),
+    "real": functools.partial(trio.run, real.report),
+    "translators": functools.partial(trio.run, translators.report),
+    "wide": functools.partial(trio.run, wide.report),
+    "git": figures("Git on 50,000 files", functools.partial(trio.run, git.measure)),
+    "stores": figures("Stores", functools.partial(trio.run, stores.measure)),
+    "loops": figures("Loops and fan-out", functools.partial(trio.run, loops.measure)),
+    "machine": figures("The stateful test", machine.measure),
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - SECTIONS.keys():
+        sys.exit(f"no section {unknown.pop()!r}; there are: {', '.join(SECTIONS)}")
+    packages = (f"{name} {version(name)}" for name in ("trio", "claude-agent-sdk", "openai-codex"))
+    print(f"Python {platform.python_version()} on {platform.platform()};", ", ".join(packages))
+    for section in sys.argv[1:] or SECTIONS:
+        SECTIONS[section]()
