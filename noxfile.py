@@ -71,7 +71,7 @@ def wheel(session):
         if str(Path(*data.parts[-2:])) not in installed:
             session.error(f"{data.name} is not in the wheel")
     session.install("mypy")
-    program = shutil.copy(Path(__file__).parent / "tests/loops/typing_usage.py", ".")
+    program = shutil.copy(Path(__file__).parent / "tests/typing_usage.py", ".")
     session.run("mypy", "--strict", "--config-file=", program)
 
 
