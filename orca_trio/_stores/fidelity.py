@@ -22,7 +22,9 @@ def faithful_json(value: object, annotation: Any) -> Result[str, str]:
     """The JSON text of `value`, or what would go wrong in loading it, as `$.path: problem`."""
     try:
         data = encode_json(value)
-    except (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError) as error:
+    except RecursionError:
+        return Err("endless recursion: it contains itself, or is nested too deeply")
+    except (TypeError, ValueError, OverflowError, msgspec.EncodeError) as error:
         return Err(str(error))
     problem = next(_problems(value, annotation, data), None)
     return Ok(data.decode()) if problem is None else Err(problem)

@@ -148,7 +148,8 @@ async def test_a_killed_host_leaves_nothing(name, agent, model):
         await tool_is_running(model)
     finally:
         host.kill()
-        await host.wait()
+        with trio.CancelScope(shield=True):
+            await host.wait()
     await until(lambda: not everything_running(model), seconds=2)
     assert not (model.workdir / "too-late").exists()
     assert list((model.home.parent / "tmp").glob("orca*")) == []

@@ -30,7 +30,7 @@ def kills(open_store, path):
         if (pid := os.fork()) == 0:
             try:
                 trio.run(_verify_then_write, open_store, path, acknowledged, writer)
-            except BaseException:
+            except BaseException:  # noqa: ASYNC103  # a forked child must never return
                 sys.excepthook(*sys.exc_info())
             os._exit(1)
         os.close(writer)
