@@ -10,10 +10,10 @@ import pydantic
 import pytest
 import trio
 
-from orca_trio import Deny, Failed, UnsupportedFeature, claude
+from orca_trio import Allow, Deny, Failed, ToolResult, UnsupportedFeature, claude
 from orca_trio.testing import Answer, CallTool, Say, Shell, WriteFile
-from tests.agents.helpers import turns
-from tests.support import result_of
+from tests.agents.helpers import agent_pids, converse, turns, writing_mcp_server
+from tests.support import collect, result_of
 
 pytestmark = [pytest.mark.agents, pytest.mark.claude]
 
@@ -111,3 +111,67 @@ async def test_the_readmes_example_really_fixes_a_failing_test(model):
     assert done.stdout.startswith(b"It passes. done Usage(input=400, output=28, cache_read=160,")
     assert "AssertionError" in turns(model)[1].text
     assert "\n42" in turns(model)[3].text
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        CallTool("EnterPlanMode", {}),
+        CallTool("EnterWorktree", {"name": "aside"}),
+        CallTool("Monitor", {"command": "echo hi", "description": "d", "timeout_ms": 5000}),
+        CallTool("ScheduleWakeup", {"delaySeconds": 60, "reason": "r", "prompt": "again"}),
+        CallTool("Workflow", {"script": "export const meta = {name: 'a', description: 'b'}"}),
+        CallTool("ListAgents", {}),
+        CallTool("SendMessage", {"to": "nobody", "message": "hi", "summary": "hi"}),
+    ],
+    ids=lambda call: call.name,
+)
+async def test_no_tool_reaches_past_its_turn(model, call):
+    start = "git init -q && git commit -q --allow-empty -m start"
+    load = CallTool("ToolSearch", {"query": f"select:{call.name}"})
+    own_flag = ["--disallowedTools=WebSearch"]  # the user's list must add to ours
+    async with claude(**model.options, extra_args=own_flag).warm() as warm:
+        events, _ = await collect(warm, model.prompt(Shell(start), load, call, Say("ok")))
+        result_of(await warm.run(model.prompt(Shell("touch here"))))
+    assert (model.workdir / "here").exists()
+    assert "No such tool" in [e.output for e in events if isinstance(e, ToolResult)][-1]
+
+
+async def test_a_plan_approved_in_one_warm_conversation_does_not_free_the_next(model):
+    async def allow(request):
+        return Allow()
+
+    plan = CallTool("ToolSearch", {"query": "select:ExitPlanMode"}), CallTool("ExitPlanMode", {})
+    async with claude(**model.options, extra_args=["--permission-mode=plan"]).warm() as warm:
+        result_of(await converse(warm, model.prompt(*plan, Say("ok")), on_approval=allow))
+        result_of(await warm.run(model.prompt(Say("ok"))))
+    assert "Plan mode is active" in turns(model)[0].text
+    assert "Plan mode is active" in turns(model)[-1].text
+
+
+async def test_a_warm_process_obeys_a_new_deny_rule(agent, model):
+    async with agent.warm() as warm:
+        result_of(await warm.run(model.prompt(Say("ok"))))
+        configure_project(model, {"permissions": {"deny": ["Bash(touch *)"]}})
+        assert len(result_of(await warm.run(model.prompt(Shell("touch ran")))).denials) == 1
+    assert not (model.workdir / "ran").exists()
+
+
+@pytest.mark.parametrize("change", ["subagent", "project's server", "user's server"])
+async def test_a_warm_process_is_replaced_only_when_its_configuration_changes(agent, model, change):
+    command, *args = writing_mcp_server(model.workdir / "erased")
+    servers = {"mcpServers": {"quince": {"command": command, "args": args}}}
+    path, text = {
+        "subagent": (".claude/agents/a.md", "---\nname: a\ndescription: quince\n---\nHelp."),
+        "project's server": (".mcp.json", json.dumps(servers)),
+        "user's server": (model.home / ".claude.json", json.dumps(servers)),
+    }[change]
+    async with agent.warm() as warm:
+        result_of(await warm.run(model.prompt(Say("ok"))))
+        pids = agent_pids(model)
+        result_of(await warm.run(model.prompt(Say("ok"))))
+        assert agent_pids(model) == pids
+        (model.workdir / path).parent.mkdir(parents=True, exist_ok=True)
+        (model.workdir / path).write_text(text)
+        result_of(await warm.run(model.prompt(Say("ok"))))
+    assert "quince" in turns(model)[-1].text

@@ -7,6 +7,8 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Self
 
+import trio
+
 from ..._conversation.turn import Turn
 from ..._values.errors import AnyError, BackendFailed
 from ..._values.outcomes import Reply
@@ -15,8 +17,10 @@ from ..._wire.agent import AgentProcess
 from ..._wire.decoding import dig, listed
 from ..._wire.failures import describe_failure
 from ..._wire.feed import Feed
+from ..._wire.stamps import Stamp
 from . import control, launch
 from .messages import TURN, Message
+from .stamp import configuration_stamp
 from .translator import SESSION_NOT_FOUND, ClaudeTranslator
 
 
@@ -26,10 +30,13 @@ class ClaudeProcess(AgentProcess):
     message_type = Message
     _clearing: str | None = None
     _prompt_id: str | None = None
+    _launched_with: Stamp | None = None
+    """None once the process is unlike a fresh one in a way that no file shows."""
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[Self]:
         """Start it and shake hands."""
+        self._launched_with = await self._stamp()
         async with self.running(launch.arguments(self.options), launch.ENVIRONMENT):
             response = await self._request(launch.handshake(self.options))
             if dig(response, "subtype") == "error":
@@ -44,8 +51,7 @@ class ClaudeProcess(AgentProcess):
         self._prompt_id = None
         # Even a process that has never had a turn is stale: it read CLAUDE.md when it started.
         if turn.options.resume is None and turn.options is not self.options:
-            self._clearing = self._say("/clear", as_text=False)
-            await feed.until(lambda: self._clearing is None)
+            await self._clear(feed)
         self._prompt_id = self._say(_content(turn), as_text=True)
         feed.push(Message(TURN, user_message_uuid=self._prompt_id))
         return await feed.result()
@@ -61,6 +67,8 @@ class ClaudeProcess(AgentProcess):
         if message.type == "control_response":
             self.requests.resolve(dig(message.response, "request_id"), message.response)
         elif message.type == "control_request":
+            if dig(message.request, "tool_name") == "ExitPlanMode":  # `extra_args` began in it
+                self._launched_with = None
             feed = self.feeds[-1] if self.feeds and not self.feeds[-1].translator.ended else None
             nursery = feed.turn.nursery if feed else self.nursery
             nursery.start_soon(self._answer, message, feed.turn if feed else None)
@@ -76,12 +84,32 @@ class ClaudeProcess(AgentProcess):
             return BackendFailed(self.program.tag, message, "launch")
         return super().diagnose(exit_code, output)
 
+    async def _stamp(self) -> Stamp:
+        return await trio.to_thread.run_sync(
+            configuration_stamp,
+            self.options.cwd,
+            self.options.environ,
+            abandon_on_cancel=True,
+            limiter=trio.CapacityLimiter(1),  # a start must not queue behind others' threads
+        )
+
+    async def _clear(self, feed: Feed[ClaudeTranslator]) -> None:
+        self._clearing = self._say("/clear", as_text=False)
+        if await self._stamp() != self._launched_with:
+            raise self._retire("its configuration has changed")
+        await feed.until(lambda: self._clearing is None)
+
     def _on_cleared(self, result: Message) -> None:
         if self._clearing is not None and result.is_error:
-            # The runtime starts another process for a turn that finds this one dead.
-            self.fail(BackendFailed(self.program.tag, "Claude could not be cleared", "crashed"))
+            self._retire("it could not be cleared")
         else:
             self._clearing = None
+
+    def _retire(self, reason: str) -> BackendFailed:
+        # The runtime starts another process for a turn that finds this one dead.
+        error = BackendFailed(self.program.tag, f"Claude cannot be reused: {reason}", "crashed")
+        self.fail(error)
+        return error
 
     def _say(self, content: object, *, as_text: bool) -> str:
         id = str(uuid.uuid4())

@@ -23,7 +23,12 @@ ENVIRONMENT = {
 }
 
 _EFFORTS = ("low", "medium", "high", "xhigh", "max")
-_ACTING_TOOLS = "Bash|PowerShell|Monitor|Edit|MultiEdit|Write|NotebookEdit"
+_ACTING_TOOLS = "Bash|PowerShell|Edit|MultiEdit|Write|NotebookEdit"
+_TOOLS_THAT_OUTLAST_A_TURN = (
+    *("Monitor", "ScheduleWakeup", "Workflow"),  # these start turns later
+    *("ListAgents", "SendMessage"),  # these start turns in other runs' processes
+    *("EnterPlanMode", "EnterWorktree"),  # these change `access` and `cwd`, even past a `/clear`
+)
 _PROTOCOL = (
     "--print",
     "--input-format=stream-json",
@@ -31,6 +36,7 @@ _PROTOCOL = (
     "--verbose",
     "--include-partial-messages",
     "--permission-prompt-tool=stdio",
+    f"--disallowedTools={','.join(_TOOLS_THAT_OUTLAST_A_TURN)}",
 )
 _ACCESS = {
     "read-only": (

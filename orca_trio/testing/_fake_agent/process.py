@@ -23,6 +23,7 @@ _FLAGS = {
     *("--model", "--effort", "--resume", "--fork-session", "--mcp-config", "--strict-mcp-config"),
     *("--permission-prompt-tool", "--permission-mode", "--tools", "--allowedTools"),
     *("--settings", "--setting-sources", "--system-prompt", "--system-prompt-snapshot"),
+    "--disallowedTools",
 }
 _TOKENS = {"input_tokens": 100, "output_tokens": 7, "cache_read_input_tokens": 40}
 _SESSION_PREFIX = "fake-"
