@@ -27,6 +27,8 @@ def dispatch(argv: Sequence[str] | None) -> int:
         command = _choose(arguments)
     except ValueError as mistake:
         arguments.parser.error(str(mistake))
+    if sys.platform != "win32" and signal.getsignal(signal.SIGCHLD) is signal.SIG_IGN:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # inherited, and it hides exit codes
     return trio.run(_run_until_signalled, command)
 
 

@@ -7,20 +7,27 @@ import signal
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
+from typing import TypeAlias
 
 import trio
 
 from .._values.errors import UnsupportedFeature
 from .._values.nurseries import open_plain_nursery
 from .descendants import MARKS_VARIABLE, Family, open_table
-from .guardian import guard
+from .guardian import Guardian, guard
 from .pipes import Input, Output
 
 # With the grace for an interrupt, these add up to less than two seconds.
 EOF_GRACE_SECONDS = 0.7
 _TERM_GRACE_SECONDS = 0.4
+_HANG_UP_GRACE_SECONDS = 1.0
+
+# A host at its limits has no descriptor to read the process table with, or no thread to do it in.
+_CANNOT_SCAN = (OSError, RuntimeError)
+
+_Pipes: TypeAlias = tuple[Input, Output, Output]
 
 
 class SpawnError(Exception):
@@ -35,11 +42,17 @@ class Child:
     """A running process. Its output is read, and its exit noticed, whatever is cancelled."""
 
     def __init__(
-        self, process: trio.Process, stdin: Input, family: Family, nursery: trio.Nursery
+        self,
+        process: trio.Process,
+        pipes: _Pipes,
+        family: Family,
+        guardian: Guardian,
+        nursery: trio.Nursery,
     ) -> None:
         self._process = process
-        self._stdin = stdin
+        self._stdin, self._stdout, self._stderr = pipes
         self._family = family
+        self._guardian = guardian
         self._nursery = nursery
         self._exited = trio.Event()
         self._swept = trio.Event()
@@ -69,13 +82,26 @@ class Child:
         assert self._process.returncode is not None
         return self._process.returncode
 
+    async def hangs_up(self) -> bool:
+        """Wait until stdout closes, and tell whether the child has stayed alive all the same."""
+        await self._stdout.closed.wait()
+        with trio.move_on_after(_HANG_UP_GRACE_SECONDS):
+            await self._exited.wait()
+        return self.running
+
     async def remember_descendants(self) -> None:
         """Call before anything that may orphan them, such as an interrupt."""
-        await _off_loop(self._family.remember)
+        with suppress(*_CANNOT_SCAN):  # the mark still finds all but those that dropped it
+            await _off_loop(self._family.remember)
 
     async def kill_leftovers(self) -> None:
-        """Kill what finished tool calls left running, and let the child itself go on."""
-        _require_none(await _off_loop(self._family.kill_leftovers))
+        """Kill what finished tool calls left running, and let the child go on if it can."""
+        try:
+            survivors = await _off_loop(self._family.kill_leftovers)
+        except _CANNOT_SCAN:
+            await self.stop()
+        else:
+            _require_none(survivors)
 
     @trio.lowlevel.enable_ki_protection
     async def stop(self, eof_grace: float = EOF_GRACE_SECONDS) -> None:
@@ -94,9 +120,11 @@ class Child:
 
     async def _force_exit(self) -> None:
         self._signal_group(signal.SIGTERM)
-        with trio.move_on_after(_TERM_GRACE_SECONDS):
-            await self._exited.wait()
-        self._signal_group(signal.SIGKILL)
+        try:
+            with trio.move_on_after(_TERM_GRACE_SECONDS):
+                await self._exited.wait()
+        finally:  # no shield stops a Ctrl-C
+            self._signal_group(signal.SIGKILL)
         await self._swept.wait()
 
     def _signal_group(self, number: signal.Signals) -> None:
@@ -108,10 +136,10 @@ class Child:
                 self._process.send_signal(number)
 
     @trio.lowlevel.enable_ki_protection
-    async def _watch(self, outputs: Sequence[Output]) -> None:
+    async def _watch(self) -> None:
         try:
             with trio.CancelScope(shield=True):
-                await self._read_until_exit(outputs)
+                await self._read_until_exit((self._stdout, self._stderr))
         finally:
             with trio.CancelScope(shield=True):
                 await self._sweep()
@@ -132,9 +160,17 @@ class Child:
                 await self._process.wait()
             self._stdin.close()
             self._exited.set()
-            self._survivors = await _off_loop(self._family.kill_all)
+            self._survivors = await self._kill_family()
         finally:
             self._swept.set()
+
+    async def _kill_family(self) -> list[int]:
+        try:
+            return await _off_loop(self._family.kill_all)
+        except _CANNOT_SCAN:
+            if await self._guardian.let_go():  # it has descriptors of its own
+                return []
+            raise
 
 
 @asynccontextmanager
@@ -148,36 +184,55 @@ async def spawn(
     on_stderr: Callable[[bytes], None],
     keep_daemons: bool = False,
     eof_grace: float = EOF_GRACE_SECONDS,
+    needs_exit_code: bool = True,
 ) -> AsyncIterator[Child]:
     """Run a program in a session of its own. When the block ends, so has all that it started.
 
     Raises `SpawnError`, or `UnsupportedFeature` on Windows.
     """
-    if sys.platform == "win32":
-        raise UnsupportedFeature("Windows", "processes are supervised on Linux and macOS; use WSL")
+    _check_host(needs_exit_code=needs_exit_code)
     mark = os.urandom(12).hex()
     async with AsyncExitStack() as stack:
         try:
-            name_child = await stack.enter_async_context(guard(mark, keep_daemons=keep_daemons))
+            guardian = await stack.enter_async_context(guard(mark, keep_daemons=keep_daemons))
             pipes = _open_pipes(stack, on_stdout, on_stderr)
             process = await _open_process(argv, cwd, _marked(env, cwd, mark), pipes)
         except OSError as error:
             raise _explain(error, argv[0], cwd) from error
-        started = row.started if (row := open_table().describe(process.pid)) else 0.0
-        name_child(process.pid, started)
+        started = _start_time(process.pid)
+        guardian.name_child(process.pid, started)
         async with open_plain_nursery() as nursery:
             family = Family(mark, process.pid, started, keep_daemons=keep_daemons)
-            child = Child(process, pipes[0], family, nursery)
-            nursery.start_soon(child._watch, pipes[1:])
+            child = Child(process, pipes, family, guardian, nursery)
+            nursery.start_soon(child._watch)
             try:
                 yield child
             finally:
-                await child.stop(eof_grace)
+                await child.stop(eof_grace)  # noqa: ASYNC102  # cancellation only hurries it
+
+
+def _check_host(*, needs_exit_code: bool) -> None:
+    if sys.platform == "win32":
+        raise UnsupportedFeature("Windows", "processes are supervised on Linux and macOS; use WSL")
+    # The kernel then discards exit codes, and Python reports each of them as 0.
+    if needs_exit_code and signal.getsignal(signal.SIGCHLD) is signal.SIG_IGN:
+        raise SpawnError(
+            "this process ignores SIGCHLD, so a failed command would look like a success; "
+            "call signal.signal(signal.SIGCHLD, signal.SIG_DFL) first"
+        )
+
+
+def _start_time(pid: int) -> float:
+    # The child is running by now, so nothing may fail. Without this, it is known by its mark.
+    with suppress(OSError):
+        if row := open_table().describe(pid):
+            return row.started
+    return 0.0
 
 
 def _open_pipes(
     stack: AsyncExitStack, on_stdout: Callable[[bytes], None], on_stderr: Callable[[bytes], None]
-) -> tuple[Input, Output, Output]:
+) -> _Pipes:
     stack.callback((stdin := Input()).close)
     stack.callback((stdout := Output(on_stdout)).close)
     stack.callback((stderr := Output(on_stderr)).close)
@@ -185,7 +240,7 @@ def _open_pipes(
 
 
 async def _open_process(
-    argv: Sequence[str], cwd: Path, env: Mapping[str, str], pipes: tuple[Input, Output, Output]
+    argv: Sequence[str], cwd: Path, env: Mapping[str, str], pipes: _Pipes
 ) -> trio.Process:
     stdin, stdout, stderr = pipes
     try:

@@ -4,7 +4,7 @@ A process is provably ours if its environment carries the spawn's unique mark, i
 session that the child was given, or if it descends from a process that is ours. Processes are
 named by id and start time together, so a recycled id is never signalled.
 
-The guardian runs this file as a script once the host has died. That is why it imports nothing
+The guardian runs this file as a script when the host cannot sweep. That is why it imports nothing
 from the package, and as little as it can from anywhere.
 """
 
@@ -118,7 +118,17 @@ class Family:
 
     def _candidates(self) -> list[Process]:
         rows = map(self._table.describe, self._table.pids())
-        return [row for row in rows if row and row.started >= self._started and not row.zombie]
+        recent = [row for row in rows if row and row.started >= self._started]
+        self._reap(row for row in recent if row.zombie)
+        return [row for row in recent if not row.zombie]
+
+    def _reap(self, zombies: Iterable[Process]) -> None:
+        # A host that is a container's init adopts every orphan, and nothing else waits for them.
+        for row in zombies:
+            adopted = row.parent == os.getpid() and row.pid != self._root
+            if adopted and (row.pid, row.started) in self._known:
+                with suppress(ChildProcessError):
+                    os.waitpid(row.pid, os.WNOHANG)
 
     def _members(self, candidates: list[Process]) -> list[Process]:
         # A daemon is what has lost its line of parents, so sparing them means trusting only that.
@@ -179,11 +189,12 @@ def _with_descendants(roots: Iterable[Process], candidates: Iterable[Process]) -
     return list(dict.fromkeys(found))
 
 
-def _sweep_for_dead_host(mark: str, mode: str, root: str = "-1", started: str = "0") -> None:
+def _sweep_as_guardian(mark: str, mode: str, root: str = "-1", started: str = "0") -> int:
     # The root is missing if the host died in the middle of spawning; the mark still finds it.
     keep_daemons = mode == "keep" and root != "-1"
-    Family(mark, int(root), float(started), keep_daemons=keep_daemons).kill_all()
+    family = Family(mark, int(root), float(started), keep_daemons=keep_daemons)
+    return 1 if family.kill_all() else 0
 
 
 if __name__ == "__main__":
-    _sweep_for_dead_host(*sys.argv[1:])
+    sys.exit(_sweep_as_guardian(*sys.argv[1:]))

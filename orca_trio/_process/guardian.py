@@ -9,12 +9,13 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 import trio
 
 from . import descendants
+from .pipes import write_to_pipe
 
 _SCRIPT = 'read -r root; read -r _; exec "$@" $root'
 # On Linux the sweep needs no site-packages, and skipping them halves its start-up.
@@ -34,10 +35,35 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=_drop_lifelines)
 
 
+class Guardian:
+    """The host's end of one guardian."""
+
+    def __init__(self, shell: trio.Process) -> None:
+        assert isinstance(shell.stdin, trio.lowlevel.FdStream)
+        self._shell = shell
+        self._pipe = shell.stdin
+        self._lifeline = shell.stdin.fileno()
+        _lifelines.add(self._lifeline)
+
+    def name_child(self, pid: int, started: float) -> None:
+        """Tell it the child's identity."""
+        with suppress(BrokenPipeError):
+            write_to_pipe(self._lifeline, f"{pid} {started}\n".encode())
+
+    async def let_go(self) -> bool:
+        """Close the pipe, so that it sweeps now unless it is dead. True if nothing survived."""
+        if self._pipe.fileno() >= 0:
+            _lifelines.discard(self._lifeline)
+            self._pipe.close()
+        with trio.CancelScope(shield=True):
+            await self._shell.wait()
+        return self._shell.returncode == 0
+
+
 @asynccontextmanager
 @trio.lowlevel.enable_ki_protection
-async def guard(mark: str, *, keep_daemons: bool) -> AsyncIterator[Callable[[int, float], None]]:
-    """Guard what carries `mark`. Gives a function that tells the guardian the child's identity."""
+async def guard(mark: str, *, keep_daemons: bool) -> AsyncIterator[Guardian]:
+    """Guard what carries `mark`."""
     sweep = [sys.executable, *_PYTHON_FLAGS, descendants.__file__, mark]
     shell = await trio.lowlevel.open_process(
         ["/bin/sh", "-c", _SCRIPT, "orca-trio-guardian", *sweep, "keep" if keep_daemons else "all"],
@@ -47,19 +73,9 @@ async def guard(mark: str, *, keep_daemons: bool) -> AsyncIterator[Callable[[int
         cwd="/",
         start_new_session=True,  # out of reach of Ctrl-C and of a kill aimed at the host's group
     )
-    assert isinstance(shell.stdin, trio.lowlevel.FdStream)
-    lifeline = shell.stdin.fileno()
-    _lifelines.add(lifeline)
-
-    def name_child(pid: int, started: float) -> None:
-        with suppress(BrokenPipeError):
-            os.write(lifeline, f"{pid} {started}\n".encode())
-
+    guardian = Guardian(shell)
     try:
-        yield name_child
+        yield guardian
     finally:
         shell.kill()
-        _lifelines.discard(lifeline)
-        shell.stdin.close()
-        with trio.CancelScope(shield=True):
-            await shell.wait()
+        await guardian.let_go()  # noqa: ASYNC102  # it shields itself

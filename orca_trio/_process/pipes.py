@@ -7,6 +7,7 @@ because this is the path that every token takes.
 from __future__ import annotations
 
 import os
+import signal
 from collections import deque
 from collections.abc import Callable
 
@@ -16,11 +17,25 @@ _READ_BYTES = 65536
 _LARGEST_PIPE_BYTES = 1024 * 1024
 
 
+def write_to_pipe(descriptor: int, data: bytes | memoryview) -> int:
+    """`os.write`, where a broken pipe is an error even in a host that SIGPIPE would kill."""
+    if signal.getsignal(signal.SIGPIPE) is signal.SIG_IGN:  # Python's default
+        return os.write(descriptor, data)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
+    try:
+        return os.write(descriptor, data)
+    finally:
+        if signal.SIGPIPE in signal.sigpending():
+            signal.sigwait({signal.SIGPIPE})
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 class _Pipe:
     def __init__(self, ours: int, theirs: int) -> None:
         os.set_blocking(ours, False)
         self._ours = ours
         self.theirs = theirs
+        self.closed = trio.Event()
 
     def close_theirs(self) -> None:
         """Call once the child has its own copy."""
@@ -35,6 +50,7 @@ class _Pipe:
             trio.lowlevel.notify_closing(self._ours)
             os.close(self._ours)
             self._ours = -1
+            self.closed.set()
 
 
 class Output(_Pipe):
@@ -116,7 +132,7 @@ class Input(_Pipe):
     def _write(self) -> None:
         try:
             while self._backlog and self._ours >= 0:
-                rest = self._backlog[0][os.write(self._ours, self._backlog[0]) :]
+                rest = self._backlog[0][write_to_pipe(self._ours, self._backlog[0]) :]
                 if rest.nbytes:
                     self._backlog[0] = rest
                     return

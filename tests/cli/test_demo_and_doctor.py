@@ -76,3 +76,9 @@ def test_doctor_quotes_a_broken_cli_harmlessly(machine, monkeypatch, capsys):
 def test_version(capsys):
     assert main(["--version"]) == 0
     assert capsys.readouterr().out == f"orca-trio {importlib.metadata.version('orca-trio')}\n"
+
+
+def test_doctor_works_when_its_parent_left_sigchld_ignored(machine):
+    machine.install("claude", f"echo {PROGRAMS['claude'].tested_version}")
+    code = f"import signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN); {WITHOUT_EXTRAS}"
+    assert b"the tested version" in machine.run("doctor", command=[COMMAND[0], "-c", code]).stdout
