@@ -154,7 +154,7 @@ class Backend(Adapter):
     @asynccontextmanager
     async def _open_session(self, given: dict[str, Any]) -> AsyncIterator[Session]:
         parent = self._source
-        parent.check_available()
+        parent.check_open()
         options = resolve_options(given)
         async with open_source(
             lambda nursery: SessionSource(parent, options, nursery), options
@@ -164,6 +164,7 @@ class Backend(Adapter):
     @asynccontextmanager
     async def _open_warm(self, limit: int, idle: float) -> AsyncIterator[Backend]:
         parent = self._source
+        parent.check_open()
         if self._shared_source is not None:
             await trio.lowlevel.checkpoint()
             yield self
@@ -209,6 +210,7 @@ class Session(_Sourced):
     @asynccontextmanager
     async def _open_session(self, given: dict[str, Any]) -> AsyncIterator[Session]:
         # So that code which opens a session on "any backend" joins this one.
+        self._turns.check_open()
         await trio.lowlevel.checkpoint()
         joined = Session(self._turns, given)
         joined._given = given  # a `resume` or `fork` is for its turns to be refused on

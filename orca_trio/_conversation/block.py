@@ -32,4 +32,4 @@ class Block(Generic[T_co]):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        await self._manager.__aexit__(kind, error, traceback)
+        await self._manager.__aexit__(kind, error, traceback)  # noqa: ASYNC102  # it only delegates

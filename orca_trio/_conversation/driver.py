@@ -52,7 +52,7 @@ class Driver:
         try:
             with trio.CancelScope(shield=True):
                 await self._work(transports)
-        except BaseException as error:  # from a task in the turn's nursery
+        except BaseException as error:  # noqa: ASYNC103  # from a task in the turn's nursery
             self._blame(error)
         finally:
             if self._leave_place is not None:
@@ -65,12 +65,12 @@ class Driver:
             try:
                 with self._state.stopping.scope():
                     await self._converse(nursery, transports)
-            except BaseException as error:
+            except BaseException as error:  # noqa: ASYNC103  # `work` raises what is fatal
                 self._blame(error)
             finally:
                 self._state.stopping._abort(None)
                 self._deadlines.stop()
-                await self._clean_up()
+                await self._clean_up()  # noqa: ASYNC102  # it shields itself
                 nursery.cancel_scope.cancel()
 
     async def _converse(self, nursery: trio.Nursery, transports: trio.Nursery) -> None:
@@ -190,7 +190,7 @@ class Driver:
                 await cleanup()
         except Exception as error:
             self._state.fail_cleanup(error)
-        except BaseException as error:
+        except BaseException as error:  # noqa: ASYNC103  # `work` raises what is fatal
             self._blame(error)
         if budget.cancel_called and not self._state.cleanup_failed:
             seconds = self._options.timeouts.cleanup
@@ -209,7 +209,7 @@ _ERROR_VALUES: tuple[type[AnyError], ...] = get_args(AnyError)
 @trio.lowlevel.disable_ki_protection
 async def _call_adapter(adapter: Adapter, turn: Turn[Any]) -> Result[Reply, AnyError]:
     match reply := await adapter.drive(turn):
-        case Ok(Reply(output=str())):
+        case Ok(Reply(output=str(), session_id=str() | None, usage=Usage() | None)):
             return reply
         case Err(error) if isinstance(error, _ERROR_VALUES):
             return reply

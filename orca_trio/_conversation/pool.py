@@ -9,6 +9,7 @@ from contextvars import ContextVar
 import attrs
 import trio
 
+from .._values.nurseries import open_plain_nursery
 from .link import Link
 from .options import RunOptions
 from .source import BlockSource, Source
@@ -74,7 +75,7 @@ class Pool(BlockSource):
             raise
         finally:
             if not healthy or not (slot.users or self._worth_keeping(link)):
-                await link.close()
+                await link.close()  # noqa: ASYNC102  # cancellation only hurries it
             elif not slot.users:
                 link.close_after(self._idle_seconds)
 
@@ -118,13 +119,14 @@ class Pool(BlockSource):
     async def _close_links(self) -> None:
         errors: list[Exception] = []
 
+        @trio.lowlevel.enable_ki_protection
         async def close(link: Link) -> None:
             try:
                 await link.close()
             except Exception as error:  # one failure must not hurry the others
                 errors.append(error)
 
-        async with trio.open_nursery() as nursery:
+        async with open_plain_nursery() as nursery:
             for link in self._slots:
                 nursery.start_soon(close, link)
         if errors:

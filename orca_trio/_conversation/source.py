@@ -22,8 +22,12 @@ class Source:
         self.adapter = adapter
         self.connects = getattr(adapter.connect, "__func__", None) is not Adapter.connect
 
+    def check_open(self) -> None:
+        """Raise if the block that it belongs to has ended."""
+
     def check_available(self) -> None:
         """Raise if starting a run now would be misuse."""
+        self.check_open()
 
     def enrol(self, run: RunState) -> None:
         """A run has been started."""
@@ -60,10 +64,10 @@ class BlockSource(Source):
         self._runs: set[RunState] = set()
         self._closed = False
 
-    def check_available(self) -> None:
+    def check_open(self) -> None:
         if self._closed:
             raise trio.ClosedResourceError(f"this {self.name}'s block has ended")
-        self._parent.check_available()
+        self._parent.check_open()
 
     def enrol(self, run: RunState) -> None:
         self._runs.add(run)
@@ -77,14 +81,25 @@ class BlockSource(Source):
         """Cancel the runs, whoever owns them, and then close the transports."""
         self._closed = True
         with trio.CancelScope(shield=True):
-            for run in list(self._runs):
-                run.request_cancel(f"the {self.name}'s block ended")
-            for run in list(self._runs):
-                await run.settled.wait()
-            with trio.move_on_after(seconds) as scope:
-                await self._close_links()
+            try:
+                await self._end_runs()
+            finally:
+                with trio.move_on_after(seconds) as scope:
+                    await self._close_links()  # noqa: ASYNC102  # shielded above
         if scope.cancelled_caught:
             raise trio.TooSlowError(f"closing the {self.name} took longer than {seconds:g} s")
+
+    async def _end_runs(self) -> None:
+        for run in list(self._runs):
+            run.request_cancel(f"the {self.name}'s block ended")
+        interrupt = None
+        while self._runs:
+            try:
+                await next(iter(self._runs)).settled.wait()
+            except KeyboardInterrupt as error:  # no shield stops it, and the runs need their links
+                interrupt = error
+        if interrupt is not None:
+            raise interrupt
 
     async def _close_links(self) -> None:
         raise NotImplementedError
@@ -104,7 +119,7 @@ async def open_source(make: Callable[[trio.Nursery], S], options: RunOptions) ->
             yield source
         except BaseException:
             try:
-                await source.close(cleanup)
+                await source.close(cleanup)  # noqa: ASYNC102  # it shields itself
             except Exception as error:  # it must not replace the block's own exception
                 log_error(f"closing the {source.name} failed", error, options.environ)
             raise

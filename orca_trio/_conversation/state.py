@@ -119,7 +119,9 @@ class RunState:
             return Cancelled(self.signal.reason, usage=self.usage, session_id=self.session_id)
         if self._failure is not None:
             return self._failed(self._failure)
-        assert self._result is not None
+        if self._result is None:
+            message = "the adapter was cancelled before it replied; it must not cancel turn.nursery"
+            return self._failed(BackendFailed(self.tag, message))
         return Success(self._result)
 
     def _failed(self, error: AnyError) -> Failed:

@@ -33,7 +33,8 @@ def _lone(exceptions: Sequence[BaseException]) -> BaseException | None:
     # Dropping a Cancelled is safe beside a real exception: it recurs at the next checkpoint.
     real = [error for error in exceptions if not _is_cancellation(error)]
     if real:
-        return real[0] if len(real) == 1 else None
+        pressed_again = all(isinstance(error, KeyboardInterrupt) for error in real)
+        return real[0] if len(real) == 1 or pressed_again else None
     first = exceptions[0]
     return _lone(first.exceptions) if isinstance(first, BaseExceptionGroup) else first
 

@@ -8,7 +8,8 @@ import signal
 import pytest
 import trio
 
-from orca_trio import BackendFailed, Cancelled, Err, Failed, Notice, TextDelta, Timeouts
+from orca_trio import BackendFailed, Cancelled, Err, Failed, Notice, Ok, TextDelta, Timeouts
+from orca_trio.adapter import Reply
 from orca_trio.testing import FakeBackend, Say
 from tests.conversation.adapters import Connected, Driven, Echo
 from tests.support import collect, failure_of, result_of
@@ -128,3 +129,19 @@ async def test_no_secret_reaches_an_event_an_outcome_a_repr_or_the_log(caplog):
     assert "bad key <API_KEY>" in shown
     assert "cleanup failed: OSError('cannot hang up')" in caplog.text
     assert SECRET not in shown + caplog.text
+
+
+async def test_an_adapter_that_cancels_its_own_nursery_still_has_an_outcome():
+    async def drive(turn):
+        turn.nursery.cancel_scope.cancel()
+        await trio.sleep_forever()
+
+    assert "turn.nursery" in failure_of(await Driven(drive).run("go"), "internal").message
+
+
+@pytest.mark.parametrize("field", [{"usage": {"input": 1}}, {"session_id": 7}])
+async def test_a_malformed_reply_is_the_adapters_fault(field):
+    async def drive(turn):
+        return Ok(Reply("done", **field))
+
+    failure_of(await Driven(drive).run("go"), "internal")

@@ -127,3 +127,13 @@ async def test_a_block_ends_its_conversations_whoever_owns_them(block, nursery):
     assert isinstance(convo.outcome, Cancelled)
     with pytest.raises(trio.ClosedResourceError):
         await backend.run("again")
+
+
+@pytest.mark.parametrize("inner", ["session", "warm"])
+@pytest.mark.parametrize("outer", ["session", "warm"])
+async def test_no_block_opens_on_one_that_has_ended(outer, inner):
+    async with getattr(Echo(), outer)() as ended:
+        pass
+    with pytest.raises(trio.ClosedResourceError):
+        async with getattr(ended, inner)():
+            pass
