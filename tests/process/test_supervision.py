@@ -112,9 +112,10 @@ async def test_an_agent_may_finish_its_transcript(lab):
 @pytest.mark.parametrize("answered", [True, False])
 async def test_a_grandchild_that_holds_stdout_open(lab, holder, answered):
     result = [Fault.result()] if answered else []
+    ending = Fault.spawn(holder), Fault.exit(0)
     with trio.fail_after(10):
-        outcome = await lab.agent(Say("ok"), *result, Fault.spawn(holder), Fault.exit(0)).run("go")
-    assert result_of(outcome) if answered else failure_of(outcome, "crashed")
+        outcome = await lab.agent(Say("ok"), *result, *ending).run("go")
+    assert result_of(outcome) if answered else failure_of(outcome, "crashed").exit_code == 0
 
 
 async def test_an_agent_that_ignores_everything_is_killed(lab):

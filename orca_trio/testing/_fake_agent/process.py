@@ -222,7 +222,9 @@ class Turn:
             self._wire.pause(gap)
 
     def spawn(self, command: str) -> None:
-        os.posix_spawn("/bin/sh", ["sh", "-c", command], os.environ, setsid=True)
+        import subprocess
+
+        subprocess.Popen(command, shell=True, start_new_session=True)
 
     def ignore(self, what: list[str]) -> None:
         self._wire.ignored.update(what)

@@ -185,6 +185,14 @@ async def test_launch_failures_are_told_apart(tmp_path):
     assert "upgrade it if it is older than" in unknown_flag
 
 
+async def test_a_warm_process_does_not_serve_a_directory_that_has_gone(tmp_path):
+    (folder := tmp_path / "work").mkdir()
+    async with FakeClaude(cwd=folder).warm() as warm:
+        result_of(await warm.run("go"))
+        folder.rmdir()
+        assert "cannot work in the directory" in failure_of(await warm.run("go"), "launch").message
+
+
 async def test_a_login_error_is_not_hidden_by_a_broken_pipe():
     login = [Fault.write(b"Invalid API key. Please run /login\n", stderr=True), Fault.exit(1)]
     agent = FakeClaude(at_launch=login, system_prompt="x" * 500_000)
