@@ -24,10 +24,11 @@ from orca_trio.adapter import Backend, Reply
 
 class Sound(Backend):
     tag = "sound"
-    supports = frozenset({"env", "resume"})
+    supports = frozenset({"env", "resume", "fork"})
+    timeouts = Timeouts()
 
     def __init__(self, scenario, nursery):
-        super().__init__(timeouts=Timeouts(cleanup=0.2))
+        super().__init__(timeouts=self.timeouts)
         self.scenario = scenario
         self.nursery = nursery
 
@@ -39,7 +40,7 @@ class Sound(Backend):
             nursery.cancel_scope.cancel()
 
     async def drive(self, turn):
-        turn.emit(Started(self.new_session()))
+        turn.emit(Started(self.session_for(turn.options)))
         await self.prepare(turn)
         if self.scenario.kind == "fail":
             return self.fail()
@@ -49,6 +50,9 @@ class Sound(Backend):
         if self.scenario.kind == "stall":
             await self.stall(turn)
         return Ok(Reply(self.output(), usage=self.bill()))
+
+    def session_for(self, options):
+        return self.new_session() if options.fork or not options.resume else options.resume
 
     def new_session(self):
         return uuid.uuid4().hex
@@ -75,23 +79,39 @@ class Sound(Backend):
         return Usage(10, 2)
 
 
+class Hasty(Sound):
+    """For faults that show only once the cleanup deadline has passed."""
+
+    timeouts = Timeouts(cleanup=1)
+
+
 class SwallowsCancelled(Sound):
     async def stall(self, turn):
         with contextlib.suppress(BaseException):
             await trio.sleep_forever()
 
 
-class SwallowsCancelledForEver(Sound):
+class SwallowsCancelledForEver(Hasty):
     async def stall(self, turn):
         while True:
             with contextlib.suppress(trio.Cancelled):
                 await trio.sleep_forever()
 
 
-class Shields(Sound):
+class Shields(Hasty):
     async def stall(self, turn):
         with trio.CancelScope(shield=True):
             await trio.sleep_forever()
+
+
+class ShieldsItsTransport(Hasty):
+    @contextlib.asynccontextmanager
+    async def connect(self, options):
+        try:
+            yield
+        finally:
+            with trio.CancelScope(shield=True):
+                await trio.sleep_forever()
 
 
 class BlocksTheLoop(Sound):
@@ -122,6 +142,15 @@ class EmitsAfterReturning(Sound):
             Sound.speak(self, turn)
 
         turn.on_cleanup(flush)
+
+
+class EmitsFromATimer(Sound):
+    async def prepare(self, turn):
+        async def remind():
+            await trio.sleep(0.2)
+            turn.emit(TextDelta("one more thing"))
+
+        self.nursery.start_soon(remind)
 
 
 class CallsFailureSuccess(Sound):
@@ -171,6 +200,51 @@ class SharesItsSession(Sound):
         return "the only one"
 
 
-class FailsToCleanUp(Sound):
+class SharesItsCallIds(Sound):
+    seen = False
+
+    def use_tool(self, turn):
+        if not self.seen:
+            super().use_tool(turn)
+        self.seen = True
+
+
+class StaysInterrupted(Sound):
+    interrupted = False
+
+    async def prepare(self, turn):
+        if self.interrupted:
+            raise BackendFailed(self.tag, "interrupted")
+
+    async def stall(self, turn):
+        self.interrupted = True
+        await trio.sleep_forever()
+
+
+class IgnoresResume(Sound):
+    def session_for(self, options):
+        return self.new_session()
+
+
+class IgnoresFork(Sound):
+    def session_for(self, options):
+        return options.resume or self.new_session()
+
+
+class BillsTheWholeSession(Sound):
+    async def prepare(self, turn):
+        self.resumed = turn.options.resume
+
+    def bill(self):
+        return super().bill() + (super().bill() if self.resumed else Usage())
+
+
+class ReplaysItsHistory(Sound):
+    async def prepare(self, turn):
+        if turn.options.resume:
+            self.speak(turn)
+
+
+class FailsToCleanUp(Hasty):
     async def prepare(self, turn):
         turn.on_cleanup(trio.sleep_forever)

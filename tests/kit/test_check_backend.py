@@ -6,7 +6,7 @@ import threading
 import pytest
 import trio
 
-from orca_trio.testing import FakeBackend, check_backend
+from orca_trio.testing import FakeBackend, FakeClaude, check_backend
 from tests.kit import adapters
 
 
@@ -19,15 +19,24 @@ async def test_a_sound_backend_passes_under_any_clock(make_backend, autojump_clo
     await check_backend(make_backend)
 
 
+async def test_a_process_backend_passes_though_its_runs_cannot_be_marked():
+    class TakesNoEnv(FakeClaude):
+        supports = FakeClaude.supports - {"env"}
+
+    await check_backend(lambda scenario: contextlib.nullcontext(TakesNoEnv(*scenario.steps)))
+
+
 @pytest.mark.parametrize(
     ("adapter", "message"),
     [
         (adapters.SwallowsCancelled, '"cancel stops the agent".* swallowed trio.Cancelled'),
         (adapters.SwallowsCancelledForEver, "swallows trio.Cancelled and carries on"),
         (adapters.Shields, "drive is still running far past the cleanup deadline: it shields"),
+        (adapters.ShieldsItsTransport, "the transport is still running far past"),
         (adapters.BlocksTheLoop, "blocks the event loop: the task 'orca_trio driver"),
         (adapters.LeaksATask, "leaks a task: heartbeat$"),
         (adapters.EmitsAfterReturning, "emitted TextDelta.* after drive had returned"),
+        (adapters.EmitsFromATimer, "emitted TextDelta.* after drive had returned"),
         (adapters.CallsFailureSuccess, "reports a failure as success"),
         (adapters.RaisesItsFailure, "drive raised KeyError"),
         (adapters.RepeatsText, "repeats text"),
@@ -36,12 +45,20 @@ async def test_a_sound_backend_passes_under_any_clock(make_backend, autojump_clo
         (adapters.SharesItsBuffer, '"runs share no state".* the output is'),
         (adapters.SharesItsMeter, '"runs share no state".* usage adds up'),
         (adapters.SharesItsSession, '"runs share no state".* one session id'),
+        (adapters.SharesItsCallIds, '"runs share no state".* there is no ToolCall'),
+        (adapters.StaysInterrupted, '"a cancel does not reach the next run".* interrupted'),
+        (adapters.IgnoresResume, '"a session goes on".* ignores resume'),
+        (adapters.IgnoresFork, '"a session goes on".* ignores fork'),
+        (adapters.BillsTheWholeSession, '"a session goes on".* usage adds up'),
+        (adapters.ReplaysItsHistory, '"a session goes on".* repeats text'),
         (adapters.FailsToCleanUp, "cleanup took longer"),
     ],
 )
 async def test_a_broken_adapter_is_caught(adapter, message):
-    with pytest.raises(AssertionError, match=message):
-        await check_backend(adapter.make)
+    threads = set(threading.enumerate())
+    with trio.fail_after(40), pytest.raises(AssertionError, match=message):
+        await check_backend(adapter.make, patience=3600)
+    assert "orca_trio check" not in [each.name for each in set(threading.enumerate()) - threads]
 
 
 async def test_a_leaked_process_is_ended_and_a_bystander_is_not():
@@ -77,10 +94,12 @@ async def test_a_process_that_is_only_suspected_is_reported_and_spared():
 async def test_a_loop_that_is_blocked_for_good_is_abandoned():
     class Deadlocks(adapters.Sound):
         async def prepare(self, turn):
-            threading.Event().wait()
+            unblocked.wait()
 
+    unblocked = threading.Event()
     with pytest.raises(AssertionError, match=r"(?s)blocks the event loop, at.* in prepare"):
-        await check_backend(Deadlocks.make, patience=1)
+        await check_backend(Deadlocks.make, patience=2)
+    unblocked.set()
 
 
 async def test_cancelling_the_check_closes_the_backend():

@@ -259,6 +259,13 @@ async def test_answer_prefers_the_tool():
     assert (await call_made(Answer({"n": 1})))["text"] == '{"n": 1}'
 
 
+async def test_the_echo_of_a_warm_claudes_clear_is_no_prompt():
+    echo = "<local-command-caveat>", "<command-name>/clear</command-name>", "<local-command-stdout>"
+    async with ScriptedModel() as model:
+        await post(model, *map(user, echo))
+    assert not model.requests[0].prompt
+
+
 async def test_requests_are_recorded_and_awaited():
     async with ScriptedModel() as model, trio.open_nursery() as nursery:
         nursery.start_soon(post, model, user("other"))

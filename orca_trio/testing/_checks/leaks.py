@@ -11,18 +11,10 @@ import trio
 
 from ..._conversation.backend import Backend
 from .spy import Spy
+from .tasks import all_tasks
 from .verdicts import require
 
 _MARK = "ORCA_TRIO_CHECK"
-
-
-def tasks_below(task: trio.lowlevel.Task | None) -> Iterator[trio.lowlevel.Task]:
-    """A task and its descendants."""
-    if task is not None:
-        yield task
-        for nursery in task.child_nurseries:
-            for child in nursery.child_tasks:
-                yield from tasks_below(child)
 
 
 class Leaks:
@@ -43,19 +35,19 @@ class Leaks:
 
     def take_stock(self) -> None:
         """What is running now is not the doing of any run."""
-        self._tasks, self._children = _all_tasks(), self._all_children()
+        self._tasks, self._children = all_tasks(), self._all_children()
 
     @contextmanager
     def excusing(self) -> Iterator[None]:
         """Nor is what appears during this block."""
-        tasks, children = _all_tasks(), self._all_children()
+        tasks, children = all_tasks(), self._all_children()
         yield
-        self._tasks |= _all_tasks() - tasks
+        self._tasks |= all_tasks() - tasks
         self._children |= self._all_children() - children
 
     def new_tasks(self) -> list[str]:
         """The names of those that have appeared since `take_stock`."""
-        return sorted(task.name for task in _all_tasks() - self._tasks)
+        return sorted(task.name for task in all_tasks() - self._tasks)
 
     def require_no_process(self) -> None:
         """Raise a `Fault` if any is left. Without a mark, every new child is a suspect."""
@@ -77,10 +69,6 @@ class Leaks:
             with suppress(psutil.Error, OSError):
                 if (process := psutil.Process(pid)).environ().get(_MARK) == self._mark:
                     yield process
-
-
-def _all_tasks() -> set[trio.lowlevel.Task]:
-    return set(tasks_below(trio.lowlevel.current_root_task()))
 
 
 def _describe(process: psutil.Process) -> str | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 
+from ..._conversation.backend import Backend
 from ..._values.bounds import require_positive
 from ..._values.errors import BackendFailed
 from ..._values.outcomes import BackendResult, Cancelled, Failed, Outcome, Success
@@ -64,7 +65,17 @@ async def a_failure_is_a_failed_outcome(trial: Trial) -> None:
 
 
 async def cancel_stops_the_agent(trial: Trial) -> None:
-    conversation = trial.start()
+    await _stall_and_cancel(trial, trial.backend)
+
+
+async def a_cancel_does_not_reach_the_next_run(trial: Trial) -> None:
+    async with trial.backend.warm() as warm:
+        await _stall_and_cancel(trial, warm)
+        await _stall_and_cancel(trial, warm)
+
+
+async def _stall_and_cancel(trial: Trial, on: Backend) -> None:
+    conversation = trial.start(on)
     await trial.until_stalled(conversation)
     conversation.cancel_nowait("checking")
     outcome = await trial.finish(conversation)
@@ -84,11 +95,31 @@ async def runs_share_no_state(trial: Trial) -> None:
         together = [trial.start(warm), trial.start(warm)]
         later = [_result_of(await trial.finish(conversation)) for conversation in together]
     for result in later:
-        fresh = result.usage.total < 2 * first.usage.total or not first.usage.total
-        require(fresh, f"its usage adds up across runs: {first.usage}, then {result.usage}")
+        _require_its_own_usage(first, result)
     ids = [result.session_id for result in (first, *later)]
     distinct = len(set(ids)) == len(ids) or "resume" not in trial.backend.supports
     require(distinct, f"separate runs have one session id: {ids}")
+
+
+async def a_session_goes_on(trial: Trial) -> None:
+    async with trial.backend.session() as session:
+        first = _result_of(await trial.finish(trial.start(session)))
+        later = [_result_of(await trial.finish(trial.start(session)))]
+    id, supports = first.session_id, trial.backend.supports
+    if "resume" in supports:
+        later.append(_result_of(await trial.finish(trial.start(resume=id))))
+        ids = [result.session_id for result in later]
+        require(ids == [id, id], f"it ignores resume: the session {id!r} went on as {ids}")
+    if {"resume", "fork"} <= supports:
+        later.append(_result_of(await trial.finish(trial.start(resume=id, fork=True))))
+        require(later[-1].session_id != id, f"it ignores fork: the fork has the same id, {id!r}")
+    for result in later:
+        _require_its_own_usage(first, result)
+
+
+def _require_its_own_usage(first: BackendResult[Any], later: BackendResult[Any]) -> None:
+    fresh = later.usage.total < 2 * first.usage.total or not first.usage.total
+    require(fresh, f"its usage adds up across runs: {first.usage}, then {later.usage}")
 
 
 def _timed_out(outcome: Outcome[Any]) -> bool:
@@ -102,5 +133,7 @@ _RULES: tuple[tuple[Kind, Rule], ...] = (
     ("fail", a_failure_is_a_failed_outcome),
     ("stall", cancel_stops_the_agent),
     ("stall", a_silent_agent_times_out),
-    ("answer", runs_share_no_state),
+    ("tool", runs_share_no_state),
+    ("stall", a_cancel_does_not_reach_the_next_run),
+    ("answer", a_session_goes_on),
 )

@@ -44,6 +44,7 @@ class Journal:
 
     conversation: Conversation[Any] | None = None
     entered: bool = False
+    resumes: bool = False
     ended_at: float | None = None
     ending: Result[Reply, AnyError] | BaseException | None = None
     """What `drive` returned or raised."""
@@ -81,6 +82,7 @@ class Spy(Backend):
     async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
         journal = self.journals[turn.prompt]
         journal.entered, journal.ended_at = True, None
+        journal.resumes = turn.options.resume is not None
         tap: Any = _Tap(turn, journal)
         try:
             with journal.ctrl_c:

@@ -14,7 +14,8 @@ from ..._conversation.conversation import Conversation
 from ..._conversation.options import TurnOptions
 from ..._values.bounds import Timeouts
 from ..._values.nurseries import open_plain_nursery
-from ..._values.outcomes import Outcome
+from ..._values.outcomes import Outcome, Reply
+from ..._values.results import Ok
 from .conduct import judge, text_in
 from .leaks import Leaks
 from .scenario import MakeBackend, Scenario
@@ -60,7 +61,7 @@ class Trial:
         """Wait for all the text that comes before the stall."""
         self.watchdog.expect(lambda: "it holds text back: the agent spoke, but no TextDelta came")
         async for _ in conversation.event_batches():
-            judge(self._journals[conversation], self.scenario, None)
+            self._judge(conversation)
             if text_in(self._journals[conversation].events) == self.scenario.text:
                 return
         raise Fault(f"the run ended before the agent stalled: {await self.finish(conversation)}")
@@ -68,24 +69,32 @@ class Trial:
     async def finish(self, conversation: Conversation[Any]) -> Outcome[Any]:
         """Wait for the outcome, and judge the adapter's conduct."""
         journal = self._journals[conversation]
-        if conversation.signal.aborted:
-            self.watchdog.expect(lambda: _why_not_stopped(journal), self.seconds_to_stop)
-        else:
-            self.watchdog.expect(lambda: _why_not_ended(journal))
+        self.watchdog.expect(lambda: f"the run hangs, after {journal.events[-3:]!r:.300}")
+        while not (conversation.signal.aborted or conversation.outcome or journal.ended_at):
+            with trio.move_on_after(_LINGER_SECONDS):
+                await conversation.await_result()
+        self.watchdog.expect(lambda: _why_not_stopped(journal), self.seconds_to_stop)
         outcome = await conversation.await_result()
         self.watchdog.expect(lambda: "its transport does not close")
+        self._judge(conversation)
+        return outcome
+
+    def judge_again(self) -> None:
+        """Catch what was emitted after an outcome."""
+        for conversation in self._journals:
+            self._judge(conversation)
+
+    def _judge(self, conversation: Conversation[Any]) -> None:
+        journal, scenario = self._journals[conversation], self.scenario
+        if journal.resumes:  # a scenario tells only how a conversation begins
+            reply = journal.ending.ok_value if isinstance(journal.ending, Ok) else None
+            text = reply.output if isinstance(reply, Reply) else text_in(journal.events)
+            scenario = attrs.evolve(scenario, text=text)
         try:
-            judge(journal, self.scenario, outcome)
+            judge(journal, scenario, conversation.outcome)
         except Fault as fault:
             self.watchdog.fail(fault)
             raise
-        return outcome
-
-    async def judge_again(self) -> None:
-        """Catch what was emitted after an outcome."""
-        await trio.sleep(_LINGER_SECONDS)
-        for conversation, journal in self._journals.items():
-            judge(journal, self.scenario, conversation.outcome)
 
 
 Rule: TypeAlias = Callable[[Trial], Awaitable[None]]
@@ -122,11 +131,12 @@ async def _try(rule: Rule, trial: Trial, leaks: Leaks) -> None:
     await trio.lowlevel.checkpoint()
     watchdog.slow_step = None  # setting up is not the adapter's doing
     await rule(trial)
-    await trial.judge_again()
+    await trio.sleep(_LINGER_SECONDS)
     await trio.to_thread.run_sync(leaks.require_no_process)
     with trio.move_on_after(min(_TASK_EXIT_SECONDS, trial.timeouts.cleanup)):
         while leaks.new_tasks():  # noqa: ASYNC110  # they are not ours to wait on
             await trio.sleep(_LINGER_SECONDS)
+    trial.judge_again()
     require(not leaks.new_tasks(), f"it leaks a task: {', '.join(leaks.new_tasks())}")
 
 
@@ -136,9 +146,3 @@ def _why_not_stopped(journal: Journal) -> str:
         f"{culprit} is still running far past the cleanup deadline: "
         "it shields its work, or swallows trio.Cancelled and carries on"
     )
-
-
-def _why_not_ended(journal: Journal) -> str:
-    if journal.entered and not journal.driving:
-        return _why_not_stopped(journal)
-    return f"the run hangs; its last events were {journal.events[-3:]!r:.300}"

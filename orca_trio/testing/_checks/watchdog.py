@@ -2,7 +2,7 @@
 
 Trio cannot abandon a task, by design. So the code gets a Trio run of its own on a daemon thread,
 and the caller watches it on the wall clock. If it is overdue it is cancelled, and if even that does
-not end it, the thread is parked for good.
+not end it, the run is dropped. Only a thread that is blocked for good stays behind.
 """
 
 from __future__ import annotations
@@ -16,10 +16,14 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import trio
+import trio.testing
 
+from .tasks import abandon_run
 from .verdicts import Fault
 
 _SLOW_STEP_SECONDS = 0.2
+_STUCK_STEP_SECONDS = 1.0
+_DROP_SECONDS = 2.0
 _POLL_SECONDS = 0.02
 
 
@@ -37,7 +41,6 @@ class Watchdog(trio.abc.Instrument):
         self._step_began: float | None = None
         self._scope = trio.CancelScope()
         self._token: trio.lowlevel.TrioToken | None = None
-        self._abandoned = False
 
     def expect(self, otherwise: Callable[[], str], seconds: float | None = None) -> None:
         """Fail with that message unless this is called again, or the run ends, in time."""
@@ -64,8 +67,6 @@ class Watchdog(trio.abc.Instrument):
                 await trio.to_thread.run_sync(self._stop, thread)
 
     def before_task_step(self, task: trio.lowlevel.Task) -> None:
-        if self._abandoned:
-            threading.Event().wait()
         self._step_began = time.monotonic()
 
     def after_task_step(self, task: trio.lowlevel.Task) -> None:
@@ -80,7 +81,8 @@ class Watchdog(trio.abc.Instrument):
                 await main()
 
         try:
-            trio.run(cancellable, instruments=[self])
+            # It keeps real time; unlike Trio's own clock, it is one that `abandon_run` can stop.
+            trio.run(cancellable, clock=trio.testing.MockClock(rate=1), instruments=[self])
         except BaseException as error:
             self.fail(error)
 
@@ -90,17 +92,22 @@ class Watchdog(trio.abc.Instrument):
         frame = sys._current_frames().get(thread.ident or 0)
         if frame is None or now < deadline:
             return
-        if began is not None and now - began > _SLOW_STEP_SECONDS:
+        if began is None or (began > deadline and now - began < _SLOW_STEP_SECONDS):
+            self.fail(Fault(otherwise()))
+        elif now - began > _STUCK_STEP_SECONDS:  # until then, it may be only a busy machine
             place = "".join(traceback.format_stack(frame, limit=3))
             self.fail(Fault(f"it blocks the event loop, at\n{place}"))
-        else:
-            self.fail(Fault(otherwise()))
 
     def _stop(self, thread: threading.Thread) -> None:
         deadline = time.monotonic() + self.grace
         while thread.is_alive() and time.monotonic() < deadline:
-            if self._token is not None:
-                with suppress(trio.RunFinishedError):
-                    self._token.run_sync_soon(self._scope.cancel)
+            self._send(self._scope.cancel)
             thread.join(_POLL_SECONDS)
-        self._abandoned = True
+        if thread.is_alive():
+            self._send(abandon_run)
+            thread.join(_DROP_SECONDS)
+
+    def _send(self, function: Callable[[], object]) -> None:
+        if self._token is not None:
+            with suppress(trio.RunFinishedError):
+                self._token.run_sync_soon(function)

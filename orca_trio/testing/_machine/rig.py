@@ -11,9 +11,10 @@ from hypothesis.errors import InvalidArgument
 from ..._conversation.backend import Backend
 from ..._values.bounds import Limits
 from .._checks.conduct import text_in
-from .._checks.leaks import Leaks, tasks_below
+from .._checks.leaks import Leaks
 from .._checks.scenario import Kind, MakeBackend, Scenario, with_processes
 from .._checks.spy import Spy
+from .._checks.tasks import tasks_below
 from .._checks.verdicts import require
 from .invariants import check_invariants
 from .stepping import TrioMachine

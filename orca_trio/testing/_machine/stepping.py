@@ -6,7 +6,7 @@ import queue
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any
 
 import trio
 import trio.testing
@@ -14,14 +14,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize
 
 from ..._values.nurseries import open_plain_nursery
-from .._checks.leaks import tasks_below
+from .._checks.tasks import abandon_run
 
 _MOST_TICKS = 20_000
 _MOST_STOPS = 500
 _POLL_SECONDS = 0.002
-
-# Collecting a task that never ended would run its `finally` blocks, outside Trio and at random.
-_abandoned: list[trio.lowlevel.Task] = []
 
 
 class TrioMachine(RuleBasedStateMachine):
@@ -118,12 +115,7 @@ class TrioMachine(RuleBasedStateMachine):
         return self.wait_until(lambda: not self._running, 0.1)
 
     def _abandon(self) -> None:
-        def stop() -> NoReturn:
-            raise SystemExit
-
-        _abandoned.extend(tasks_below(trio.lowlevel.current_root_task()))
-        # Trio has no way to drop a run, but it ends one whose clock fails, and frees the thread.
-        self.clock.current_time = stop  # type: ignore[method-assign]
+        abandon_run()
         with suppress(trio.TrioInternalError):
             while self._running:
                 self.tick()

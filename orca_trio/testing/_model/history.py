@@ -14,6 +14,8 @@ _INJECTED = (
     "<turn_aborted>",
     "<subagent_notification>",
     "<task-notification>",
+    "<command-name>/clear<",
+    "<local-command-",
     "<image",
     "</image>",
     "# AGENTS.md instructions",
