@@ -3,25 +3,19 @@
 To renew the transcripts that tests/replay uses, run this with ORCA_UPDATE_TRANSCRIPTS=1.
 """
 
-import json
 import os
+import shutil
 
 import pytest
 
 from orca_trio import Deny
 from orca_trio.testing import Answer, Say, Shell, record, replay
-from orca_trio.testing._replay.transcript import save
 from tests.replay import scenes
 from tests.support import collect, result_of
 
 pytestmark = pytest.mark.agents
 
-
-def abridged(fields):
-    """The CLIs echo their own long instructions, which also say where they are installed."""
-    return {
-        k: "(left out)" if isinstance(v, str) and len(v) > 600 else v for k, v in fields.items()
-    }
+HOUSE_RULE = "Never feed the orcas."
 
 
 @pytest.mark.parametrize(
@@ -33,6 +27,8 @@ def abridged(fields):
 )
 async def test_a_replay_equals_the_live_run(name, model, tmp_path):
     scenes.teach(model)
+    for file in ("AGENTS.md", "CLAUDE.md"):
+        (model.workdir / file).write_text(HOUSE_RULE)
     agent, path = scenes.backend(name, **model.options), tmp_path / "runs.json"
     async with record(path), agent.warm() as warm:
         live = [await scenes.play(warm, prompt) for prompt in scenes.PROMPTS]
@@ -43,10 +39,12 @@ async def test_a_replay_equals_the_live_run(name, model, tmp_path):
         assert replayed == (events, outcome)
         assert (replayed[1].usage, replayed[1].session_id) == (outcome.usage, outcome.session_id)
     text = path.read_text()
+    assert any(HOUSE_RULE in str(request.body) for request in model.requests)
+    assert HOUSE_RULE not in text
     for private in (model.workdir.parent.name, model.env["ANTHROPIC_API_KEY"], model.env["PATH"]):
         assert private not in text
     if os.environ.get("ORCA_UPDATE_TRANSCRIPTS"):
-        save(scenes.transcript(name), json.loads(text, object_hook=abridged)["runs"])
+        shutil.copyfile(path, scenes.transcript(name))
 
 
 async def test_a_session_with_a_denial_a_repair_and_an_echoed_key(agent, model, tmp_path):

@@ -8,8 +8,9 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["orca_trio"]):
+    from tests.backends.damage import damaged, places
     from tests.fuzz import target
-    from tests.replay.test_translators import WRONG, changed, line, paths_in
+    from tests.replay.wire import WRONG, line
 
 
 def mutate(data, max_size, seed):
@@ -28,8 +29,8 @@ def mutate(data, max_size, seed):
 def with_a_wrong_field(text, dice):
     try:
         message = json.loads(text)
-        return line(changed(message, dice.choice(list(paths_in(message))), dice.choice(WRONG)))
-    except (ValueError, IndexError, RecursionError):
+        return line(damaged(message, dice.choice(list(places(message))), dice.choice(WRONG)))
+    except (ValueError, TypeError, IndexError, RecursionError):
         return text
 
 

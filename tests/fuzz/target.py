@@ -6,7 +6,7 @@ from orca_trio._process.lines import LineFramer, LineTooLong
 from orca_trio._values.shapes import encode_json
 from orca_trio._wire.sse import EventStream
 from tests.replay import scenes
-from tests.replay.test_translators import line, translate, turns
+from tests.replay.wire import line, translate, turns
 
 LIMIT = 3000
 

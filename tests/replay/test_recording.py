@@ -123,16 +123,16 @@ async def test_a_repair_turn_and_a_schema_that_has_changed(path):
 
 
 @pytest.mark.parametrize(
-    ("steps", "kind"),
+    ("steps", "idle", "kind"),
     [
-        ([Say("half"), Fault.exit(3)], "crashed"),
-        ([Fault.complete_on_interrupt(), Stall("half")], "timeout"),
+        ([Say("half"), Fault.exit(3)], math.inf, "crashed"),
+        ([Fault.complete_on_interrupt(), Stall("half")], 0.2, "timeout"),
     ],
 )
-async def test_a_failure_that_is_not_on_the_wire_is_replayed(path, steps, kind):
-    agent = FakeClaude(*steps, timeouts=Timeouts(idle=0.2))
+async def test_a_failure_that_is_not_on_the_wire_is_replayed(path, steps, idle, kind):
+    agent = FakeClaude(*steps)
     async with record(path):
-        live = await collect(agent, "go")
+        live = await collect(agent, "go", timeouts=Timeouts(idle=idle))
     failure_of(live[1], kind)
     assert await collect(await replay(path, agent), "go") == live
 

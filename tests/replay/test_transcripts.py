@@ -1,5 +1,7 @@
 """What the real CLIs sent, through each translator on the real runtime."""
 
+import re
+
 import attrs
 import pytest
 
@@ -68,8 +70,11 @@ async def test_a_subagent(name):
 
 async def test_a_retry(name):
     events, outcome = await play(name, scenes.RETRY)
-    assert result_of(outcome).output == "whole"
-    if name != "acp":  # the protocol has no word for a retry
+    if name == "acp":  # the protocol has no word for a retry; what was sent of "half" stands
+        said = "".join(event.text for event in of_kind(events, TextDelta))
+        assert result_of(outcome).output == said in ("halfwhole", "whole")
+    else:
+        assert result_of(outcome).output == "whole"
         [retry] = of_kind(events, Retrying)
         standing = [e.text for e in of_kind(events, TextDelta) if e.message_id != retry.message_id]
         assert standing == ["whole"]
@@ -86,3 +91,9 @@ async def test_a_schema(name):
     assert result_of(outcome).structured == scenes.Review(True, ["small"])
     assert of_kind(events, ToolCall) == []
     assert_usage(name, outcome, 1)
+
+
+def test_it_holds_no_instructions_and_no_path_of_the_machine_that_made_it(name):
+    text = scenes.transcript(name).read_text()
+    assert not re.findall(r'"role": "(?:system|developer)"|"availableCommands"', text)
+    assert not re.findall(r"(?<![\w>])/(?:home|root|Users|tmp|opt|var)/|node_modules", text)

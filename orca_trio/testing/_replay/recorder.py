@@ -19,6 +19,7 @@ from ..._values.ambient import StrPath
 from ..._values.errors import FileSystemError, StructuredOutputValidationFailed
 from ..._values.events import Event, Notice
 from ..._values.outcomes import Failed, Outcome, Success
+from .echoes import echoes_instructions
 from .scrubbing import Scrubber, secrets_in
 from .transcript import RecordedRun, RecordedTurn, describe_error, save
 
@@ -93,7 +94,7 @@ class _Recorder(Watcher):
     def heard(self, conversation: Conversation[Any], turn: Turn[Any], wire: Sequence[Any]) -> None:
         if (take := self._live.get(conversation)) is not None:
             try:  # encoded at once, because a tool's input is handed on and may be changed
-                take.hear(turn, [msgspec.Raw(msgspec.json.encode(message)) for message in wire])
+                take.hear(turn, _encoded(conversation.backend, wire))
             except (TypeError, ValueError, RecursionError) as error:
                 self.problem = error
 
@@ -113,6 +114,11 @@ class _Recorder(Watcher):
         for conversation in list(self._live):
             self.ended(conversation)
         return self._takes
+
+
+def _encoded(tag: str, wire: Sequence[Any]) -> list[msgspec.Raw]:
+    kept = (each for each in map(msgspec.to_builtins, wire) if not echoes_instructions(tag, each))
+    return [msgspec.Raw(msgspec.json.encode(message)) for message in kept]
 
 
 def _prepare(path: Path) -> Path:
