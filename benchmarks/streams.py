@@ -52,14 +52,15 @@ async def paced(name, cli, conversations=100, count=300, gap=0.01):
 
 
 async def idle(name, cli, conversations=100):
-    converse, started = CONTENDERS[name](), trio.Semaphore(0)
+    converse, started, figures = CONTENDERS[name](), trio.Semaphore(0), {}
     prompt = prompt_for(("say", {"text": "hello"}), ("delay", {"seconds": 8}))
     async with trio.open_nursery() as nursery:
         for _ in range(conversations):
             nursery.start_soon(converse, cli, prompt, lambda text: started.release())
         for _ in range(conversations):
             await started.acquire()
-        return _memory(psutil.Process())
+        figures.update(_memory(psutil.Process()))
+    return figures
 
 
 def _memory(host):

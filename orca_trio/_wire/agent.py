@@ -31,6 +31,7 @@ T = TypeVar("T", bound=Translator)
 
 _STDERR_BYTES = 8192
 _STRAY_LINES_KEPT = 20
+_STRAY_NOTICES_PER_TURN = 1000
 _INTERRUPT_GRACE_SECONDS = 1.0
 _SHARED_INTERRUPT_GRACE_SECONDS = 5.0  # giving up would fail the other conversations too
 
@@ -64,6 +65,7 @@ class AgentProcess(Transport):
         self._stderr = Tail(_STDERR_BYTES)
         self._strays: deque[str] = deque(maxlen=_STRAY_LINES_KEPT)
         self._unreported: deque[str] = deque(maxlen=_STRAY_LINES_KEPT)
+        self._notices_left = _STRAY_NOTICES_PER_TURN
 
     def receive(self, message: Any) -> None:
         """Handle one message, without blocking. By default, the newest turn gets it."""
@@ -78,6 +80,11 @@ class AgentProcess(Transport):
     def receive_stray(self, text: str) -> None:
         """Handle a line that is not protocol. By default, it becomes a `Notice`."""
         self._strays.append(text)
+        self._notices_left -= 1
+        if self._notices_left < 0:
+            return
+        if self._notices_left == 0:
+            text = "further stray output is not reported"
         if len(self.feeds) == 1:  # among several, it might be about another's business
             self.feeds[0].notice(text)
         elif not self.feeds:
@@ -114,11 +121,13 @@ class AgentProcess(Transport):
                     on_stderr=self._stderr.feed,
                     keep_daemons=self.options.keep_daemons,
                     eof_grace=self.eof_grace,
+                    needs_exit_code=False,  # an agent's answer is on stdout
                 ) as self._child,
                 open_plain_nursery() as self.nursery,
             ):
                 logger.debug("%s: process %d started", self.program.tag, self._child.pid)
                 self.nursery.start_soon(self._report_exit, self._child)
+                self.nursery.start_soon(self._report_hang_up, self._child)
                 yield self
                 self.nursery.cancel_scope.cancel()
         except SpawnError as error:
@@ -150,6 +159,7 @@ class AgentProcess(Transport):
         """
         feed = Feed(turn, translator)
         self.feeds.append(feed)
+        self._notices_left = _STRAY_NOTICES_PER_TURN
         turn.on_cleanup(lambda: self._leave(feed, interrupt))
         while self._unreported:
             feed.notice(self._unreported.popleft())
@@ -218,8 +228,10 @@ class AgentProcess(Transport):
         if (messages := self._decoder.decode_clean(lines)) is not None:
             self._dispatch(messages)
             return
-        for message in map(self._decoder.decode, lines):
-            if isinstance(message, Stray):
+        for line in lines:
+            if self._notices_left <= 0 and b"{" not in line:  # a flood must not stall the loop
+                continue
+            if isinstance(message := self._decoder.decode(line), Stray):
                 self.receive_stray(message.text)
             elif message is not None:
                 self._dispatch([message])
@@ -239,6 +251,14 @@ class AgentProcess(Transport):
         output = "\n".join([*self._strays, self._stderr.text()]).strip()[-_STDERR_BYTES:]
         error = self.diagnose(exit_code, output)
         self.fail(attrs.evolve(error, exit_code=exit_code, stderr=output or None))
+
+    @trio.lowlevel.enable_ki_protection
+    async def _report_hang_up(self, child: Child) -> None:
+        if await child.hangs_up():
+            self._deliver(self._framer.finish())
+            message = f"{self.program.tag} closed its output before it answered"
+            stderr = self._stderr.text().strip() or None
+            self.fail(BackendFailed(self.program.tag, message, "crashed", stderr=stderr))
 
     def _launch_failure(self, error: SpawnError) -> BackendFailed:
         message = str(error)

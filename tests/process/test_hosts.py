@@ -8,10 +8,10 @@ from contextlib import nullcontext
 import pytest
 import trio
 
-from orca_trio import TextDelta
+from orca_trio import Notice, TextDelta, Timeouts, claude
 from orca_trio._process import descendants
-from orca_trio.testing import FakeClaude, Say, Shell, Stall
-from tests.support import first, processes_with, result_of
+from orca_trio.testing import FakeClaude, Fault, Say, Shell, Stall
+from tests.support import collect, failure_of, first, processes_with, result_of
 
 PRELUDE = """
 import os, signal, trio
@@ -101,3 +101,22 @@ except KeyboardInterrupt:
     print("interrupted")
 """)
     assert printed == "interrupted"
+
+
+async def test_a_host_that_ignores_sigchld_can_still_run_agents():
+    printed = await printed_by_host("""
+signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+print(trio.run(FakeClaude(Say("ok")).run, "go").type)
+""")
+    assert printed == "success"
+
+
+async def test_an_agent_that_closes_stdout_and_lives_on_has_crashed():
+    agent = claude(command=["sh", "-c", "exec sleep 600 >&-"], timeouts=Timeouts(startup=20))
+    assert "closed its output" in failure_of(await agent.run("go"), "crashed").message
+
+
+async def test_a_flood_of_stray_lines_is_reported_only_in_part():
+    events, outcome = await collect(FakeClaude(Fault.write(b"y\n", repeat=50_000), Say("ok")), "go")
+    assert result_of(outcome).output == "ok"
+    assert 0 < sum(isinstance(event, Notice) for event in events) <= 1001

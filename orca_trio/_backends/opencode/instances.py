@@ -17,8 +17,9 @@ import trio
 
 from ..._conversation.turn import Turn
 from ..._values.errors import BackendFailed, OrcaError, UnsupportedFeature
+from ..._wire.stamps import Stamp
 from .api import TAG, Api, Response, refusal
-from .stamps import Stamp, directory_stamp, server_stamp
+from .stamps import directory_stamp, server_stamp
 
 _IDLE_INSTANCES_KEPT = 4  # each holds tens of megabytes, and its language and MCP servers
 _DISPOSAL_SECONDS = 10.0

@@ -6,11 +6,10 @@ AGENTS.md is not among them: OpenCode reads it for every request to the model.
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeAlias
 
-Stamp: TypeAlias = frozenset[tuple[object, ...]]
+from ..._wire.stamps import Stamp, home, stamp_files
 
 _CONFIG_FILES = ("opencode.json", "opencode.jsonc")
 _SKILL_FOLDERS = (".claude/skills", ".agents/skills")
@@ -18,13 +17,12 @@ _SKILL_FOLDERS = (".claude/skills", ".agents/skills")
 _INSTALLED = frozenset(
     {"node_modules", "package.json", "package-lock.json", "bun.lock", ".gitignore", ".git", "plans"}
 )
-_DEEPEST = 4  # as far as skills/group/name/SKILL.md, and an end to any loop of links
 
 
 def server_stamp(environ: Mapping[str, str]) -> Stamp:
     """Of what a server keeps for as long as it runs."""
     folder = _folder(environ, "XDG_CONFIG_HOME", ".config")
-    return frozenset(_files(*(folder / name for name in ("config.json", *_CONFIG_FILES))))
+    return frozenset(stamp_files(*(folder / name for name in ("config.json", *_CONFIG_FILES))))
 
 
 def directory_stamp(directory: Path, environ: Mapping[str, str]) -> Stamp:
@@ -39,10 +37,10 @@ def directory_stamp(directory: Path, environ: Mapping[str, str]) -> Stamp:
         ),
     ]
     project = _up_to_repository(directory)
-    for folder in (*project, _home(environ)):
+    for folder in (*project, home(environ)):
         paths += (folder / name for name in (*_CONFIG_FILES, ".opencode", *_SKILL_FOLDERS))
     repository = project[-1] if os.path.exists(project[-1] / ".git") else None
-    return frozenset({(directory.stat().st_ino, repository), *_files(*paths)})
+    return frozenset({(directory.stat().st_ino, repository), *stamp_files(*paths, skip=_INSTALLED)})
 
 
 def _up_to_repository(directory: Path) -> list[Path]:
@@ -54,22 +52,5 @@ def _up_to_repository(directory: Path) -> list[Path]:
     return folders
 
 
-def _files(*paths: Path, depth: int = 0) -> Iterator[tuple[object, ...]]:
-    for path in paths:
-        try:
-            if not path.is_dir():
-                status = path.stat()
-                yield path, status.st_mtime_ns, status.st_size, status.st_ino
-            elif depth < _DEEPEST:
-                entries = (entry for entry in path.iterdir() if entry.name not in _INSTALLED)
-                yield from _files(*entries, depth=depth + 1)
-        except OSError:
-            continue
-
-
-def _home(environ: Mapping[str, str]) -> Path:
-    return Path(environ.get("HOME") or os.path.expanduser("~"))
-
-
 def _folder(environ: Mapping[str, str], variable: str, default: str) -> Path:
-    return Path(environ.get(variable) or _home(environ) / default, "opencode")
+    return Path(environ.get(variable) or home(environ) / default, "opencode")

@@ -83,7 +83,7 @@ class Watchdog(trio.abc.Instrument):
         try:
             # It keeps real time; unlike Trio's own clock, it is one that `abandon_run` can stop.
             trio.run(cancellable, clock=trio.testing.MockClock(rate=1), instruments=[self])
-        except BaseException as error:
+        except BaseException as error:  # noqa: ASYNC103  # it is reported on the caller's thread
             self.fail(error)
 
     def _look_at(self, thread: threading.Thread) -> None:

@@ -98,7 +98,7 @@ class Subject:
                     async with trio.open_nursery() as nursery:
                         conversation = backend.start_soon(nursery, self.name, **options)
                         await self._stay(conversation, leaving_cancels=False)
-        except BaseException as error:
+        except BaseException as error:  # noqa: ASYNC103
             if self.nursery.cancel_scope.cancel_called:
                 raise
             self.owner_raised = error if ownership == "block" else _out_of_nursery(error)

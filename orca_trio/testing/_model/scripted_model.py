@@ -115,7 +115,7 @@ class ScriptedModel:
         traceback: TracebackType | None,
     ) -> bool | None:
         assert self._block is not None
-        return await self._block.__aexit__(kind, error, traceback)
+        return await self._block.__aexit__(kind, error, traceback)  # noqa: ASYNC102  # it shields itself
 
     @asynccontextmanager
     async def _serving(self) -> AsyncIterator[None]:
