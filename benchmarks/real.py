@@ -85,7 +85,8 @@ async def cancel(name, prompt, folder):
 
 
 async def report():
-    async with ScriptedModel(Say("hi")) as model:
+    async with ScriptedModel() as model:
+        model.when("hello", Say("hi"))
 
         def contender(function, *arguments):
             folder = str(model.workdir)
@@ -106,5 +107,5 @@ async def report():
         for name in ("claude", "codex", "opencode", "pi"):
             modes = ("cold", "warm", "cold resume", "session")
             contenders = peers.get(name, {}) | {m: contender("ours", name, m) for m in modes}
-            rows = await interleaved(contenders, 3 if name in peers else 1)
+            rows = await interleaved(contenders, 7 if name in peers else 1)
             table(f"One turn on {name}", rows, next(iter(contenders)))

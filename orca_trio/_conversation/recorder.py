@@ -72,19 +72,18 @@ class Recorder:
                 latest = latest if isinstance(kept, Notice) else kept
         if latest is not None:
             self._deadlines.note_progress(type(latest).__name__)
-        if batch:
-            self._append(batch, size)
-
-    def _append(self, batch: list[Event], size: int) -> None:
         self._bytes_left -= size
         if self._bytes_left < 0:
-            limit = self._options.limits.event_bytes
-            message = f"the run's events passed Limits.event_bytes ({limit} bytes)"
-            self._state.fail(BackendFailed(self._state.tag, message, "limit"))
-            return
-        self._log.extend(batch)
-        for listener in self.listeners:
-            listener(batch)
+            self._overflow()
+        elif batch:
+            self._log.extend(batch)
+            for listener in self.listeners:
+                listener(batch)
+
+    def _overflow(self) -> None:
+        limit = self._options.limits.event_bytes
+        message = f"the run's events passed Limits.event_bytes ({limit} bytes)"
+        self._state.fail(BackendFailed(self._state.tag, message, "limit"))
 
     def _account_for(self, event: Event) -> Event | None:
         match event:

@@ -17,7 +17,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 MARKS_VARIABLE = "ORCA_TRIO_MARKS"
 _PATIENCE_SECONDS = 5.0
@@ -34,10 +34,22 @@ class Process(NamedTuple):
 
 
 class ProcTable:
-    """Linux's table, read directly: a third of psutil's cost, and it is read after every run."""
+    """Linux's table, read directly: psutil costs too much for something done after every run."""
 
-    def pids(self) -> list[int]:
-        return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+    # Start times from the last listing, so that older processes need not be read again. A recycled
+    # id has another inode. Threads share this, and so it is only ever replaced whole.
+    _starts: ClassVar[dict[tuple[str, int], float]] = {}
+
+    def since(self, started: float) -> list[Process]:
+        with os.scandir("/proc") as entries:
+            keys = [(entry.name, entry.inode()) for entry in entries if entry.name.isdigit()]
+        known = ProcTable._starts
+        starts = {key: known[key] for key in keys if known.get(key, started) < started}
+        rows = {
+            key: row for key in keys if key not in starts and (row := self.describe(int(key[0])))
+        }
+        ProcTable._starts = starts | {key: row.started for key, row in rows.items()}
+        return [row for row in rows.values() if row.started >= started]
 
     def describe(self, pid: int) -> Process | None:
         try:
@@ -70,8 +82,9 @@ class PortableTable:
 
         self._psutil = psutil
 
-    def pids(self) -> list[int]:
-        return self._psutil.pids()
+    def since(self, started: float) -> list[Process]:
+        rows = map(self.describe, self._psutil.pids())
+        return [row for row in rows if row and row.started >= started]
 
     def describe(self, pid: int) -> Process | None:
         try:
@@ -117,8 +130,7 @@ class Family:
         return [] if self._keep_daemons else self._kill(self._leftovers)
 
     def _candidates(self) -> list[Process]:
-        rows = map(self._table.describe, self._table.pids())
-        recent = [row for row in rows if row and row.started >= self._started]
+        recent = self._table.since(self._started)
         self._reap(row for row in recent if row.zombie)
         return [row for row in recent if not row.zombie]
 

@@ -26,12 +26,13 @@ class LineFramer:
     def feed(self, data: bytes) -> list[Line]:
         """The lines that `data` completes, without their LF. Raises `LineTooLong`."""
         may_overflow = len(self._partial) + len(data) > self._limit
-        lines: list[Line] = list(data.split(b"\n"))
+        lines: list[Line] = data.split(b"\n")  # type: ignore[assignment]  # nobody else has it
         rest = lines.pop()
         if lines and self._partial:
             self._partial += lines[0]
             lines[0], self._partial = self._partial, bytearray()  # handed over, not copied
-        self._partial += rest
+        if rest:
+            self._partial += rest
         if may_overflow:
             self._check(lines)
         return lines

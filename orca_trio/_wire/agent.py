@@ -221,6 +221,10 @@ class AgentProcess(Transport):
         except LineTooLong as error:
             self._deliver(error.lines)
             self.fail(BackendFailed(self.program.tag, str(error), "limit"))
+            return
+        if len(lines) == 1 and (messages := self._decoder.decode_clean(lines)):
+            self.spoke = True  # the short way, for tokens that arrive at a model's pace
+            self.receive_all(messages)
         else:
             self._deliver(lines)
 
@@ -237,10 +241,8 @@ class AgentProcess(Transport):
                 self._dispatch([message])
 
     def _dispatch(self, messages: Sequence[Any]) -> None:
-        self.spoke = self.spoke or bool(messages)
-        if len(messages) == 1:
-            self.receive_all(messages)
-        elif messages:
+        if messages:
+            self.spoke = True
             with self.batch():
                 self.receive_all(messages)
 

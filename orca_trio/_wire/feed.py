@@ -25,10 +25,13 @@ class Feed(Generic[T]):
         self.translator = translator
         self.held = False
         """While true, events wait for `flush`, so that a whole read costs one emit."""
+        self._tapped = bool(turn._wire_taps)
         self._heard: list[Any] = []
         self._error: AnyError | None = None
         self._bug: Exception | None = None
+        self._broken = False
         self._closed = False
+        self._decided = trio.Event()
         self._waiters: dict[trio.Event, Callable[[], object]] = {}
 
     def push(self, message: Any) -> None:
@@ -39,11 +42,12 @@ class Feed(Generic[T]):
         """Translate several."""
         if self._closed:
             return
-        self._heard += messages
+        if self._tapped:
+            self._heard += messages
         try:
             self.translator.feed_all(messages)
         except Exception as error:  # it is this turn's failure, not that of a shared reader
-            self._bug = error
+            self._bug, self._broken = error, True
         if not self.held:
             self.flush()
 
@@ -54,19 +58,24 @@ class Feed(Generic[T]):
 
     def fail(self, error: AnyError) -> None:
         """The transport is gone. A reply that has already arrived still stands."""
-        self._error = self._error or error
+        self._error, self._broken = self._error or error, True
         self.flush()
 
     def flush(self) -> None:
         """Hand over what the translator has produced."""
         translator = self.translator
         if not self._closed:
-            self._hand_over()
-            self._closed = isinstance(translator.result, Ok)  # nothing follows a success
+            if self._heard:
+                heard, self._heard = self._heard, []
+                self.turn._trace(heard)
+            if translator.events:
+                self.turn.emit_all(translator.events)
+            if translator.progressed:
+                translator.progressed = False
+                self.turn.note_progress()
         translator.events.clear()
-        for event, condition in self._waiters.items():
-            if condition() or self._error is not None or self._bug is not None:
-                event.set()
+        if self._waiters or translator.result is not None or self._broken:
+            self._wake()
 
     def close(self) -> None:
         """Report any usage that is still owed, and take no more."""
@@ -90,18 +99,20 @@ class Feed(Generic[T]):
 
     async def result(self) -> Result[Reply, AnyError]:
         """Wait for the turn's reply or failure."""
-        await self.until(lambda: self.translator.result is not None or self._error is not None)
+        self.flush()
+        await self._decided.wait()
+        if self._bug is not None:
+            raise self._bug
         if self.translator.result is not None:
             return self.translator.result
         assert self._error is not None
         return Err(self._error)
 
-    def _hand_over(self) -> None:
-        if self._heard:
-            heard, self._heard = self._heard, []
-            self.turn._trace(heard)
-        if self.translator.events:
-            self.turn.emit_all(self.translator.events)
-        if self.translator.progressed:
-            self.translator.progressed = False
-            self.turn.note_progress()
+    def _wake(self) -> None:
+        if self.translator.result is not None or self._broken:
+            self._decided.set()
+            # Nothing follows a success.
+            self._closed = self._closed or isinstance(self.translator.result, Ok)
+        for event, condition in self._waiters.items():
+            if self._broken or condition():
+                event.set()

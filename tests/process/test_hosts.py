@@ -68,7 +68,7 @@ def exhaust(monkeypatch):
         raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 
     table = type(descendants.open_table())
-    return lambda: [monkeypatch.setattr(table, name, refuse) for name in ("pids", "describe")]
+    return lambda: [monkeypatch.setattr(table, name, refuse) for name in ("since", "describe")]
 
 
 async def test_a_host_that_runs_out_of_descriptors_still_sweeps(tmp_path, exhaust):
@@ -120,3 +120,13 @@ async def test_a_flood_of_stray_lines_is_reported_only_in_part():
     events, outcome = await collect(FakeClaude(Fault.write(b"y\n", repeat=50_000), Say("ok")), "go")
     assert result_of(outcome).output == "ok"
     assert 0 < sum(isinstance(event, Notice) for event in events) <= 1001
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it is about /proc")
+def test_what_is_known_of_a_process_id_is_not_applied_to_its_next_owner(monkeypatch):
+    table = descendants.ProcTable()
+    this = table.describe(os.getpid())
+    monkeypatch.setattr(descendants.ProcTable, "_starts", {(str(this.pid), 0): this.started - 1})
+    for _ in range(2):
+        assert this.pid in [row.pid for row in table.since(this.started)]
+        assert this.pid not in [row.pid for row in table.since(this.started + 1)]
