@@ -86,6 +86,7 @@ def agents(session):
 def bench(session):
     """The benchmarks, beside the vendors' SDKs. Name sections after `--` to run only those."""
     install(session, "bench")
+    session.run("python", "-m", "compileall", "-q", "orca_trio")  # as pip has done for the peers
     run_with_agents(session, "python", "-m", "benchmarks", *session.posargs)
 
 
