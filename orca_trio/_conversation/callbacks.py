@@ -11,7 +11,7 @@ import trio
 
 from .._values.requests import Allow, ApprovalRequest, Denial, Deny, Question
 from .._values.results import Err, Ok
-from .._values.shapes import encode_json
+from .._values.shapes import encodable, encode_json
 from .._values.tools import Tool, ToolOutput
 from .deadlines import Deadlines
 from .request import Request
@@ -139,5 +139,4 @@ async def _run_tool(tool: Tool, call: Callable[[], Any]) -> ToolOutput:
 
 
 def _for_the_agent(text: str, *, is_error: bool = False) -> ToolOutput:
-    # A lone surrogate, as in an undecodable file name, could not be written to the wire.
-    return ToolOutput(text.encode(errors="replace").decode(), is_error)
+    return ToolOutput(encodable(text), is_error)

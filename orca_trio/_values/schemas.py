@@ -13,7 +13,7 @@ import msgspec
 from .errors import StructuredOutputValidationFailed
 from .outcomes import Reply
 from .results import Err, Ok, Result
-from .shapes import encode_json, shape_of
+from .shapes import UNREADABLE, encode_json, shape_of
 
 _Check = Callable[[str], Result[Any, tuple[str, ...]]]
 
@@ -74,7 +74,7 @@ class Schema:
             return text
         try:
             fields = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
+        except UNREADABLE:
             return text
         return bytes(fields[_ENVELOPE]).decode() if fields.keys() == {_ENVELOPE} else text
 

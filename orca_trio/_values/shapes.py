@@ -11,6 +11,9 @@ from .results import Err, Ok, Result
 
 T = TypeVar("T")
 
+UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
+"""All that msgspec raises for text that it cannot decode."""
+
 
 class Shape(Generic[T]):
     """Describes and checks one type: anything msgspec knows, or a pydantic model at any depth."""
@@ -31,7 +34,7 @@ class Shape(Generic[T]):
         """Build the value from JSON text, or say what is wrong, as `$.path: problem`."""
         try:
             return Ok(self._decoder.decode(data))
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        except UNREADABLE as error:
             return Err(_issues(error))
 
 
@@ -46,6 +49,11 @@ _cached_shape = functools.lru_cache(maxsize=256)(Shape[Any])
 def encode_json(value: object) -> bytes:
     """The JSON text of a typed value. Raises TypeError if it has none."""
     return _ENCODER.encode(value)
+
+
+def encodable(text: str) -> str:
+    """`text` without lone surrogates, as in an undecodable file name, which JSON cannot carry."""
+    return text.encode(errors="replace").decode()
 
 
 def _encode_model(value: Any) -> Any:

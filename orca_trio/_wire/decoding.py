@@ -10,11 +10,12 @@ import attrs
 import msgspec
 
 from .._process.lines import Line
+from .._values.requests import Question
+from .._values.shapes import UNREADABLE
 
 _SHOWN_BYTES = 2000
 # Escaped backslashes and whole pairs are matched only so that they are stepped over.
 _ESCAPES = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)", re.IGNORECASE)
-_UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
 @attrs.frozen
@@ -34,20 +35,20 @@ class MessageDecoder:
         """The messages, or None if any line needs `decode`'s care."""
         try:
             return list(map(self._decode, lines))
-        except _UNREADABLE:
+        except UNREADABLE:
             return None
 
     def decode(self, line: Line) -> Any | Stray | None:
         """A message, a stray line, or None for a blank line or an object of another shape."""
         try:
             return self._decode(line)
-        except _UNREADABLE:
+        except UNREADABLE:
             pass
         # Node programs emit invalid UTF-8 and halves of surrogate pairs, which msgspec refuses.
         text = line.decode("utf-8-sig", errors="replace").strip()
         try:
             return self._decode(_ESCAPES.sub(_without_lone_surrogate, text))
-        except _UNREADABLE as error:
+        except UNREADABLE as error:
             if isinstance(error, msgspec.ValidationError) and text.startswith("{"):
                 return None
             return Stray(text[:_SHOWN_BYTES]) if text else None
@@ -82,8 +83,24 @@ def listed(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
+def mapping(value: object) -> dict[str, Any]:
+    """An object from the wire, where anything else means an empty one."""
+    return value if isinstance(value, dict) else {}
+
+
+def string(value: object) -> str:
+    """A string from the wire, where anything else means an empty one."""
+    return value if isinstance(value, str) else ""
+
+
 def text_of(content: object) -> str:
     """The text in a string, or in a list of content blocks."""
     if isinstance(content, str):
         return content
     return "\n".join(text for block in listed(content) if type(text := dig(block, "text")) is str)
+
+
+def question_in(asked: object) -> Question:
+    """One of the `questions` that Claude, Codex and OpenCode all put in the same shape."""
+    labels = (string(dig(option, "label")) for option in listed(dig(asked, "options")))
+    return Question(string(dig(asked, "question")), labels)

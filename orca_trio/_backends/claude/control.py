@@ -7,9 +7,9 @@ from typing import Any
 
 from ..._conversation.callbacks import NOBODY_TO_ASK
 from ..._conversation.turn import Turn
-from ..._values.requests import ApprovalRequest, Deny, Question
+from ..._values.requests import ApprovalRequest, Deny
 from ..._values.tools import Tool, ToolOutput
-from ..._wire.decoding import dig, listed
+from ..._wire.decoding import dig, listed, mapping, question_in
 from ..._wire.mcp import answer_mcp
 from .launch import QUESTION_TOOL
 
@@ -34,7 +34,7 @@ async def answer(
 
 
 async def _decide(tool: str, given: object, turn: Turn[Any] | None) -> dict[str, Any]:
-    arguments = given if isinstance(given, dict) else {}
+    arguments = mapping(given)
     if turn is None:
         return _deny(NOBODY_TO_ASK)
     if tool == QUESTION_TOOL:
@@ -45,12 +45,10 @@ async def _decide(tool: str, given: object, turn: Turn[Any] | None) -> dict[str,
 
 async def _put_questions(arguments: dict[str, Any], turn: Turn[Any]) -> dict[str, Any]:
     answers = {}
-    for asked in listed(arguments.get("questions")):
-        text = str(dig(asked, "question"))
-        labels = [str(dig(option, "label")) for option in listed(dig(asked, "options"))]
-        if (reply := await turn.ask(Question(text, labels))) is None:
+    for question in map(question_in, listed(arguments.get("questions"))):
+        if (reply := await turn.ask(question)) is None:
             return _deny(NOBODY_TO_ASK)
-        answers[text] = reply
+        answers[question.text] = reply
     return _allow({**arguments, "answers": answers})
 
 

@@ -7,10 +7,11 @@ from typing import Any
 
 import attrs
 
+from ..._values.bounds import Limits
 from ..._values.events import Notice, TextDelta, ThinkingDelta
 from ..._values.requests import Denial
 from ..._values.usage import Usage
-from ..._wire.decoding import amount, count, dig, listed, text_of
+from ..._wire.decoding import amount, count, dig, listed, mapping, string, text_of
 from ..._wire.translator import Translator
 from .launch import PYTHON_TOOL_PREFIX, QUESTION_TOOL
 from .messages import TURN, Message, StreamEvent
@@ -35,7 +36,7 @@ class ClaudeTranslator(Translator):
     message_type = Message
     _uuid: str | None = None
 
-    def __init__(self, tag: str, retries: int = 5) -> None:
+    def __init__(self, tag: str, retries: int = Limits().retries) -> None:
         super().__init__(tag, retries)
         self._responses: dict[str | None, _Response] = {None: _Response()}  # by subagent
         self._streamed: set[str | None] = set()
@@ -88,8 +89,8 @@ class ClaudeTranslator(Translator):
         self.progressed = self.progressed or event.type != "ping"
         if event.type == "message_start":
             self._void(response, parent)
-            response.id, response.complete = _text(dig(event.message, "id")), False
-            response.usage = _fields(dig(event.message, "usage"))
+            response.id, response.complete = string(dig(event.message, "id")) or None, False
+            response.usage = mapping(dig(event.message, "usage"))
         elif event.type == "message_delta":
             self._on_response_end(response, event, parent)
         elif event.delta is not None and event.delta.text:
@@ -109,7 +110,7 @@ class ClaudeTranslator(Translator):
         elif parent is None and reason == "tool_use":
             self._cut_off = ""
         self._text = ""
-        self.usage = (self.usage or Usage()) + _tokens({**response.usage, **_fields(event.usage)})
+        self.usage = (self.usage or Usage()) + _tokens({**response.usage, **mapping(event.usage)})
         if reason == "tool_use":  # the last one waits for the result, which knows the cost
             self.report_usage(self.usage, parent)
 
@@ -148,7 +149,7 @@ class ClaudeTranslator(Translator):
     def _on_assistant(self, body: object, parent: str | None) -> None:
         if dig(body, "model") == "<synthetic>":  # an error's text, which the result repeats
             return
-        id = _text(dig(body, "id"))
+        id = string(dig(body, "id")) or None
         whole = id not in self._streamed
         if whole:
             self._void(self._responses.setdefault(parent, _Response()), parent)
@@ -166,7 +167,7 @@ class ClaudeTranslator(Translator):
                 self._last_try = answer
             case {"type": "tool_use", "id": str(call_id), "name": str(name)}:
                 name = name.removeprefix(PYTHON_TOOL_PREFIX)
-                self.call(call_id, name, _fields(dig(block, "input")), parent)
+                self.call(call_id, name, mapping(dig(block, "input")), parent)
             case {"type": "text", "text": str(text)} if text:
                 self._text += text if parent is None else ""
                 if whole:
@@ -205,7 +206,7 @@ class ClaudeTranslator(Translator):
         if (verdict := self._verdict) is None or (self._busy and not _is_failure(verdict)):
             return
         self.ended = True
-        text = self._cut_off + (_text(verdict.result) or "")
+        text = self._cut_off + string(verdict.result)
         if verdict.subtype == _OUT_OF_TRIES:
             self.succeed(text, self._last_try)  # the runtime's own check will say what is wrong
         elif verdict.stop_reason == "max_tokens" or "output token maximum" in _complaint(verdict):
@@ -232,15 +233,7 @@ def _is_failure(result: Message) -> bool:
 def _complaint(result: Message) -> str:
     if not _is_failure(result):
         return ""
-    return _text(result.result) or "; ".join(map(str, listed(result.errors)))
-
-
-def _text(value: object) -> str | None:
-    return value if isinstance(value, str) else None
-
-
-def _fields(value: object) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
+    return string(result.result) or "; ".join(map(str, listed(result.errors)))
 
 
 def _tokens(usage: object) -> Usage:
@@ -250,7 +243,7 @@ def _tokens(usage: object) -> Usage:
 
 def _result_usage(result: Message) -> Usage:
     # Of the result's figures, only these are for this turn alone and include its subagents.
-    if not (by_model := _fields(result.model_usage_since_last_result)):
+    if not (by_model := mapping(result.model_usage_since_last_result)):
         return _tokens(result.usage)
     total = Usage()
     for used in by_model.values():

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from ..._values.errors import BackendFailed, FailureKind
-from ..._wire.decoding import count, dig
+from ..._wire.decoding import count, dig, string
 from ..._wire.failures import describe_failure, kind_named_in
-from .items import string
 
 _KIND_BY_CODE: dict[str, FailureKind] = {
     "unauthorized": "auth",

@@ -10,7 +10,8 @@ from typing import Any
 import msgspec
 
 from ..._values.requests import Denial
-from ..._wire.decoding import dig, listed, text_of
+from ..._values.shapes import UNREADABLE
+from ..._wire.decoding import dig, listed, mapping, string, text_of
 
 SHELL = "exec_command"
 EDIT = "apply_patch"
@@ -38,11 +39,6 @@ _LONGEST_REASON = 500
 Call = tuple[str, Mapping[str, Any]]
 
 
-def string(value: object) -> str:
-    """Text from the wire, where anything else means none."""
-    return value if isinstance(value, str) else ""
-
-
 def script_of(command: object) -> str:
     """The command as the model wrote it, without the shell that Codex puts around it."""
     try:
@@ -65,7 +61,7 @@ def call_in(item: Mapping[str, Any]) -> Call | None:
         case "fileChange":
             return EDIT, {"changes": listed(item.get("changes"))}
         case "dynamicToolCall" | "mcpToolCall":
-            return string(item.get("tool")), _as_object(item.get("arguments"))
+            return string(item.get("tool")), mapping(item.get("arguments"))
         case "collabAgentToolCall":
             name = _WORD_START.sub("_", string(item.get("tool"))).lower()
             given = {"message": item.get("prompt"), "targets": item.get("receiverThreadIds")}
@@ -110,8 +106,8 @@ def subagents_in(item: Mapping[str, Any]) -> list[str]:
 def raw_call(item: Mapping[str, Any]) -> Call:
     """The tool's name and input, from the model's own words."""
     try:
-        arguments = _as_object(msgspec.json.decode(string(item.get("arguments"))))
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        arguments = mapping(msgspec.json.decode(string(item.get("arguments"))))
+    except UNREADABLE:
         arguments = {"input": item.get("input") or item.get("arguments")}
     if (name := string(item.get("name"))) == SHELL:
         return name, {"command": string(arguments.get("cmd")), "cwd": arguments.get("workdir")}
@@ -158,9 +154,5 @@ def _blocked_in_script(printed: str) -> Denial | None:
     return Denial(SHELL, found[0][:_LONGEST_REASON]) if found else None
 
 
-def _as_object(arguments: object) -> Mapping[str, Any]:
-    return arguments if isinstance(arguments, dict) else {}
-
-
 def _reports(states: object) -> str:
-    return "\n".join(filter(None, (string(dig(s, "message")) for s in _as_object(states).values())))
+    return "\n".join(filter(None, (string(dig(s, "message")) for s in mapping(states).values())))

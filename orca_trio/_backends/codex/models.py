@@ -6,8 +6,7 @@ from typing import Any
 
 from ..._conversation.options import RunOptions
 from ..._values.errors import UnsupportedFeature
-from ..._wire.decoding import dig, listed
-from .items import string
+from ..._wire.decoding import dig, listed, string
 from .threads import Ask, Thread, read_settings
 
 

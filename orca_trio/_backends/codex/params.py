@@ -6,9 +6,8 @@ from typing import Any
 
 from ..._conversation.options import RunOptions
 from ..._values.tools import Tool
-from ..._wire.decoding import dig
+from ..._wire.decoding import dig, mapping, string
 from ..._wire.mcp import SERVER_NAME
-from .items import string
 
 GREETING = {
     "clientInfo": {"name": "orca_trio", "version": "1"},
@@ -115,7 +114,7 @@ def _mcp_config(options: RunOptions, settings: object, tool_server: object) -> d
     if options.access != "read-only":
         return {f"mcp_servers.{name}": server for name, server in ours.items()}
     # As one table, since a name may hold a dot.
-    configured = configured if isinstance(configured := dig(settings, "mcp_servers"), dict) else {}
+    configured = mapping(dig(settings, "mcp_servers"))
     theirs = {name: _disabled(server) for name, server in configured.items()}
     return {"mcp_servers": theirs | ours, "features.apps": False, "features.plugins": False}
 

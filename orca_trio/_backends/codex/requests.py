@@ -10,11 +10,11 @@ from typing import Any
 import attrs
 
 from ..._values.errors import OrcaError
-from ..._values.requests import Allow, ApprovalRequest, Question
-from ..._wire.decoding import dig, listed
+from ..._values.requests import Allow, ApprovalRequest
+from ..._values.shapes import encodable
+from ..._wire.decoding import dig, listed, question_in, string
 from ..._wire.feed import Feed
 from . import items, params, sandbox
-from .items import string
 from .threads import Ask
 from .translator import DENIED, CodexTranslator
 
@@ -104,16 +104,15 @@ class Request:
     async def _questions(self) -> Answer:
         answers = {}
         for asked in listed(self._params.get("questions")):
-            labels = [string(dig(option, "label")) for option in listed(dig(asked, "options"))]
-            reply = await self._feed.turn.ask(Question(string(dig(asked, "question")), labels))
+            reply = await self._feed.turn.ask(question_in(asked))
             reply = _NOBODY_TO_ASK if reply is None else reply
-            answers[string(dig(asked, "id"))] = {"answers": [_encodable(reply)]}
+            answers[string(dig(asked, "id"))] = {"answers": [encodable(reply)]}
         return {"answers": answers}
 
     async def _tool(self) -> Answer:
         name, arguments = string(self._params.get("tool")), self._params.get("arguments")
         output = await self._feed.turn.call_tool(name, arguments or {})
-        content = [{"type": "inputText", "text": _encodable(output.text)}]
+        content = [{"type": "inputText", "text": encodable(output.text)}]
         return {"success": not output.is_error, "contentItems": content}
 
     async def _approved(self, tool: str, input: Mapping[str, Any]) -> bool:
@@ -130,11 +129,7 @@ class Request:
 
     async def _explain(self, tool: str, reason: str) -> None:
         """A refusal has no field for its reason, so that goes into the thread just before it."""
-        text = _encodable(f"The {tool} call was denied: {reason}")
+        text = encodable(f"The {tool} call was denied: {reason}")
         thread_id = string(self._params.get("threadId"))
         with suppress(OrcaError):  # the refusal stands without it
             await self._ask("thread/inject_items", params.for_developer_message(thread_id, text))
-
-
-def _encodable(text: str) -> str:
-    return text.encode(errors="replace").decode()

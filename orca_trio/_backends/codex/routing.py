@@ -9,11 +9,10 @@ from typing import Any
 
 from ..._conversation.options import RunOptions
 from ..._values.errors import AnyError
-from ..._wire.decoding import dig
+from ..._wire.decoding import dig, string
 from ..._wire.feed import Feed
 from ..._wire.program import Program
 from ..._wire.rpc import JsonRpcProcess
-from .items import string
 from .requests import REFUSALS, Request
 from .threads import Thread, Threads
 from .translator import DELTAS, FOLLOW, CodexTranslator

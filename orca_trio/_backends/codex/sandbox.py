@@ -14,9 +14,8 @@ import msgspec
 import trio
 
 from ..._conversation.options import RunOptions
-from ..._wire.decoding import dig, listed
+from ..._wire.decoding import dig, listed, string
 from . import transcript
-from .items import string
 from .threads import Ask, read_settings
 
 _PROTECTED = frozenset({".git", ".codex", ".agents", ".aws"})

@@ -13,6 +13,7 @@ import msgspec
 
 from ..._values.errors import UnsupportedFeature
 from ..._values.schemas import answer_json
+from ..._values.shapes import UNREADABLE
 from ..._wire.decoding import dig, listed
 
 Node = Mapping[str, Any]
@@ -50,7 +51,7 @@ def without_placeholders(answer: str, schema: Node) -> Any:
         given = msgspec.json.decode(answer_json(answer))
         restored = _restore(given, schema, schema)
         return None if restored == given else restored
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
+    except UNREADABLE:
         return None
 
 

@@ -18,12 +18,11 @@ from ..._conversation.options import RunOptions
 from ..._values.errors import BackendFailed, OrcaError
 from ..._values.results import Err
 from ..._values.tools import ToolOutput
-from ..._wire.decoding import dig, listed
+from ..._wire.decoding import dig, listed, string
 from ..._wire.failures import session_in_use
 from ..._wire.feed import Feed
 from ..._wire.rpc import JsonRpcProcess
 from . import errors, params
-from .items import string
 from .translator import CodexTranslator
 
 Ask: TypeAlias = Callable[[str, Mapping[str, Any]], Awaitable[Any]]

@@ -12,10 +12,9 @@ from ..._values.events import Notice, TextDelta, ThinkingDelta
 from ..._values.requests import Denial
 from ..._values.results import Err
 from ..._values.usage import Usage
-from ..._wire.decoding import count, dig, listed
+from ..._wire.decoding import count, dig, listed, string
 from ..._wire.translator import Translator
 from . import errors, items
-from .items import string
 
 # What the driver knows and the wire does not say, it pushes as messages of these methods.
 FOLLOW = "orca/follow"

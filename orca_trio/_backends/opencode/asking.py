@@ -12,8 +12,8 @@ import trio
 
 from ..._values.errors import AnyError, OrcaError
 from ..._values.events import ToolCall
-from ..._values.requests import Allow, ApprovalRequest, Deny, Question
-from ..._wire.decoding import dig, listed
+from ..._values.requests import Allow, ApprovalRequest, Deny
+from ..._wire.decoding import dig, listed, mapping, question_in
 from ..._wire.feed import Feed
 from .access import HARMLESS_TOOLS
 from .api import Api, refusal
@@ -84,15 +84,12 @@ class Blocked:
             return ApprovalRequest(tool, input)
         if call is not None:
             return ApprovalRequest(call.name, call.input)
-        metadata = self.details.get("metadata")
-        return ApprovalRequest(tool, metadata if isinstance(metadata, dict) else {})
+        return ApprovalRequest(tool, mapping(self.details.get("metadata")))
 
     async def _ask_questions(self, feed: Feed[OpenCodeTranslator]) -> list[list[str]] | None:
         answers = []
-        for question in listed(self.details.get("questions")):
-            labels = [str(dig(option, "label")) for option in listed(dig(question, "options"))]
-            answer = await feed.turn.ask(Question(str(dig(question, "question")), labels))
-            if answer is None:
+        for question in map(question_in, listed(self.details.get("questions"))):
+            if (answer := await feed.turn.ask(question)) is None:
                 return None
             answers.append([answer])
         return answers

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..._conversation.options import RunOptions
 from ..._values.errors import BackendFailed, UnsupportedFeature
-from ..._wire.decoding import dig, listed
+from ..._wire.decoding import dig, listed, mapping
 from ..._wire.failures import describe_failure
 from .api import TAG
 from .instances import Instance
@@ -20,7 +20,7 @@ async def choose_model(instance: Instance, options: RunOptions) -> dict[str, Any
     if (name := options.model or await _default(instance, options)) is None:
         return {}
     provider, id, model = await _look_up(instance, name)
-    variants = variants if isinstance(variants := dig(model, "variants"), dict) else {}
+    variants = mapping(dig(model, "variants"))
     if options.effort is not None and options.effort not in variants:
         offered = f"these variants: {', '.join(variants)}" if variants else "no variants"
         raise UnsupportedFeature("effort", f"{name} has {offered}; {options.effort!r} is not one")

@@ -17,7 +17,7 @@ from ..._values.errors import FailureKind
 from ..._values.events import Notice, TextDelta, ThinkingDelta, ToolCall
 from ..._values.requests import Denial
 from ..._values.usage import Usage
-from ..._wire.decoding import amount, count, dig
+from ..._wire.decoding import amount, count, dig, mapping, string
 from ..._wire.translator import Translator
 
 _DELTAS: dict[str, type[TextDelta | ThinkingDelta]] = {
@@ -90,11 +90,11 @@ class OpenCodeTranslator(Translator):
 
     def _take(self, message: dict[str, Any]) -> None:
         details = message.get("properties")
-        session = _text(dig(details, "sessionID"))
+        session = string(dig(details, "sessionID"))
         match message.get("type"):
             case "orca.session":
-                self.sessions[_text(message.get("id"))] = None
-                server = _text(message.get("toolServer"))
+                self.sessions[string(message.get("id"))] = None
+                server = string(message.get("toolServer"))
                 self._tool_prefix = f"{server}_" if server else None
             case "orca.reply":
                 self._reply = message
@@ -105,12 +105,12 @@ class OpenCodeTranslator(Translator):
             case "message.part.updated":
                 self._on_part(session, dig(details, "part"))
             case "session.status" if dig(details, "status", "type") == "retry":
-                self._on_retry(session, _text(dig(details, "status", "message")))
+                self._on_retry(session, string(dig(details, "status", "message")))
             case "session.error" if self.sessions[session] is None:
                 self._error = self._error or dig(details, "error")
 
     def _on_message(self, session: str, info: object) -> None:
-        id, role, parent_id = _text(dig(info, "id")), dig(info, "role"), self.sessions[session]
+        id, role, parent_id = string(dig(info, "id")), dig(info, "role"), self.sessions[session]
         # Earlier prompts are announced again as they get their `summary` of changes.
         if role == "user" and parent_id is None and dig(info, "summary") is None:
             self.start(session)
@@ -147,14 +147,14 @@ class OpenCodeTranslator(Translator):
             )
 
     def _on_part(self, session: str, part: object) -> None:
-        id, kind = _text(dig(part, "id")), _text(dig(part, "type"))
+        id, kind = string(dig(part, "id")), string(dig(part, "type"))
         if kind == "compaction" and self.session_id is not None:
             self._on_compaction(session, id, part)
-        if (message := self._messages.get(_text(dig(part, "messageID")))) is None:
+        if (message := self._messages.get(string(dig(part, "messageID")))) is None:
             return
         self.progressed = True
         if kind in _DELTAS:
-            self._on_words(message, id, kind, _text(dig(part, "text")))
+            self._on_words(message, id, kind, string(dig(part, "text")))
         elif kind == "tool":
             self._on_tool(message, part)
         elif kind == "step-start":
@@ -173,7 +173,7 @@ class OpenCodeTranslator(Translator):
             return
         self._error = None
         if self.sessions[session] is None and self._answer is None:
-            self.compactions.append((_text(dig(part, "messageID")), id))
+            self.compactions.append((string(dig(part, "messageID")), id))
         # Nothing else bounds a prompt that is too long even after compaction.
         if dig(part, "overflow") is True:
             self._on_retry(session, "the prompt is too long for the model's context window")
@@ -189,7 +189,7 @@ class OpenCodeTranslator(Translator):
         self._streams[id] = (_DELTAS[kind], message.parent_id, message.attempt_id)
 
     def _on_tool(self, message: _Message, part: object) -> None:
-        id, state = _text(dig(part, "callID")), dig(part, "state")
+        id, state = string(dig(part, "callID")), dig(part, "state")
         message.used_tools = True
         if (status := dig(state, "status")) not in ("running", "completed", "error"):
             return
@@ -201,11 +201,11 @@ class OpenCodeTranslator(Translator):
             self._end_call(call, part)
 
     def _begin_call(self, id: str, part: object, parent_id: str | None) -> ToolCall:
-        name, input = _text(dig(part, "tool")), dig(part, "state", "input")
+        name, input = string(dig(part, "tool")), dig(part, "state", "input")
         if name == "invalid":  # OpenCode's stand-in, which does not keep the arguments
-            name, input = _text(dig(input, "tool")) or name, {}
+            name, input = string(dig(input, "tool")) or name, {}
         name = name.removeprefix(self._tool_prefix or "")
-        call = self.running[id] = ToolCall(id, name, input if isinstance(input, dict) else {})
+        call = self.running[id] = ToolCall(id, name, mapping(input))
         self.call(id, name, call.input, parent_id)
         return call
 
@@ -214,9 +214,9 @@ class OpenCodeTranslator(Translator):
         self.approved.discard(call.id)
         if not self._is_new(call.id):
             return
-        state, tool = dig(part, "state"), _text(dig(part, "tool"))
+        state, tool = dig(part, "state"), string(dig(part, "tool"))
         failed = dig(state, "status") == "error"
-        output = _text(dig(state, "error" if failed else "output"))
+        output = string(dig(state, "error" if failed else "output"))
         if tool == "invalid" and _UNAVAILABLE in output:
             self.denials.append(Denial(call.name, "this tool is not available to this run"))
         elif failed and _DENIED.match(output):
@@ -232,7 +232,7 @@ class OpenCodeTranslator(Translator):
                 self.ended = True
                 self._fail_request(reply)
             return
-        message = self._messages.get(_text(dig(info, "id")))
+        message = self._messages.get(string(dig(info, "id")))
         if dig(info, "time", "completed") is None or (message is not None and message.completed):
             self.ended = True
             self._conclude(info)
@@ -241,12 +241,12 @@ class OpenCodeTranslator(Translator):
         if self._error is not None:
             self._fail_with(self._error)
         else:
-            detail = _text(dig(reply, "body", "data", "message")) or reply.get("body")
+            detail = string(dig(reply, "body", "data", "message")) or reply.get("body")
             self.fail(f"the prompt gave HTTP {reply.get('status')}: {detail}", kind="protocol")
 
     def _conclude(self, info: object) -> None:
         error, finish = dig(info, "error"), dig(info, "finish")
-        last = self._messages.get(_text(dig(info, "id")))
+        last = self._messages.get(string(dig(info, "id")))
         if self._answer is not None and last is not None and error is None:
             self.succeed(self._answer)
         elif error is not None:
@@ -258,22 +258,18 @@ class OpenCodeTranslator(Translator):
             self.fail(f"the agent stopped without an answer (finish: {finish})", kind=kind)
 
     def _fail_with(self, error: object) -> None:
-        name, data = _text(dig(error, "name")), dig(error, "data")
+        name, data = string(dig(error, "name")), dig(error, "data")
         self.fail(
-            _text(dig(data, "message")) or name,
+            string(dig(data, "message")) or name,
             kind=_ERROR_KINDS.get(name),
             status=count(dig(data, "statusCode")) or None,
             retry_after=_seconds(dig(data, "responseHeaders", "retry-after")),
         )
 
 
-def _text(value: object) -> str:
-    return value if isinstance(value, str) else ""
-
-
 def _seconds(header: object) -> float | None:
     try:
-        return amount(float(_text(header)))
+        return amount(float(string(header)))
     except ValueError:
         return None
 

@@ -8,6 +8,7 @@ import msgspec
 
 from ..._conversation.turn import Turn
 from ..._values.requests import ApprovalRequest, Deny, Question
+from ..._values.shapes import encodable
 from ..._wire.decoding import MessageDecoder, listed, text_of
 from .settings import QUESTION_TOOL
 
@@ -23,7 +24,7 @@ def unpack(text: object) -> dict[str, Any] | None:
 async def answer(turn: Turn[Any], request: dict[str, Any]) -> str:
     """The reply to one request, packed for the extension."""
     ok, text = await _decide(turn, request)
-    return msgspec.json.encode({"ok": ok, "text": text.encode(errors="replace").decode()}).decode()
+    return msgspec.json.encode({"ok": ok, "text": encodable(text)}).decode()
 
 
 async def _decide(turn: Turn[Any], request: dict[str, Any]) -> tuple[bool, str]:

@@ -11,7 +11,7 @@ from ..._values.requests import Denial
 from ..._values.schemas import answer_json
 from ..._values.shapes import encode_json
 from ..._values.usage import Usage
-from ..._wire.decoding import amount, count, dig, listed, text_of
+from ..._wire.decoding import amount, count, dig, listed, mapping, text_of
 from ..._wire.translator import Translator
 from .messages import TURN, Message
 from .settings import ANSWER_TOOL
@@ -125,7 +125,7 @@ class PiTranslator(Translator):
         if name == ANSWER_TOOL:
             self._structured = arguments
         elif isinstance(id, str) and isinstance(name, str):
-            self.call(id, name, arguments if isinstance(arguments, dict) else {})
+            self.call(id, name, mapping(arguments))
 
     def _on_tool_end(self, message: Message) -> None:
         name, failed = message.tool_name, message.is_error is True
