@@ -8,7 +8,8 @@ from typing import NoReturn, get_args
 from .._backends.select import BACKENDS
 from .._conversation.options import Access
 from .._display.text import harmless
-from .._values.bounds import Timeouts, require_positive
+from .._values.arguments import require_positive
+from .._values.bounds import Timeouts
 
 
 class Parser(argparse.ArgumentParser):

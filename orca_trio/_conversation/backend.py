@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Unpack, final
 
 import trio
 
-from .._values.bounds import require_positive
+from .._values.arguments import require_count, require_positive
 from .._values.errors import AnyError
 from .._values.nurseries import open_plain_nursery
 from .._values.outcomes import Outcome, Reply
@@ -108,9 +108,7 @@ class Backend(Adapter):
 
         A process that has been idle for `idle_timeout` seconds is retired.
         """
-        if not isinstance(limit, int):
-            raise TypeError(f"limit must be int, not {type(limit).__name__}")
-        require_positive("limit", limit)
+        require_count("limit", limit)
         require_positive("idle_timeout", idle_timeout)
         return Block(self._open_warm(limit, idle_timeout))
 

@@ -7,10 +7,10 @@ from typing import Any, TypeVar, overload
 
 import trio
 
+from .._values.arguments import require_count, require_function
 from .._values.nurseries import open_plain_nursery
 from .._values.outcomes import Cancelled, Failed, Outcome, Success
 from .._values.results import Err, Ok, Result
-from .misuse import check_count, check_function
 from .verdicts import succeeded
 
 R = TypeVar("R", bound=Result[Any, Any] | Outcome[Any])
@@ -63,10 +63,10 @@ async def fan_out(
 
 def _check(jobs: list[Any], limit: int, first: int | None) -> None:
     for job in jobs:
-        check_function("each job", job)
-    check_count("limit", limit)
+        require_function("each job", job)
+    require_count("limit", limit)
     if first is not None:
-        check_count("first", first)
+        require_count("first", first)
         if first > len(jobs):
             raise ValueError(f"first={first} can never be met by {len(jobs)} jobs")
 

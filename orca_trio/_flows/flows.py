@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, final
 
 from .._conversation.block import Block
-from .._stores.store import StateStore
+from .._stores.store import StateStore, check_store
 from .._tools import Command, FileSystem, Git, GitHub
 from .._tools.overrides import overriding
 from .._values.ambient import StrPath, resolve_directory, working_in
@@ -16,7 +16,6 @@ from .._values.results import or_throw
 from .._values.usage import Usage
 from .meter import Budget, Meter
 from .metering import metering, open_meter, save_meter
-from .misuse import check_store
 from .scope import Scope, current_scope, inside
 
 

@@ -20,7 +20,7 @@ import trio
 from .._conversation.adapter import Adapter
 from .._conversation.conversation import Conversation
 from .._conversation.watchers import Watcher, current_watchers
-from .._values.bounds import require_positive
+from .._values.arguments import require_positive
 from .._values.errors import AnyError, UnsupportedFeature
 from .._values.events import Event
 from .._values.outcomes import Success

@@ -8,10 +8,10 @@ from typing import Any, TypeVar, TypeVarTuple, overload
 import trio
 
 from .._stores.store import StateStore
+from .._values.arguments import require_function, require_text
 from .._values.errors import AnyError
 from .._values.results import Err, Result
 from .metering import save_meters
-from .misuse import check_function, check_name
 from .progress import StageEnding, flow_watchers
 from .returns import Returns, return_annotation
 from .scope import Scope, current_scope, inside
@@ -40,8 +40,8 @@ async def stage(
     Only a success is saved, as the type `returns`, by default `fn`'s return annotation. If the
     store fails, a `Result` is an `Err` and an `Outcome` is `Failed`; otherwise the error is raised.
     """
-    check_name(name)
-    check_function("fn", fn)
+    require_text("name", name)
+    require_function("fn", fn)
     outer = current_scope()
     path = (*outer.path, name)
 

@@ -11,8 +11,8 @@ import trio
 from .._conversation.backend import Backend
 from .._conversation.options import TurnOptions, parse_options, parse_text
 from .._conversation.signal import AbortSignal
-from .._flows.misuse import check_function, check_name, check_store
-from .._stores.store import StateStore
+from .._stores.store import StateStore, check_store
+from .._values.arguments import require_function, require_text
 from .._values.errors import LoopRunError, TerminationContractError
 from .._values.outcomes import BackendResult, Success
 from .._values.results import Err, Result
@@ -67,14 +67,14 @@ class Loop(Generic[S]):
         if not callable(prompt):
             parse_text("prompt", prompt)
         if fold is not None:
-            check_function("fold", fold)
+            require_function("fold", fold)
         parse_options(options, TurnOptions)
         return self._with(steps=(*self._plan.steps, Reason(backend, prompt, schema, fold, options)))
 
     def step(self, name: str, fn: Callable[[S], _NextState[S]]) -> Loop[S]:
         """Add a function from the state to the next one. None or a `Success` keeps the state."""
-        check_name(name)
-        check_function("fn", fn)
+        require_text("name", name)
+        require_function("fn", fn)
         return self._with(steps=(*self._plan.steps, Step(name, fn)))
 
     def until(self, rule: Rule | Callable[[S], _Remaining]) -> Loop[S]:
@@ -86,7 +86,7 @@ class Loop(Generic[S]):
             raise ValueError("a loop has one stop rule; combine the two in one measure")
         if isinstance(rule, Rule):
             return self._with(rule=rule)
-        check_function("a measure", rule)
+        require_function("a measure", rule)
         return self._with(rule=Measure(rule))
 
     def guard(
@@ -145,7 +145,7 @@ class Loop(Generic[S]):
 
 def loop(name: str, state_type: type[S] | None = None) -> Loop[S]:
     """Begin to describe a loop. `state_type` serves only the type checker."""
-    check_name(name)
+    require_text("name", name)
     return Loop(Plan(name))
 
 
@@ -160,7 +160,7 @@ def check_run_options(store: object, signal: AbortSignal | None, on_cycle: objec
     check_store(store)
     parse_options({"signal": signal}, TurnOptions)
     if on_cycle is not None:
-        check_function("on_cycle", on_cycle)
+        require_function("on_cycle", on_cycle)
 
 
 def _given_or(given: float | None, earlier: float | None) -> float | None:

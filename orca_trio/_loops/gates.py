@@ -6,10 +6,9 @@ from collections.abc import Iterable, Sequence
 
 import trio
 
-from .._tools.arguments import string_list
 from .._tools.overrides import command
 from .._values.ambient import StrPath
-from .._values.bounds import require_positive
+from .._values.arguments import require_positive, string_list
 from .._values.errors import AnyError, CommandFailed
 from .._values.results import Err, Ok, Result
 

@@ -7,14 +7,14 @@ from typing import Any
 import attrs
 
 from .._flows.meter import optional_bound
-from .._flows.misuse import check_count
+from .._values.arguments import require_count
 from .rules import Rule
 from .steps import Reason, Step
 
 
 def _optional_count(_: object, field: attrs.Attribute[Any], value: object) -> None:
     if value is not None:
-        check_count(field.name, value)
+        require_count(field.name, value)
 
 
 @attrs.frozen

@@ -9,9 +9,9 @@ from typing import Any
 
 import msgspec
 
-from .._flows.misuse import check_count
 from .._tools.execution import DEFAULT_TIMEOUT
 from .._values.ambient import StrPath
+from .._values.arguments import require_count
 from .._values.results import Ok
 from .calls import Halt, call
 from .gates import Gates
@@ -91,7 +91,7 @@ def reading_of_failures(reports: Sequence[str]) -> Reading:
 
 def times(count: int) -> Rule:
     """Converge after `count` cycles, which is then also the default `max_iterations`."""
-    check_count("count", count)
+    require_count("count", count)
     return _Times(count)
 
 

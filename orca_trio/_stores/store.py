@@ -190,6 +190,15 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
         return state
 
 
+def check_store(store: object) -> None:
+    """Raise unless this is an open store or None."""
+    if store is not None and not isinstance(store, StateStore):
+        raise TypeError(
+            f"store must be a StateStore, not {type(store).__name__};"
+            " use or_throw(await open_sqlite_store(...))"
+        )
+
+
 def _open_ledger(connect: Callable[[], StateStorage]) -> Ledger:
     with blaming(getattr(connect, "__name__", "the storage")):
         storage = connect()

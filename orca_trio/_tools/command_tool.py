@@ -10,10 +10,9 @@ import trio
 from .._conversation.options import lay_over_host
 from .._process.lines import Tail
 from .._values.ambient import StrPath, resolve_directory
-from .._values.bounds import require_positive
+from .._values.arguments import require_positive, require_string, string_list
 from .._values.errors import CommandFailed
 from .._values.results import Err, Ok, Result
-from .arguments import require_string, string_list
 from .execution import DEFAULT_TIMEOUT, TAIL_BYTES, Invocation, Unsupported, marked_text, refusal
 
 

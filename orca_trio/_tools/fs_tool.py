@@ -13,9 +13,9 @@ import trio
 
 from .._files import file_error, make_folders, write_atomically
 from .._values.ambient import StrPath, resolve_directory
+from .._values.arguments import require_string
 from .._values.errors import FileSystemError
 from .._values.results import Err, Ok, Result
-from .arguments import require_string
 from .execution import Unsupported, refusal
 
 T = TypeVar("T")

@@ -10,10 +10,9 @@ import msgspec
 
 from .._conversation.options import lay_over_host
 from .._values.ambient import StrPath, resolve_directory
-from .._values.bounds import require_positive
+from .._values.arguments import require_count, require_positive, require_string, require_text
 from .._values.errors import AnyError, CommandFailed
 from .._values.results import Result
-from .arguments import require_string, require_text
 from .checkout import GIT_ENVIRONMENT, Checkout
 from .execution import DEFAULT_TIMEOUT, Invocation, attempt
 
@@ -176,9 +175,7 @@ class GitHub:
 
 
 def _number(number: int) -> str:
-    if not isinstance(number, int):
-        raise TypeError(f"number must be an integer, not {type(number).__name__}")
-    require_positive("number", number)
+    require_count("number", number)
     return str(number)
 
 

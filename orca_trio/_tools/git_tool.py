@@ -6,11 +6,10 @@ from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager
 
 from .._values.ambient import StrPath, resolve_directory
-from .._values.bounds import require_positive
+from .._values.arguments import require_positive, require_text, string_list
 from .._values.errors import AnyError
 from .._values.results import Result
 from . import git_writes, staging
-from .arguments import require_text, string_list
 from .checkout import Checkout
 from .execution import DEFAULT_TIMEOUT, attempt
 from .snapshot import read_diff, read_fingerprint

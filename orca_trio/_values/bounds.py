@@ -6,15 +6,9 @@ from typing import Any
 
 import attrs
 
+from .arguments import require_positive
+
 _MIB = 1024 * 1024
-
-
-def require_positive(name: str, value: object) -> None:
-    """Raise unless `value` is a number above zero."""
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    if not value > 0:  # NaN fails this too
-        raise ValueError(f"{name} must be greater than zero, not {value}")
 
 
 def _positive(_: object, field: attrs.Attribute[Any], value: object) -> None:

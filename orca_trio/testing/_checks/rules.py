@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from ..._conversation.backend import Backend
-from ..._values.bounds import require_positive
+from ..._values.arguments import require_positive
 from ..._values.errors import BackendFailed
 from ..._values.outcomes import BackendResult, Cancelled, Failed, Outcome, Success
 from .scenario import Kind, MakeBackend, with_processes
