@@ -11,7 +11,7 @@ import orca_trio
 PACKAGE = Path(orca_trio.__file__).parent
 LAYERS = [
     ["_values"],
-    ["_files"],
+    ["_files", "_logs"],
     ["_conversation", "_process"],
     ["_wire"],
     ["adapter"],

@@ -9,11 +9,11 @@ from typing import Any
 
 import trio
 
+from .._logs import log_error
 from .._values.errors import BackendFailed
 from .adapter import Adapter, Transport
 from .options import RunOptions
 from .signal import AbortSignal
-from .state import log_error
 
 _NO_HOOKS = Transport()
 _PER_CONVERSATION = frozenset({"resume", "fork"})

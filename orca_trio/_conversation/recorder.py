@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import attrs
 
+from .._logs import logger
 from .._values.errors import BackendFailed
 from .._values.events import (
     Event,
@@ -23,7 +24,7 @@ from .._values.usage import Usage
 from .deadlines import Deadlines
 from .log import EventLog
 from .options import RunOptions
-from .state import RunState, logger
+from .state import RunState
 
 _bytes_held = str.__sizeof__  # unlike encoding the text, this costs nothing
 _SMALL_EVENT_BYTES = 64

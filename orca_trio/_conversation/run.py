@@ -13,6 +13,7 @@ from typing import Any
 
 import trio
 
+from .._logs import logger
 from .._values.errors import AnyError, BackendFailed
 from .._values.nurseries import open_plain_nursery
 from .adapter import unsupported
@@ -24,7 +25,7 @@ from .options import unhonoured
 from .recorder import Recorder
 from .request import Request
 from .source import Source
-from .state import RunState, logger
+from .state import RunState
 from .watchers import current_watchers
 
 

@@ -8,11 +8,12 @@ from typing import TypeVar
 
 import trio
 
+from .._logs import log_error
 from .._values.nurseries import open_plain_nursery
 from .adapter import Adapter
 from .link import Link
 from .options import RunOptions
-from .state import RunState, log_error
+from .state import RunState
 
 
 class Source:

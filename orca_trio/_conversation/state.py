@@ -16,29 +16,18 @@ its handlers. `signal` is the user's, and aborts only on a request to cancel.
 
 from __future__ import annotations
 
-import logging
-import traceback
 from collections.abc import Mapping
 from typing import Any
 
 import trio
 
+from .._logs import log_error
 from .._values.errors import AnyError, BackendFailed, FailureKind
 from .._values.outcomes import BackendResult, Cancelled, Failed, Outcome, Success
-from .._values.secrets import redact, redact_error
+from .._values.secrets import redact_error
 from .._values.usage import Usage
 from .options import RunOptions
 from .signal import AbortSignal
-
-logger = logging.getLogger("orca_trio")
-
-
-def log_error(what: str, error: Exception, environ: Mapping[str, str]) -> None:
-    """Log an exception that there is nobody to raise to, without the secrets in `environ`."""
-    # The traceback quotes the exception's causes as well, so any of them may hold a secret.
-    trace = "".join(traceback.format_exception(error))
-    details = error if redact(trace, environ) == trace else None
-    logger.error("%s: %s", what, redact(repr(error), environ), exc_info=details)
 
 
 class RunState:

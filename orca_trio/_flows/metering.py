@@ -8,8 +8,8 @@ from typing import Any
 
 import trio
 
-from .._conversation.state import logger
 from .._conversation.watchers import watching
+from .._logs import logger
 from .._stores.store import StateStore
 from .._values.errors import AnyError
 from .._values.nurseries import open_plain_nursery

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import re
 import threading
@@ -10,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from .._files import SCRATCH_PATTERN, write_atomically
+from .._logs import logger
 
 _SIGNATURE = b"# Written by orca_trio, to keep its stores out of git."
 _editing = threading.Lock()  # two stores may be opening in one folder
@@ -40,7 +40,7 @@ def exclude_files(folder: Path, names: Sequence[str]) -> None:
                 _append_rules(_common_folder(root / ".git") / "info/exclude", rules)
     except OSError as error:  # a sandbox may well keep .git read-only, and the store still works
         files = ", ".join(names)
-        logging.getLogger("orca_trio").warning("could not keep %s out of git: %s", files, error)
+        logger.warning("could not keep %s out of git: %s", files, error)
 
 
 def _repository_around(folder: Path) -> Path | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import logging
 import os
 import re
 import shutil
@@ -15,6 +14,7 @@ import attrs
 import trio
 
 from .._files import file_error
+from .._logs import logger
 from .._values.ambient import working_in
 from .._values.errors import AnyError, BranchAlreadyExists, OrcaError
 from .._values.results import Err, Result
@@ -27,8 +27,6 @@ from .write_lock import writing_to
 _FOLDER = ".orca-worktrees"
 _NOWHERE = Path(os.devnull, "the worktree could not be made")  # nothing can be created here
 _CLEANUP_SECONDS = 60  # then the checkout is left, rather than hold up a cancellation
-
-_logger = logging.getLogger("orca_trio")
 
 
 @attrs.define(eq=False)
@@ -126,9 +124,9 @@ async def _leave(top: Checkout, worktree: Worktree) -> None:
         try:
             await _remove_if_saved(top, worktree)
         except OrcaError as error:
-            _logger.warning("could not clean up the worktree %s: %s", worktree.path, error)
+            logger.warning("could not clean up the worktree %s: %s", worktree.path, error)
     if worktree.kept:
-        _logger.info("kept the worktree %s, on the branch %s", worktree.path, worktree.branch)
+        logger.info("kept the worktree %s, on the branch %s", worktree.path, worktree.branch)
 
 
 async def _remove_if_saved(top: Checkout, worktree: Worktree) -> None:

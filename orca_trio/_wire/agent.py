@@ -14,8 +14,8 @@ import trio
 
 from .._conversation.adapter import Transport
 from .._conversation.options import RunOptions
-from .._conversation.state import logger
 from .._conversation.turn import Turn
+from .._logs import logger
 from .._process.child import EOF_GRACE_SECONDS, Child, SpawnError, spawn
 from .._process.lines import Line, LineFramer, LineTooLong, Tail
 from .._values.errors import AnyError, BackendFailed, OrcaError
