@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from ._checks import Scenario, check_backend
 from ._fake_agent import FakeClaude, Fault
-from ._fake_backend import Delay, FakeBackend, FakeCall
+from ._fake_backend import FakeBackend, FakeCall
 from ._model import ModelRequest, ScriptedModel
 from ._replay import record, replay
 from ._steps import (
@@ -12,6 +12,7 @@ from ._steps import (
     Ask,
     CallTool,
     Cut,
+    Delay,
     Delegate,
     HttpError,
     Say,

@@ -1,4 +1,4 @@
-"""What a scripted model can do. Each step is one response, except `Think`."""
+"""What a scripted agent can do. Each step is one response, except `Think` and `Delay`."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ __all__ = [
     "Ask",
     "CallTool",
     "Cut",
+    "Delay",
     "Delegate",
     "HttpError",
     "Say",
@@ -123,6 +124,13 @@ class Cut:
     text: str = attrs.field(default="", validator=instance_of(str))
     times: int | None = attrs.field(default=None, kw_only=True, validator=optional(ge(0)))
     cleanly: bool = attrs.field(default=False, kw_only=True)
+
+
+@attrs.frozen
+class Delay:
+    """Be silent for a while. `FakeBackend` and `FakeClaude` take it; `ScriptedModel` does not."""
+
+    seconds: float = attrs.field(validator=ge(0))
 
 
 Step: TypeAlias = (

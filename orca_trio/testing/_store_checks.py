@@ -17,7 +17,7 @@ from .._stores import StateStore
 from .._stores.ledger import PAGE_LENGTH
 from .._values.errors import AnyError, FileSystemError
 from .._values.results import Err, Ok, Result, or_throw
-from ._checks.verdicts import Fault, broken
+from ._checks.verdicts import Violation, broken
 
 __all__ = ["check_state_store"]
 
@@ -65,13 +65,13 @@ class _Place:
 
 def _expect(result: object, value: object) -> None:
     if result != Ok(value):
-        raise Fault(f"expected {Ok(value)!r:.300}, got {result!r:.300}")
+        raise Violation(f"expected {Ok(value)!r:.300}, got {result!r:.300}")
 
 
 def _expect_error(result: object, naming: str = "") -> None:
     error = result.err_value if isinstance(result, Err) else None
     if not isinstance(error, FileSystemError) or naming not in error.message:
-        raise Fault(f"expected a FileSystemError naming {naming!r}, got {result!r:.300}")
+        raise Violation(f"expected a FileSystemError naming {naming!r}, got {result!r:.300}")
 
 
 async def a_new_store_is_empty(place: _Place) -> None:
@@ -178,7 +178,7 @@ async def a_closed_store_refuses_use(place: _Place) -> None:
         await store.aclose()
     for call in (store.load, store.history, functools.partial(store.checkpoint, _State(1))):
         with contextlib.suppress(trio.ClosedResourceError):
-            raise Fault(f"expected trio.ClosedResourceError, got {await call()!r}")
+            raise Violation(f"expected trio.ClosedResourceError, got {await call()!r}")
 
 
 async def a_second_writer_is_refused(place: _Place) -> None:

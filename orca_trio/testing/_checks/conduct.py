@@ -11,11 +11,11 @@ from ..._values.outcomes import Failed, Outcome, Reply
 from ..._values.results import Err, Ok
 from .scenario import Scenario
 from .spy import Journal
-from .verdicts import Fault, require
+from .verdicts import Violation, require
 
 
 def judge(journal: Journal, scenario: Scenario, outcome: Outcome[Any] | None) -> None:
-    """Raise a `Fault` for the first thing that is wrong so far, however the run was stopped."""
+    """Raise a `Violation` for the first thing that is wrong so far, however the run was stopped."""
     _nothing_comes_late(journal)
     _results_follow_calls(journal.events)
     _text_is_the_agents(text_in(journal.events), scenario)
@@ -45,7 +45,7 @@ def _nothing_comes_late(journal: Journal) -> None:
             if (trailing and answered) or (
                 emission.after_outcome and not isinstance(event, Notice)
             ):
-                raise Fault(f"it emitted {event!r:.200} after drive had returned")
+                raise Violation(f"it emitted {event!r:.200} after drive had returned")
 
 
 def _results_follow_calls(events: Sequence[Event]) -> None:
@@ -64,13 +64,15 @@ def _results_follow_calls(events: Sequence[Event]) -> None:
 def _text_is_the_agents(text: str, scenario: Scenario) -> None:
     if scenario.kind != "fail" and not scenario.text.startswith(text):
         how = "repeats" if len(text) > len(scenario.text) else "garbles"
-        raise Fault(f"it {how} text: the agent said {scenario.text!r}, the deltas {text!r:.300}")
+        raise Violation(
+            f"it {how} text: the agent said {scenario.text!r}, the deltas {text!r:.300}"
+        )
 
 
 def _cancellation_propagates(journal: Journal, scenario: Scenario) -> None:
     # In any other scenario, the cancellation may just have crossed with the agent's own ending.
     if scenario.kind == "stall" and journal.returned_though_cancelled:
-        raise Fault(f"drive swallowed trio.Cancelled, and returned {journal.ending!r:.200}")
+        raise Violation(f"drive swallowed trio.Cancelled, and returned {journal.ending!r:.200}")
 
 
 def _ending_fits(journal: Journal, scenario: Scenario) -> None:
@@ -82,11 +84,13 @@ def _ending_fits(journal: Journal, scenario: Scenario) -> None:
         case Err(error) | error if isinstance(error, AnyError):
             require(scenario.kind == "fail", f"it failed, though the agent did not: {error}")
         case Exception() as error:
-            raise Fault(f"drive raised {error!r}; an expected failure is an Err") from error
+            raise Violation(f"drive raised {error!r}; an expected failure is an Err") from error
         case None | BaseException():
             pass
         case other:
-            raise Fault(f"drive returned {other!r:.200}, not Ok(Reply(...)) or Err(an OrcaError)")
+            raise Violation(
+                f"drive returned {other!r:.200}, not Ok(Reply(...)) or Err(an OrcaError)"
+            )
 
 
 def _answer_is_whole(reply: Reply, events: Sequence[Event], scenario: Scenario) -> None:

@@ -50,7 +50,7 @@ class Leaks:
         return sorted(task.name for task in all_tasks() - self._tasks)
 
     def require_no_process(self) -> None:
-        """Raise a `Fault` if any is left. Without a mark, every new child is a suspect."""
+        """Raise a `Violation` if any is left. Without a mark, every new child is a suspect."""
         suspects = set() if self._all_marked else self._all_children() - self._children
         left = [name for process in {*self._marked(), *suspects} if (name := _describe(process))]
         require(not left, f"it leaks a process: {', '.join(sorted(left))}")

@@ -12,7 +12,7 @@ from ..._values.errors import BackendFailed
 from ..._values.outcomes import BackendResult, Cancelled, Failed, Outcome, Success
 from .scenario import Kind, MakeBackend, with_processes
 from .trial import Rule, Trial, hold_trial
-from .verdicts import Fault, broken, require
+from .verdicts import Violation, broken, require
 
 # A busy machine or a first import makes a step slow once; code that blocks does so every time.
 _ATTEMPTS_WHEN_SLOW = 3
@@ -39,12 +39,12 @@ async def _failure_of(
         verdict = await hold_trial(make_backend, with_processes(kind), rule, patience)
         if verdict.failure is not None or verdict.slow_step is None:
             return verdict.failure
-    return Fault(f"it blocks the event loop: {verdict.slow_step}")
+    return Violation(f"it blocks the event loop: {verdict.slow_step}")
 
 
 def _result_of(outcome: Outcome[Any]) -> BackendResult[Any]:
     if not isinstance(outcome, Success):
-        raise Fault(f"the agent answered, but the outcome is {outcome}")
+        raise Violation(f"the agent answered, but the outcome is {outcome}")
     return outcome.result
 
 

@@ -20,7 +20,7 @@ from .conduct import judge, text_in
 from .leaks import Leaks
 from .scenario import MakeBackend, Scenario
 from .spy import Journal, Spy
-from .verdicts import Fault, require
+from .verdicts import Violation, require
 from .watchdog import Watchdog
 
 _LINGER_SECONDS = 0.02
@@ -64,7 +64,9 @@ class Trial:
             self._judge(conversation)
             if text_in(self._journals[conversation].events) == self.scenario.text:
                 return
-        raise Fault(f"the run ended before the agent stalled: {await self.finish(conversation)}")
+        raise Violation(
+            f"the run ended before the agent stalled: {await self.finish(conversation)}"
+        )
 
     async def finish(self, conversation: Conversation[Any]) -> Outcome[Any]:
         """Wait for the outcome, and judge the adapter's conduct."""
@@ -92,7 +94,7 @@ class Trial:
             scenario = attrs.evolve(scenario, text=text)
         try:
             judge(journal, scenario, conversation.outcome)
-        except Fault as fault:
+        except Violation as fault:
             self.watchdog.fail(fault)
             raise
 

@@ -19,7 +19,7 @@ import trio
 import trio.testing
 
 from .tasks import abandon_run
-from .verdicts import Fault
+from .verdicts import Violation
 
 _SLOW_STEP_SECONDS = 0.2
 _STUCK_STEP_SECONDS = 1.0
@@ -93,10 +93,10 @@ class Watchdog(trio.abc.Instrument):
         if frame is None or now < deadline:
             return
         if began is None or (began > deadline and now - began < _SLOW_STEP_SECONDS):
-            self.fail(Fault(otherwise()))
+            self.fail(Violation(otherwise()))
         elif now - began > _STUCK_STEP_SECONDS:  # until then, it may be only a busy machine
             place = "".join(traceback.format_stack(frame, limit=3))
-            self.fail(Fault(f"it blocks the event loop, at\n{place}"))
+            self.fail(Violation(f"it blocks the event loop, at\n{place}"))
 
     def _stop(self, thread: threading.Thread) -> None:
         deadline = time.monotonic() + self.grace

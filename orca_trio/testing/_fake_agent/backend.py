@@ -13,8 +13,7 @@ import msgspec
 from ..._backends.claude import ClaudeBackend
 from ..._conversation.options import Options
 from ..._values.shapes import encode_json
-from .._fake_backend import Delay
-from .._steps import Answer, HttpError, Say, Shell, Stall, Step, Think, WriteFile
+from .._steps import Answer, Delay, HttpError, Say, Shell, Stall, Step, Think, WriteFile
 from .faults import Fault
 from .process import SCRIPT_MARK
 

@@ -15,7 +15,7 @@ from ..._values.errors import AnyError, BackendFailed
 from ..._values.outcomes import Cancelled, Failed, Outcome, Success
 from ..._values.results import Err, Ok
 from .._checks.conduct import judge
-from .._checks.verdicts import Fault, broken, require
+from .._checks.verdicts import Violation, broken, require
 from .subject import OWNERS_REASON, TIMEOUTS, Caller, OwnersError, Subject
 
 
@@ -26,7 +26,7 @@ def check_invariants(run: Subject, *, at_rest: bool) -> None:
     for rule in _INVARIANTS:
         try:
             rule(run, at_rest)
-        except Fault as fault:
+        except Violation as fault:
             raise broken(rule, fault, f" in {run.name}") from fault.__cause__
 
 
@@ -155,7 +155,7 @@ def every_reader_gets_every_event(run: Subject, at_rest: bool) -> None:
         complete = reader.returned or (at_rest and not reader.done)
         due = events if complete else events[: len(reader.seen)]
         if reader.seen != due:
-            raise Fault(f"a reader got {reader.seen!r:.300} instead of {due!r:.300}")
+            raise Violation(f"a reader got {reader.seen!r:.300} instead of {due!r:.300}")
         require(reader.outcome_then or not reader.returned, "the events ended before the outcome")
     _require_woken(run, run.readers, at_rest, "a reader")
 
@@ -177,7 +177,7 @@ def the_event_limit_fails_the_run(run: Subject, at_rest: bool) -> None:
 
 def _require_outcome(holds: object, outcome: Outcome[Any], expected: str) -> None:
     if not holds:
-        raise Fault(f"the outcome is {outcome!r:.300}, not {expected}")
+        raise Violation(f"the outcome is {outcome!r:.300}, not {expected}")
 
 
 def _require_woken(run: Subject, callers: list[Caller], at_rest: bool, who: str) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 import attrs
 import trio
 
-from orca_trio.testing._model import cli_config
+from . import cli_config
 
 _GIT_NAME = "Scripted Model"
 _GIT_EMAIL = "scripted@example.invalid"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from orca_trio.testing._model.reply import USAGE, Call, Frames, Reply, event
+from .reply import USAGE, Call, Frames, Reply, event
 
 _SIGNATURE = "c2NyaXB0ZWQ="
 _ERROR_TYPES = {

@@ -7,13 +7,13 @@ from typing import Any, Protocol
 
 import trio
 
-from orca_trio._wire.http import Client
-from orca_trio.testing._model import messages_api, responses_api
-from orca_trio.testing._model.reply import USAGE, Call, Frames, Reply
-from orca_trio.testing._model.request import ModelRequest
-from orca_trio.testing._model.scripts import Beat, Scripts
-from orca_trio.testing._model.tool_calls import ToolStep, content_for, wait_for_subagent
-from orca_trio.testing._steps import Cut, HttpError, Say, Stall
+from ..._wire.http import Client
+from .._steps import Cut, HttpError, Say, Stall
+from . import messages_api, responses_api
+from .reply import USAGE, Call, Frames, Reply
+from .request import ModelRequest
+from .scripts import Beat, Scripts
+from .tool_calls import ToolStep, content_for, wait_for_subagent
 
 _BATCH_BYTES = 1 << 16
 

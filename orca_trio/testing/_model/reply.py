@@ -8,8 +8,8 @@ from typing import Any
 
 import attrs
 
-from orca_trio._values.usage import Usage
-from orca_trio.testing._steps import Say
+from ..._values.usage import Usage
+from .._steps import Say
 
 USAGE = Usage(input=100, output=7, cache_read=40)
 

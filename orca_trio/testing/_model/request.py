@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from orca_trio.testing._model.history import UserText, items_of, read_history, texts_of
+from .history import UserText, items_of, read_history, texts_of
 
 _SIDE_JOB = re.compile(r"\btitle|\bsummar", re.IGNORECASE)
 _COMPACTION_PROMPTS = ("Your task is to create a detailed summary", "CONTEXT CHECKPOINT COMPACTION")

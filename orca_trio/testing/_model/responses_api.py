@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from orca_trio.testing._model.reply import USAGE, Call, Frames, Reply, event
+from .reply import USAGE, Call, Frames, Reply, event
 
 _ERROR_CODES = {401: "invalid_api_key", 404: "model_not_found", 429: "rate_limit_exceeded"}
 _USAGE = {

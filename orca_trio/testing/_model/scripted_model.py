@@ -11,15 +11,15 @@ from typing import Any, ClassVar, Self
 
 import trio
 
-from orca_trio._values.nurseries import open_plain_nursery
-from orca_trio._values.usage import Usage
-from orca_trio._wire.http import Client, HttpRequest, serve
-from orca_trio.testing._model import reply
-from orca_trio.testing._model.home import Home, open_home
-from orca_trio.testing._model.playback import respond
-from orca_trio.testing._model.request import ModelRequest
-from orca_trio.testing._model.scripts import Scripts
-from orca_trio.testing._steps import Step
+from ..._values.nurseries import open_plain_nursery
+from ..._values.usage import Usage
+from ..._wire.http import Client, HttpRequest, serve
+from .._steps import Step
+from . import reply
+from .home import Home, open_home
+from .playback import respond
+from .request import ModelRequest
+from .scripts import Scripts
 
 _ENDPOINTS = ("/messages", "/messages/count_tokens", "/responses")
 

@@ -13,9 +13,9 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from orca_trio.testing._model.history import Entry, ModelTurn, UserText, read_history
-from orca_trio.testing._model.request import ModelRequest, conversation_key
-from orca_trio.testing._steps import Answer, Cut, HttpError, Say, Stall, Step, Think
+from .._steps import Answer, Cut, HttpError, Say, Stall, Step, Think
+from .history import Entry, ModelTurn, UserText, read_history
+from .request import ModelRequest, conversation_key
 
 UNSCRIPTED_CALL = "call_unscripted_"  # starts the id of a call that stands for no step
 _TAG = re.compile(r"script-[0-9a-f]{8}")

@@ -6,11 +6,11 @@ import json
 import re
 from typing import Any, assert_never
 
-from orca_trio.testing._model.history import ModelTurn, items_of, read_history
-from orca_trio.testing._model.reply import Call
-from orca_trio.testing._model.request import ModelRequest, OfferedTool, offered_tools
-from orca_trio.testing._model.scripts import UNSCRIPTED_CALL
-from orca_trio.testing._steps import Answer, Ask, CallTool, Delegate, Say, Shell, WriteFile
+from .._steps import Answer, Ask, CallTool, Delegate, Say, Shell, WriteFile
+from .history import ModelTurn, items_of, read_history
+from .reply import Call
+from .request import ModelRequest, OfferedTool, offered_tools
+from .scripts import UNSCRIPTED_CALL
 
 # Each CLI's name for a tool. It is tried even when not on offer, as a disobedient model might.
 _SHELL = {"claude": "Bash", "codex": "exec_command", "opencode": "bash", "pi": "bash"}
