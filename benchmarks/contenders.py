@@ -3,6 +3,8 @@
 Each takes the path of a CLI, a prompt and a function to call with every piece of text.
 """
 
+import os
+
 
 def ours_events():
     from orca_trio import TextDelta, claude
@@ -40,21 +42,27 @@ def ours_run():
     return converse
 
 
+def sdk_options(cli):
+    """The same system prompt and permissions as ours, so that the CLI does much the same work."""
+    from claude_agent_sdk import ClaudeAgentOptions
+
+    os.environ["CLAUDE_AGENT_SDK_SKIP_VERSION_CHECK"] = "1"  # a second process, which we lack
+    return ClaudeAgentOptions(
+        cli_path=cli,
+        include_partial_messages=True,
+        system_prompt={"type": "preset", "preset": "claude_code"},
+        permission_mode="acceptEdits",
+        allowed_tools=["Bash", "Read"],
+        max_buffer_size=2**28,
+        stderr=lambda line: None,
+    )
+
+
 def sdk():
-    from claude_agent_sdk import ClaudeAgentOptions, StreamEvent, query
+    from claude_agent_sdk import StreamEvent, query
 
     async def converse(cli, prompt, on_text):
-        # The same system prompt and permissions as ours, so that the CLI does the same work.
-        options = ClaudeAgentOptions(
-            cli_path=cli,
-            include_partial_messages=True,
-            system_prompt={"type": "preset", "preset": "claude_code"},
-            permission_mode="acceptEdits",
-            allowed_tools=["Bash", "Read"],
-            max_buffer_size=2**28,
-            stderr=lambda line: None,
-        )
-        async for message in query(prompt=prompt, options=options):
+        async for message in query(prompt=prompt, options=sdk_options(cli)):
             if isinstance(message, StreamEvent) and message.event["type"] == "content_block_delta":
                 on_text(message.event["delta"].get("text", ""))
 
@@ -63,8 +71,6 @@ def sdk():
 
 def bare_trio():
     """The floor: one task that reads, decodes and checkpoints, with no log, timeouts or cleanup."""
-    import os
-
     import msgspec
     import trio
 

@@ -65,7 +65,7 @@ class Stalls(trio.abc.Instrument):
 
 
 async def timed(work, repeats=5):
-    """The median wall time of `await work()`, and of the longest stall during it."""
+    """The median wall time of `await work()`, and the longest stall in any repeat."""
     rows = []
     for _ in range(repeats):
         with Stalls() as stalls:
@@ -74,7 +74,7 @@ async def timed(work, repeats=5):
             seconds = time.perf_counter() - began
             await trio.lowlevel.checkpoint()  # so that the last step is seen too
         rows.append({"ms": seconds * 1e3, "longest stall ms": stalls.longest * 1e3})
-    return medians(rows)
+    return medians(rows) | {"longest stall ms": max(row["longest stall ms"] for row in rows)}
 
 
 if __name__ == "__main__":

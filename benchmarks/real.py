@@ -9,7 +9,7 @@ import time
 import trio
 
 import orca_trio
-from benchmarks.contenders import CONTENDERS
+from benchmarks.contenders import CONTENDERS, sdk_options
 from benchmarks.harness import interleaved, sample, table
 from orca_trio.testing import Say, ScriptedModel, Shell
 
@@ -46,6 +46,18 @@ async def claude_sdk(folder):
     figures = await median_ms(lambda: converse(shutil.which("claude"), "hello", texts.append))
     assert texts == ["hi"] * (TURNS + 1)
     return figures
+
+
+async def claude_sdk_session(folder):
+    from claude_agent_sdk import ClaudeSDKClient
+
+    async def turn():
+        await client.query("hello")
+        assert [message async for message in client.receive_response()][-1].result == "hi"
+
+    os.chdir(folder)
+    async with ClaudeSDKClient(sdk_options(shutil.which("claude"))) as client:
+        return await median_ms(turn)
 
 
 async def codex_sdk(mode, folder):
@@ -98,7 +110,10 @@ async def report():
         table("Cancel by scope, Claude in a tool call", rows, names[0])
 
         peers = {
-            "claude": {"claude-agent-sdk query()": contender("claude_sdk")},
+            "claude": {
+                "claude-agent-sdk query()": contender("claude_sdk"),
+                "claude-agent-sdk session": contender("claude_sdk_session"),
+            },
             "codex": {
                 f"openai-codex {mode}": contender("codex_sdk", mode)
                 for mode in ("cold", "warm", "session")
@@ -108,4 +123,5 @@ async def report():
             modes = ("cold", "warm", "cold resume", "session")
             contenders = peers.get(name, {}) | {m: contender("ours", name, m) for m in modes}
             rows = await interleaved(contenders, 7 if name in peers else 1)
-            table(f"One turn on {name}", rows, next(iter(contenders)))
+            first = next(iter(contenders))
+            table(f"One turn on {name}, with ratios to {first}", rows, first)

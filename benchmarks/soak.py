@@ -18,7 +18,7 @@ from orca_trio import Cancelled, Failed, Limits, Success, TextDelta, Timeouts
 from orca_trio.testing import FakeClaude, Fault, HttpError, Say, Shell, Stall
 
 AT_ONCE = 100
-ALLOWED_GROWTH_MB = 12
+ALLOWED_GROWTH_MB = 6
 
 
 def plays(answer):
@@ -50,16 +50,19 @@ async def converse(backend, number):
     # A hundred interpreters starting on a small machine can make any one cleanup wait its turn.
     timeouts = options.get("timeouts", Timeouts())
     options["timeouts"] = Timeouts(120, timeouts.idle, timeouts.total, 120)
+    texts = []
     with trio.CancelScope() as scope:
         async with backend.autonomous(FakeClaude.prompt(*steps), **options) as convo:
             if behaviour == "leave":
                 scope.relative_deadline = dice.expovariate(2)
             async for event in convo.events():
                 if isinstance(event, TextDelta):
-                    assert event.text == answer
+                    texts.append(event.text)
                     if behaviour == "cancel":
                         await convo.cancel("enough")
     assert ending(convo.outcome, answer) == expected, (number, name, convo.outcome)
+    spoke = expected in ("success", "crashed") or behaviour == "cancel"
+    assert texts == [answer] or (not texts and not spoke), (number, name, texts)
     assert convo.signal.aborted == (expected == "cancelled"), (number, name)
     assert await convo.await_result() is convo.outcome
     return expected
@@ -104,6 +107,7 @@ def leftovers(folder):
 async def main(total):
     endings, memory, began = collections.Counter(), [], time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
+        tempfile.tempdir = folder  # so that the host's own temporary files would show
         before = leftovers(folder)
         for part in range(4):
             await run_all(iter(range(total * part // 4, total * (part + 1) // 4)), folder, endings)

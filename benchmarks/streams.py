@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import resource
 import shlex
 import sys
@@ -94,11 +93,8 @@ async def import_time(module):
 
 
 async def report():
-    # Skipping its version probe, which is a second process, only helps the peer.
-    env = {**os.environ, "CLAUDE_AGENT_SDK_SKIP_VERSION_CHECK": "1"}
-
     async def compare(title, function, names, rounds, *arguments):
-        run = functools.partial(sample, f"streams.{function}", env=env)
+        run = functools.partial(sample, f"streams.{function}")
         contenders = {name: functools.partial(run, name, cli, *arguments) for name in names}
         table(title, await interleaved(contenders, rounds), PEER)
 
@@ -107,7 +103,7 @@ async def report():
         pair = [PEER, "events()"]
         await compare("200,000 deltas in a burst", "burst", CONTENDERS, 5, 200_000)
         await compare("100 conversations at 100 events a second", "paced", [*pair, "bare Trio"], 5)
-        await compare("100 idle conversations", "idle", pair, 1)
+        await compare("100 idle conversations", "idle", pair, 3)
         for size in (8, 64):
             await compare(f"One {size} MiB line", "long_line", pair, 3, size)
     modules = {PEER: "claude_agent_sdk", "orca_trio": "orca_trio"}
