@@ -194,9 +194,10 @@ async def spawn(
     mark = os.urandom(12).hex()
     async with AsyncExitStack() as stack:
         try:
-            guardian = await stack.enter_async_context(guard(mark, keep_daemons=keep_daemons))
-            pipes = _open_pipes(stack, on_stdout, on_stderr)
-            process = await _open_process(argv, cwd, _marked(env, cwd, mark), pipes)
+            async with _limited(_SPAWNS, 8):
+                guardian = await stack.enter_async_context(guard(mark, keep_daemons=keep_daemons))
+                pipes = _open_pipes(stack, on_stdout, on_stderr)
+                process = await _open_process(argv, cwd, _marked(env, cwd, mark), pipes)
         except OSError as error:
             raise _explain(error, argv[0], cwd) from error
         started = _start_time(process.pid)
@@ -279,18 +280,21 @@ def _explain(error: OSError, program: str, cwd: Path) -> SpawnError:
 
 async def _off_loop(scan: Callable[[], list[int] | None]) -> list[int]:
     # A limiter of its own: cleanup must not queue behind the application's threads.
-    return await trio.to_thread.run_sync(scan, limiter=_scan_limiter()) or []
+    return await trio.to_thread.run_sync(scan, limiter=_limited(_SCANS, 2)) or []
 
 
-_limiter: trio.lowlevel.RunVar[trio.CapacityLimiter] = trio.lowlevel.RunVar("orca_trio.scans")
+_Limiter: TypeAlias = trio.lowlevel.RunVar[trio.CapacityLimiter]
+_SCANS: _Limiter = trio.lowlevel.RunVar("orca_trio.scans")
+_SPAWNS: _Limiter = trio.lowlevel.RunVar("orca_trio.spawns")
 
 
-def _scan_limiter() -> trio.CapacityLimiter:
+def _limited(limiter: _Limiter, threads: int) -> trio.CapacityLimiter:
+    # More threads would be no faster, and each costs memory.
     try:
-        return _limiter.get()
+        return limiter.get()
     except LookupError:
-        _limiter.set(trio.CapacityLimiter(2))
-        return _limiter.get()
+        limiter.set(trio.CapacityLimiter(threads))
+        return limiter.get()
 
 
 def _require_none(survivors: Sequence[int]) -> None:

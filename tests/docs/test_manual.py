@@ -53,6 +53,17 @@ def test_every_python_block_runs(page, monkeypatch):
         example.evaluate()
 
 
+@pytest.mark.usefixtures("sandbox")
+def test_every_shell_block_runs(monkeypatch):
+    """But for the README's, which install the package and run these very tests."""
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{Path(sys.executable).parent}")
+    manual = "".join(page.read_text() for page in PAGES[1:])
+    blocks = re.findall(r"```sh\n(.*?)```", manual, flags=re.DOTALL)
+    assert blocks
+    for block in blocks:
+        subprocess.run(["bash", "-eo", "pipefail", "-c", block], check=True)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
