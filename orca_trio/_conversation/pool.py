@@ -25,7 +25,7 @@ _loan: ContextVar[trio.Semaphore | None] = ContextVar("orca_trio.loan", default=
 @attrs.define
 class _Slot:
     users: int = 0
-    tidying: trio.Lock = attrs.Factory(trio.Lock)
+    tidying: trio.Event | None = None  # set when the sweep that is under way ends
 
 
 class Pool(BlockSource):
@@ -53,9 +53,8 @@ class Pool(BlockSource):
     async def lease(self, options: RunOptions, nursery: trio.Nursery) -> Link:
         self._slots = {link: slot for link, slot in self._slots.items() if not link.closed.is_set()}
         # A leftover sweep that is under way would kill the new conversation's tools.
-        while (link := self._find(options)) and self._slots[link].tidying.locked():
-            async with self._slots[link].tidying:
-                pass
+        while (link := self._find(options)) and (tidied := self._slots[link].tidying) is not None:
+            await tidied.wait()
         if link is None:
             self._make_room()
             link = Link(self.adapter, options, self._nursery)
@@ -87,11 +86,12 @@ class Pool(BlockSource):
             slot.users -= 1
 
     async def _tidy(self, link: Link, slot: _Slot) -> None:
-        slot.tidying.acquire_nowait()
+        slot.tidying = tidied = trio.Event()
         try:
             await link.hooks.tidy()
         finally:
-            slot.tidying.release()
+            slot.tidying = None
+            tidied.set()
 
     def _find(self, options: RunOptions) -> Link | None:
         if options.resume is not None and "resume" in self.adapter.fixed_at_launch:
@@ -108,7 +108,7 @@ class Pool(BlockSource):
     def _make_room(self) -> None:
         live = sum(link.usable for link in self._slots)
         for link, slot in self._slots.items():
-            if slot.users or slot.tidying.locked():
+            if slot.users or slot.tidying is not None:
                 continue
             if not link.usable:
                 link.close_after(0)
