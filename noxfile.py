@@ -17,7 +17,7 @@ CODE = ["orca_trio", "tests", "benchmarks", "noxfile.py"]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "orca-trio")
 OLDEST_NODE = (22, 19)
 PINS = (
-    "from orca_trio._backends.select import PROGRAMS\n"
+    "from orca_trio._backends import PROGRAMS\n"
     "for p in PROGRAMS.values(): print(p.executable, f'{p.package}@{p.tested_version}')"
 )
 

@@ -1,10 +1,10 @@
 """Run coding agents under Trio's structured concurrency."""
 
+from ._backends import select_backend
 from ._backends.claude import claude
 from ._backends.codex import codex
 from ._backends.opencode import opencode
 from ._backends.pi import pi
-from ._backends.select import select_backend
 from ._conversation import (
     AbortController,
     AbortSignal,
@@ -14,6 +14,7 @@ from ._conversation import (
     Options,
     Session,
 )
+from ._conversation.options import Limits, Timeouts
 from ._display import show_progress
 from ._flows import Flow, fan_out, flow, stage
 from ._loops import (
@@ -27,7 +28,41 @@ from ._loops import (
     until_gates_green,
 )
 from ._stores import StateStorage, StateStore, open_snapshot_store, open_sqlite_store
-from ._tools import (
+from ._values.errors import (
+    AnyError,
+    BackendFailed,
+    BranchAlreadyExists,
+    CommandFailed,
+    Err,
+    FileSystemError,
+    LoopRunError,
+    NothingToCommit,
+    Ok,
+    OrcaError,
+    PushRejected,
+    Result,
+    StructuredOutputValidationFailed,
+    TerminationContractError,
+    UnsupportedFeature,
+    err,
+    match_result,
+    ok,
+    or_throw,
+)
+from ._values.events import (
+    Event,
+    Notice,
+    Retrying,
+    Started,
+    TextDelta,
+    ThinkingDelta,
+    ToolCall,
+    ToolResult,
+    UsageUpdate,
+)
+from ._values.outcomes import BackendResult, Cancelled, Failed, Outcome, Success, Usage
+from ._values.requests import Allow, ApprovalRequest, Denial, Deny, Question
+from ._workspace import (
     Command,
     CommandOutput,
     FileSystem,
@@ -42,36 +77,6 @@ from ._tools import (
     gh,
     git,
 )
-from ._values.bounds import Limits, Timeouts
-from ._values.errors import (
-    AnyError,
-    BackendFailed,
-    BranchAlreadyExists,
-    CommandFailed,
-    FileSystemError,
-    LoopRunError,
-    NothingToCommit,
-    OrcaError,
-    PushRejected,
-    StructuredOutputValidationFailed,
-    TerminationContractError,
-    UnsupportedFeature,
-)
-from ._values.events import (
-    Event,
-    Notice,
-    Retrying,
-    Started,
-    TextDelta,
-    ThinkingDelta,
-    ToolCall,
-    ToolResult,
-    UsageUpdate,
-)
-from ._values.outcomes import BackendResult, Cancelled, Failed, Outcome, Success
-from ._values.requests import Allow, ApprovalRequest, Denial, Deny, Question
-from ._values.results import Err, Ok, Result, err, match_result, ok, or_throw
-from ._values.usage import Usage
 
 # isort: split
 # Last, because it is written as an outsider's backend is: on the public names above.

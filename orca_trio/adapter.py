@@ -8,12 +8,10 @@ from ._values.images import Image
 from ._values.outcomes import Reply
 from ._values.schemas import Schema
 from ._values.tools import Tool, ToolOutput
-from ._wire.agent import AgentProcess
-from ._wire.backend import TranslatingBackend
+from ._wire.agent import AgentProcess, Program, TranslatingBackend
 from ._wire.decoding import amount, count, dig, listed, text_of
 from ._wire.failures import describe_failure
 from ._wire.feed import Feed
-from ._wire.program import Program
 from ._wire.rpc import JsonRpcProcess, RpcError
 from ._wire.translator import Translator
 

@@ -11,12 +11,12 @@ import orca_trio
 PACKAGE = Path(orca_trio.__file__).parent
 LAYERS = [
     ["_values"],
-    ["_files", "_logs"],
+    ["_files", "_logs", "_tasks"],
     ["_conversation", "_process"],
     ["_wire"],
     ["adapter"],
     ["_backends"],
-    ["_stores", "_tools"],
+    ["_stores", "_workspace"],
     ["_flows"],
     ["_loops"],
     ["_display", "testing"],

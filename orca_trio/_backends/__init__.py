@@ -1,1 +1,40 @@
-"""One folder for each agent CLI."""
+"""One folder for each agent CLI, and the choice of one by name."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Unpack
+
+from .._conversation.backend import Backend
+from .._conversation.options import Options
+from .._wire.agent import Program
+from . import claude, codex, opencode, pi
+
+__all__ = ["select_backend"]
+
+
+BACKENDS: Mapping[str, Callable[..., Backend]] = {
+    "claude": claude.claude,
+    "codex": codex.codex,
+    "opencode": opencode.opencode,
+    "pi": pi.pi,
+}
+PROGRAMS: Mapping[str, Program] = {
+    program.tag: program
+    for program in (claude.PROGRAM, codex.PROGRAM, opencode.PROGRAM, pi.PROGRAM)
+}
+
+
+def select_backend(default: str = "claude", **options: Unpack[Options]) -> Backend:
+    """The backend that `ORCA_BACKEND` names, else `default`. `ORCA_BACKEND_MODEL` sets its model.
+
+    Raises ValueError for an unknown name.
+    """
+    chosen = os.environ.get("ORCA_BACKEND", "").strip()
+    for source, name in (("default", default), ("ORCA_BACKEND", chosen or default)):
+        if name not in BACKENDS:
+            raise ValueError(f"{source} is {name!r}, but must be one of: {', '.join(BACKENDS)}")
+    if model := os.environ.get("ORCA_BACKEND_MODEL", "").strip():
+        options["model"] = model
+    return BACKENDS[chosen or default](**options)

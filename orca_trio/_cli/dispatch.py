@@ -7,13 +7,16 @@ import functools
 import signal
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from typing import TypeAlias
+from typing import NoReturn, TypeAlias, get_args
 
 import trio
 
+from .._backends import BACKENDS
+from .._conversation.options import Access, Timeouts
 from .._conversation.signal import AbortController, AbortSignal
-from .._values.nurseries import open_plain_nursery
-from .arguments import build_parser
+from .._display.text import harmless
+from .._tasks import open_plain_nursery
+from .._values.arguments import require_positive
 from .output import OutputFailed, show, tell
 
 Command: TypeAlias = Callable[[AbortSignal], Awaitable[int]]
@@ -37,8 +40,7 @@ def _choose(arguments: argparse.Namespace) -> Command:
     if arguments.version:
         return _cancellable(_show_version)
     if arguments.command == "run":
-        from .job import Job
-        from .run import run
+        from .run import Job, run
 
         return functools.partial(run, Job.of(arguments))
     if arguments.command == "demo":
@@ -96,3 +98,49 @@ def _stop_signals() -> list[int]:
     if sys.platform == "win32" or signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # nohup
         return [signal.SIGINT, signal.SIGTERM]
     return [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(harmless(message))  # it quotes what was typed
+
+
+def build_parser() -> Parser:
+    """Each subcommand leaves its own parser in `parser`, for reporting later mistakes."""
+    parser = Parser(prog="orca-trio", description="Run coding agents, and leave nothing running.")
+    parser.add_argument("--version", action="store_true", help="print the version")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    run = commands.add_parser("run", help="give an agent one prompt")
+    demo = commands.add_parser("demo", help="see it work, with no agent and no account")
+    doctor = commands.add_parser("doctor", help="show which agent CLIs are installed")
+    _add_run_arguments(run)
+    demo.add_argument("--backend", choices=BACKENDS, help="use this real CLI, on a scripted model")
+    for each in (parser, run, demo, doctor):
+        each.set_defaults(parser=each)
+    return parser
+
+
+def _add_run_arguments(run: argparse.ArgumentParser) -> None:
+    add = run.add_argument
+    add("prompt", metavar="PROMPT", help="what to do; - reads it from stdin, as UTF-8")
+    add("--backend", choices=BACKENDS, help="default: $ORCA_BACKEND, else the first installed")
+    add("--access", choices=get_args(Access), help="what the agent may do (default: write)")
+    add("--json", action="store_true", help="print each event, then the outcome, as JSON lines")
+    add("--model", help="default: $ORCA_BACKEND_MODEL, else the CLI's own choice")
+    add("--cwd", metavar="DIR", help="where the agent works (default: here)")
+    add("--resume", metavar="SESSION", help="continue the session with this id")
+    add(
+        "--timeout",
+        metavar="SECONDS",
+        type=_seconds,
+        default=Timeouts().total,
+        help="fail after this long; inf for never (default: %(default)g)",
+    )
+
+
+def _seconds(text: str) -> float:
+    try:
+        require_positive("it", seconds := float(text))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0") from None
+    return seconds

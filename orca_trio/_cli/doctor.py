@@ -11,12 +11,11 @@ import sys
 import attrs
 import trio
 
-from .._backends.select import PROGRAMS
-from .._display.styles import BAD, GOOD, NEUTRAL, WARNING
-from .._display.text import one_line
-from .._tools import command
-from .._values.results import Err
-from .._wire.program import Program
+from .._backends import PROGRAMS
+from .._display.text import BAD, GOOD, NEUTRAL, WARNING, one_line
+from .._values.errors import Err
+from .._wire.agent import Program
+from .._workspace import command
 from .output import show
 
 PROBE_SECONDS = 10.0

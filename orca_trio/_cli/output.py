@@ -1,17 +1,22 @@
-"""Stdout and stderr, written so that a slow reader never stops the event loop."""
+"""What the command prints, written so that a slow reader never stops the event loop."""
 
 from __future__ import annotations
 
+import re
 import select
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any, get_args
 
+import attrs
 import trio
 
 from .._display.streams import descriptor, is_terminal, shows_styles, write_bytes, write_text
-from .._display.styles import unstyled
-from .._display.text import harmless
+from .._display.text import harmless, unstyled
+from .._values.events import Event
+from .._values.outcomes import Cancelled, Failed, Outcome
+from .._values.shapes import encode_json
 
 _STDERR_PATIENCE_SECONDS = 1.0
 _READER_CHECK_SECONDS = 0.2
@@ -61,3 +66,32 @@ async def _write_stdout(write: Callable[[], None]) -> None:
         await trio.to_thread.run_sync(write, abandon_on_cancel=True)
     except OSError as error:
         raise OutputFailed(f"cannot write to stdout: {error.strerror}") from error
+
+
+def _opening(kind: type) -> bytes:
+    name = re.sub(r"\B([A-Z])", r"_\1", kind.__name__).lower()
+    return b'{"type":"%s",' % name.encode()
+
+
+_OPENINGS = {kind: _opening(kind) for kind in get_args(Event)}
+
+
+def event_lines(events: Sequence[Event]) -> bytes:
+    """A line for each event: its `type`, then its fields."""
+    # Splicing the type in spares making a dict of every delta.
+    return b"".join([b"%s%s\n" % (_OPENINGS[type(e)], encode_json(e)[1:]) for e in events])
+
+
+def outcome_line(backend: str, outcome: Outcome[Any]) -> bytes:
+    """The last line."""
+    known = {"backend": backend, "session_id": outcome.session_id, "usage": outcome.usage}
+    return encode_json({"type": outcome.type, **known, **_particulars(outcome)}) + b"\n"
+
+
+def _particulars(outcome: Outcome[Any]) -> dict[str, Any]:
+    if isinstance(outcome, Cancelled):
+        return {"reason": outcome.reason}
+    if isinstance(outcome, Failed):
+        error = outcome.error
+        return {"error": {"tag": error.tag, "message": str(error), **attrs.asdict(error)}}
+    return {"output": outcome.result.output, "denials": outcome.result.denials}

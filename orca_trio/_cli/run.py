@@ -1,29 +1,89 @@
-"""`orca-trio run`."""
+"""`orca-trio run`: its arguments, checked before anything starts, and the run itself."""
 
 from __future__ import annotations
 
+import argparse
+import os
+import shutil
 import sys
 from contextlib import nullcontext
 from typing import Any
 
+import attrs
 import trio
 
+from .._backends import BACKENDS, PROGRAMS, select_backend
 from .._conversation.backend import Backend
 from .._conversation.conversation import Conversation
+from .._conversation.options import Options, Timeouts, TurnOptions, parse_options, parse_text
 from .._conversation.signal import AbortSignal
-from .._display.block import ProgressBlock
+from .._display import ProgressBlock
 from .._display.board import Board, describe_outcome
 from .._display.streams import is_terminal
-from .._display.styles import WARNING
-from .._display.text import joined, one_line, spending
-from .._values.nurseries import open_plain_nursery
+from .._display.text import WARNING, joined, one_line, spending
+from .._tasks import open_plain_nursery
 from .._values.outcomes import Outcome, Success
-from .job import Job
-from .json_lines import event_lines, outcome_line
-from .output import OutputFailed, emit, tell, wait_until_unread
+from .output import OutputFailed, emit, event_lines, outcome_line, tell, wait_until_unread
 
 _EVENTS_PER_WRITE = 2000
 _READER_GRACE_SECONDS = 1.0
+
+
+@attrs.frozen
+class Job:
+    """One prompt for one backend."""
+
+    backend: Backend | None
+    """None if none was named and none is installed."""
+    chosen_because: str | None
+    prompt: str
+    options: TurnOptions
+    timeout: float
+    json: bool
+
+    @classmethod
+    def of(cls, arguments: argparse.Namespace) -> Job:
+        """Raises ValueError, with a message for the user."""
+        if arguments.cwd is not None and not os.path.isdir(arguments.cwd):
+            raise ValueError(f"--cwd: {arguments.cwd!r} is not a directory")
+        options = TurnOptions(
+            access=arguments.access,
+            cwd=arguments.cwd,
+            model=arguments.model,
+            resume=arguments.resume,
+            timeouts=Timeouts(total=arguments.timeout),
+        )
+        parse_options(options, TurnOptions)
+        backend, because = _choose_backend(arguments.backend)
+        prompt = parse_text(
+            "PROMPT", _read_stdin() if arguments.prompt == "-" else arguments.prompt
+        )
+        return cls(backend, because, prompt, options, arguments.timeout, arguments.json)
+
+
+def _choose_backend(named: str | None) -> tuple[Backend | None, str | None]:
+    if named is not None:
+        options = Options(model=os.environ.get("ORCA_BACKEND_MODEL", "").strip() or None)
+        return BACKENDS[named](**options), None
+    if os.environ.get("ORCA_BACKEND", "").strip():
+        return select_backend(), "named by ORCA_BACKEND"
+    for name, program in PROGRAMS.items():
+        if shutil.which(program.executable):
+            return select_backend(name), "the first one installed; --backend picks another"
+    return None, None
+
+
+def _read_stdin() -> str:
+    try:
+        with open(0, encoding="utf-8-sig", closefd=False) as stdin:
+            text = stdin.read()
+    except UnicodeDecodeError as error:
+        raise ValueError(f"stdin is not UTF-8 (at byte {error.start}); save it as UTF-8") from None
+    except OSError as error:
+        raise ValueError(f"cannot read stdin: {error.strerror}") from None
+    if "\0" in text:
+        raise ValueError("stdin holds a NUL character, so it is not text; save it as UTF-8")
+    return text
 
 
 async def run(job: Job, stop: AbortSignal) -> int:

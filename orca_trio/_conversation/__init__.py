@@ -1,9 +1,8 @@
 """The runtime: everything about a run that is the same for every backend."""
 
-from .._values.bounds import Limits, Timeouts
 from .backend import Backend, Session
 from .conversation import Conversation
-from .options import Access, Options
+from .options import Access, Limits, Options, Timeouts
 from .signal import AbortController, AbortSignal
 
 __all__ = [

@@ -9,9 +9,8 @@ from typing import Any
 
 import trio
 
-from .._values.errors import AnyError, UnsupportedFeature
+from .._values.errors import AnyError, Result, UnsupportedFeature
 from .._values.outcomes import Reply
-from .._values.results import Result
 from .options import ADAPTER_OPTIONS, RunOptions
 from .turn import Turn
 

@@ -9,21 +9,18 @@ from typing import TYPE_CHECKING, Any, Unpack, final
 
 import trio
 
+from .._tasks import Block, open_plain_nursery
 from .._values.arguments import require_count, require_positive
-from .._values.errors import AnyError
-from .._values.nurseries import open_plain_nursery
+from .._values.errors import AnyError, Result
 from .._values.outcomes import Outcome, Reply
 from .._values.requests import ApprovalHandler, QuestionHandler
-from .._values.results import Result
 from .adapter import Adapter
-from .block import Block
 from .conversation import Conversation
 from .options import Options, SessionOptions, TurnOptions, merge_options, parse_options
 from .pool import Pool
 from .request import Request, resolve_options
 from .run import Run, owner_reason
-from .session import SessionSource
-from .source import Source, open_source
+from .sources import SessionSource, Source, open_source
 from .turn import Turn
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import trio
 
 from .._logs import logger
+from .._values.errors import Err, Ok
 from .._values.requests import Allow, ApprovalRequest, Denial, Deny, Question
-from .._values.results import Err, Ok
 from .._values.shapes import encodable, encode_json
 from .._values.tools import Tool, ToolOutput
 from .deadlines import Deadlines

@@ -8,8 +8,7 @@ from typing import Generic, final
 import trio
 
 from .._values.events import Event
-from .._values.outcomes import Outcome, T_co
-from .._values.usage import Usage
+from .._values.outcomes import Outcome, T_co, Usage
 from .log import BatchCursor, EventCursor, EventLog
 from .signal import AbortSignal, check_reason
 from .state import RunState

@@ -11,7 +11,7 @@ from collections.abc import Hashable
 
 import trio
 
-from .._values.bounds import Timeouts
+from .options import Timeouts
 
 
 class Deadlines:

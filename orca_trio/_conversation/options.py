@@ -11,11 +11,44 @@ from typing import Any, Literal, TypeAlias, TypedDict, get_args
 import attrs
 
 from .._values.ambient import StrPath
-from .._values.bounds import Limits, Timeouts
+from .._values.arguments import require_positive
 from .._values.images import Image
 from .._values.schemas import Schema
 from .._values.tools import Tool
 from .signal import AbortSignal
+
+_MIB = 1024 * 1024
+
+
+def _positive(_: object, field: attrs.Attribute[Any], value: object) -> None:
+    require_positive(field.name, value)
+
+
+@attrs.frozen
+class Timeouts:
+    """Seconds on Trio's clock; `math.inf` turns one off. None of them touches the signal."""
+
+    startup: float = attrs.field(default=60, validator=_positive)
+    """Until the first event that is no `Notice`."""
+    idle: float = attrs.field(default=300, validator=_positive)
+    """Between signs of progress. Paused while a tool call or a question is open."""
+    total: float = attrs.field(default=3600, validator=_positive)
+    cleanup: float = attrs.field(default=10, validator=_positive)
+
+
+@attrs.frozen
+class Limits:
+    """Past either size a run fails with `kind="limit"`."""
+
+    line_bytes: int = attrs.field(default=128 * _MIB, validator=_positive)
+    """One message from the CLI."""
+    event_bytes: int = attrs.field(default=512 * _MIB, validator=_positive)
+    """All of a run's events together."""
+    retries: int = attrs.field(
+        default=5, validator=[attrs.validators.instance_of(int), attrs.validators.ge(0)]
+    )
+    """Repeats of one failing model request, after which the run fails with that cause."""
+
 
 Access: TypeAlias = Literal["read-only", "write", "full"]
 

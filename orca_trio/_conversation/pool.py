@@ -9,10 +9,10 @@ from contextvars import ContextVar
 import attrs
 import trio
 
-from .._values.nurseries import open_plain_nursery
+from .._tasks import open_plain_nursery
 from .link import Link
 from .options import RunOptions
-from .source import BlockSource, Source
+from .sources import BlockSource, Source
 
 # The CLIs keep a little of every conversation, so a process is not used for ever.
 _TURNS_PER_TRANSPORT = 250

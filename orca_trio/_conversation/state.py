@@ -21,11 +21,9 @@ from typing import Any
 
 import trio
 
-from .._logs import log_error
+from .._logs import log_error, redact_error
 from .._values.errors import AnyError, BackendFailed, FailureKind
-from .._values.outcomes import BackendResult, Cancelled, Failed, Outcome, Success
-from .._values.secrets import redact_error
-from .._values.usage import Usage
+from .._values.outcomes import BackendResult, Cancelled, Failed, Outcome, Success, Usage
 from .options import RunOptions
 from .signal import AbortSignal
 

@@ -18,10 +18,8 @@ import attrs
 from .._conversation.conversation import Conversation
 from .._flows.progress import FlowWatcher, StageEnding, StopReason
 from .._values.events import Event, Notice, Retrying, TextDelta, ThinkingDelta, ToolCall, ToolResult
-from .._values.outcomes import Cancelled, Failed, Outcome
-from .._values.usage import Usage
-from .styles import BAD, CYCLE, GOOD, NEUTRAL, STAGE, WARNING, styled
-from .text import joined, one_line, spending
+from .._values.outcomes import Cancelled, Failed, Outcome, Usage
+from .text import BAD, CYCLE, GOOD, NEUTRAL, STAGE, WARNING, joined, one_line, spending, styled
 
 _MOST_WAITING_LINES = 10_000
 _TELLING_INPUTS = ("command", "file_path", "filePath", "path", "pattern", "url", "description")

@@ -8,8 +8,7 @@ import time
 from rich.cells import cell_len, set_cell_size
 
 from .board import Agent, Board, Row
-from .styles import styled
-from .text import duration, tokens
+from .text import duration, styled, tokens
 
 MOST_LINES = 14
 _WIDEST = 120

@@ -1,4 +1,4 @@
-"""Where the display goes: plain lines, or lines with a live view beneath them.
+"""Where the display goes, and the thread that writes it, so that a stuck stderr stops nothing.
 
 The live view is drawn below the cursor, which then goes back to where it was. No mode of the
 terminal outlasts one write, so there is nothing to restore, even after SIGKILL, and a prompt or a
@@ -10,18 +10,23 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import TextIO
 
 from .board import Board
-from .streams import is_terminal, shows_styles, write_text
-from .styles import unstyled
+from .streams import is_stuck, is_terminal, obeys_escapes, shows_styles, write_text
+from .text import unstyled
 
 _ERASE_BELOW = "\x1b[J"
 _DOWN_OR_SCROLL = "\x1bD"  # unlike a newline, it keeps the column
 _SAVE_CURSOR, _RESTORE_CURSOR = "\x1b7", "\x1b8"
 _STOP_WRAPPING, _WRAP = "\x1b[?7l", "\x1b[?7h"
+
+_FRAME_SECONDS = 0.1
+_GLANCE_SECONDS = 0.005
+_LONGEST_WAIT_SECONDS = 1.0
 
 
 class PlainScreen:
@@ -115,3 +120,40 @@ def _below_cursor(frame: list[str]) -> str:
     make_room = f"{_DOWN_OR_SCROLL * len(frame)}\x1b[{len(frame)}A"
     picture = "".join(f"\r\n{line}" for line in frame)
     return f"{make_room}{_SAVE_CURSOR}{_STOP_WRAPPING}{picture}{_WRAP}{_RESTORE_CURSOR}"
+
+
+class Painter:
+    """Shows a board on stderr, from now until `stop`."""
+
+    def __init__(self, board: Board) -> None:
+        self.board = board
+        self._stream = sys.stderr
+        board.live = board.live and obeys_escapes(self._stream)
+        screen = LiveScreen if board.live else PlainScreen
+        self._screen = screen(board, self._stream)
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._paint, name="orca_trio display", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Ask for the last lines to be written, and the live view to be erased."""
+        self.board.sum_up()
+        self._stopping.set()
+
+    def wait(self, *, for_reader: bool) -> None:
+        """Wait for that, for a bounded time; without `for_reader`, not on a stream that is full."""
+        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+        try:
+            while self._thread.is_alive() and time.monotonic() < deadline:
+                self._thread.join(_GLANCE_SECONDS)
+                with suppress(OSError, ValueError):
+                    if not for_reader and is_stuck(self._stream):
+                        break
+        finally:
+            self._screen.release()
+
+    def _paint(self) -> None:
+        with suppress(OSError, ValueError):  # with stderr gone there is nobody left to tell
+            while not self._stopping.wait(_FRAME_SECONDS):
+                self._screen.paint(last=False)
+            self._screen.paint(last=True)

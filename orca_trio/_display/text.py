@@ -1,11 +1,12 @@
-"""Untrusted text, and figures, as a person should see them."""
+"""Untrusted text, figures and styles, as a person should see them."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from typing import Literal, TypeAlias
 
-from .._values.usage import Usage
+from .._values.outcomes import Usage
 
 # Controls but tab and newline, bidi controls, line separators, and lone surrogates.
 _UNSAFE = re.compile(
@@ -50,3 +51,27 @@ def spending(seconds: float, usage: Usage | None) -> str:
     cost = None if usage is None else usage.cost_usd
     price = "" if cost is None else f"${cost:.{4 if cost < 0.1 else 2}f}"
     return joined([duration(seconds), tokens(usage), price])
+
+
+Style: TypeAlias = Literal["bold", "dim", "red", "green", "yellow", "cyan"]
+
+_CODES: dict[Style, int] = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
+_STYLE = re.compile(r"\x1b\[\d+m")
+
+
+def styled(text: str, style: Style) -> str:
+    """`text` between the escapes for a style."""
+    return f"\x1b[{_CODES[style]}m{text}\x1b[0m"
+
+
+def unstyled(text: str) -> str:
+    """`text` for a file, or for somebody who wants no colour."""
+    return _STYLE.sub("", text)
+
+
+GOOD = styled("✓", "green")
+BAD = styled("✗", "red")
+WARNING = styled("!", "yellow")
+NEUTRAL = styled("-", "dim")
+STAGE = styled("▸", "cyan")
+CYCLE = styled("↻", "cyan")

@@ -7,10 +7,10 @@ from typing import Any, TypeVar, overload
 
 import trio
 
+from .._tasks import open_plain_nursery
 from .._values.arguments import require_count, require_function
-from .._values.nurseries import open_plain_nursery
+from .._values.errors import Err, Ok, Result
 from .._values.outcomes import Cancelled, Failed, Outcome, Success
-from .._values.results import Err, Ok, Result
 from .verdicts import succeeded
 
 R = TypeVar("R", bound=Result[Any, Any] | Outcome[Any])

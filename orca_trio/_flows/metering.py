@@ -11,9 +11,8 @@ import trio
 from .._conversation.watchers import watching
 from .._logs import logger
 from .._stores.store import StateStore
-from .._values.errors import AnyError
-from .._values.nurseries import open_plain_nursery
-from .._values.results import Err, Ok, Result
+from .._tasks import open_plain_nursery
+from .._values.errors import AnyError, Err, Ok, Result
 from .meter import Budget, Meter, Spent, current_meters
 
 _in_use: set[tuple[StateStore[Any], str]] = set()

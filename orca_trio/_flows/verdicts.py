@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 
+from .._values.errors import Err, Ok
 from .._values.outcomes import Cancelled, Failed
-from .._values.results import Err, Ok
 
 
 class Attempt(ABC):

@@ -1,10 +1,9 @@
 """Loops: steps that repeat until a measure reaches zero or a guard stops them."""
 
 from .builder import Loop, loop
-from .findings import Finding
-from .review import review_and_fix
+from .review import Finding, review_and_fix
 from .rules import times, until_gates_green
-from .values import Cycle, LoopOutcome
+from .steps import Cycle, LoopOutcome
 
 __all__ = [
     "Cycle",

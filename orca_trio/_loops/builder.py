@@ -13,15 +13,11 @@ from .._conversation.options import TurnOptions, parse_options, parse_text
 from .._conversation.signal import AbortSignal
 from .._stores.store import StateStore, check_store
 from .._values.arguments import require_function, require_text
-from .._values.errors import LoopRunError, TerminationContractError
+from .._values.errors import Err, LoopRunError, Result, TerminationContractError
 from .._values.outcomes import BackendResult, Success
-from .._values.results import Err, Result
-from .calls import Eventually, Fallible
-from .engine import Engine
-from .plan import Plan
+from .engine import Engine, Plan
 from .rules import Measure, Rule
-from .steps import Reason, Step
-from .values import Cycle, LoopOutcome
+from .steps import Cycle, Eventually, Fallible, LoopOutcome, Reason, Step
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar

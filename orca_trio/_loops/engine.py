@@ -1,6 +1,6 @@
 """One run of a loop.
 
-    resume -> measure -> stop? -> steps -> save -> measure -> on_cycle -> stop? -> steps -> ...
+resume -> measure -> stop? -> steps -> save -> measure -> on_cycle -> stop? -> steps -> ...
 
 Measuring first means that work already done starts no agent, on a first run or a rerun alike, and
 that no feedback has to be saved. The signal, the wall clock and the token budget interrupt through
@@ -10,29 +10,43 @@ cancel scopes; the state moves on only when a cycle's steps have all finished.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
+import attrs
 import trio
 from msgspec.structs import replace
 
 from .._conversation.backend import Backend
 from .._conversation.signal import AbortSignal
-from .._flows.meter import Budget, Meter, current_meters
+from .._flows.flows import current_scope, inside
+from .._flows.meter import Budget, Meter, current_meters, optional_bound
 from .._flows.metering import metering, open_meter, save_meter
 from .._flows.progress import StopReason, flow_watchers
-from .._flows.scope import current_scope, inside
 from .._stores.store import StateStore
-from .._values.errors import AnyError
-from .._values.results import Err, Ok, Result
-from .calls import Halt, call
+from .._values.arguments import require_count
+from .._values.errors import AnyError, BackendFailed, Err, Ok, Result
 from .journal import Journal
-from .plan import Plan
-from .rules import Reading, Rule
-from .steps import Reason, Step
-from .stuck import StuckDetector
-from .values import Cycle, LoopOutcome
-from .warming import with_warm
+from .rules import Reading, Rule, StuckDetector
+from .steps import Cycle, Halt, LoopOutcome, Reason, Step, call
+
+T = TypeVar("T")
+E = TypeVar("E")
+
+
+def _optional_count(_: object, field: attrs.Attribute[Any], value: object) -> None:
+    if value is not None:
+        require_count(field.name, value)
+
+
+@attrs.frozen
+class Plan:
+    name: str
+    steps: tuple[Step | Reason, ...] = ()
+    rule: Rule | None = None
+    max_iterations: int | None = attrs.field(default=None, validator=_optional_count)
+    wall_clock: float | None = attrs.field(default=None, validator=optional_bound)
+    token_budget: int | None = attrs.field(default=None, validator=optional_bound)
 
 
 class Engine:
@@ -203,3 +217,34 @@ def _halted(halt: Halt) -> Result[StopReason, AnyError]:
         return halt
     overspent = any(meter.exhausted is not None for meter in current_meters())
     return Ok("budget_exhausted" if overspent else "cancelled")
+
+
+async def with_warm(
+    backends: Iterable[Backend],
+    work: Callable[[Callable[[Backend], Backend]], Awaitable[Result[T, E]]],
+) -> Result[T, E | AnyError]:
+    """Call `work` with a function from each backend to its warm form."""
+    # By identity: a user's backend may well be a dataclass, and so have no hash.
+    cold = list({id(backend): backend for backend in backends}.values())
+    warm: dict[int, Backend] = {}
+
+    async def enter() -> Result[T, E | AnyError]:
+        if not cold:
+            return await work(lambda backend: warm[id(backend)])
+        backend, result = cold.pop(), None
+        try:
+            async with backend.warm() as warm[id(backend)]:
+                result = await enter()
+        except Exception as error:
+            if result is None:  # the work raised it, not the closing
+                raise
+            return Err(_cleanup_failure(backend, error))
+        return result
+
+    return await enter()
+
+
+def _cleanup_failure(backend: Backend, cause: Exception) -> BackendFailed:
+    error = BackendFailed(backend.tag, f"closing the warm backend failed: {cause!r}", "cleanup")
+    error.__cause__ = cause
+    return error

@@ -15,8 +15,7 @@ import trio
 
 from .._flows.metering import save_meters
 from .._stores.store import StateStore
-from .._values.errors import AnyError
-from .._values.results import Err, Ok, Result
+from .._values.errors import AnyError, Err, Ok, Result
 
 
 class Progress(msgspec.Struct, frozen=True):

@@ -4,19 +4,68 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import msgspec
+import trio
 
-from .._tools.execution import DEFAULT_TIMEOUT
-from .._values.ambient import StrPath
-from .._values.arguments import require_count
-from .._values.results import Ok
-from .calls import Halt, call
-from .gates import Gates
+from .._values.ambient import StrPath, resolve_directory, working_in
+from .._values.arguments import require_count, require_positive, string_list
+from .._values.errors import AnyError, CommandFailed, Err, Ok, Result
+from .._values.shapes import encode_json
+from .._workspace import Git, command, git
+from .._workspace.commands import DEFAULT_TIMEOUT
+from .steps import Halt, call
+
+# Of each stream. The start has a compiler's first error, and the end a test runner's summary.
+_KEPT_START, _KEPT_END = 4_000, 12_000
 
 _DEFAULT_CEILING = 10
+
+PATIENCE = 3
+
+
+class Gates:
+    """They run one at a time, since they share a working tree."""
+
+    def __init__(self, commands: Iterable[Sequence[StrPath]], timeout: float) -> None:
+        self._commands = [string_list("each gate", argv) for argv in commands]
+        if not all(self._commands):
+            raise ValueError("each gate must name a program")
+        require_positive("timeout", timeout)
+        self._timeout = timeout
+
+    async def failures(self) -> Result[list[str], AnyError]:
+        """A report on each that fails, or an `Err` if one could not be run at all."""
+        reports = []
+        for argv in self._commands:
+            deadline = trio.current_time() + self._timeout
+            result = await command().run(argv, timeout=self._timeout)
+            if isinstance(result, Err):
+                if not _is_the_agents_to_fix(result.err_value, deadline):
+                    return result
+                reports.append(_report(result.err_value))
+        return Ok(reports)
+
+
+def _is_the_agents_to_fix(error: AnyError, deadline: float) -> bool:
+    # A test that hangs is. A missing program is not.
+    if not isinstance(error, CommandFailed):
+        return False
+    return error.exit_code is not None or trio.current_time() >= deadline
+
+
+def _report(failure: CommandFailed) -> str:
+    ending = "timed out" if failure.exit_code is None else f"exited with {failure.exit_code}"
+    streams = (_shortened(text.strip()) for text in (failure.stdout, failure.stderr))
+    return "\n".join([f"`{failure.command}` {ending}", *filter(None, streams)])
+
+
+def _shortened(text: str) -> str:
+    if (cut := len(text) - _KEPT_START - _KEPT_END) <= 0:
+        return text
+    return f"{text[:_KEPT_START]}\n[{cut} characters cut]\n{text[-_KEPT_END:]}"
 
 
 class Reading(msgspec.Struct, frozen=True):
@@ -103,3 +152,46 @@ def until_gates_green(*commands: Sequence[StrPath], timeout: float = DEFAULT_TIM
     if not commands:
         raise ValueError("until_gates_green needs at least one command")
     return _GatesGreen(Gates(commands, timeout))
+
+
+class StuckDetector:
+    """Stuck is `PATIENCE` cycles in a row that keep the state and measure, and end on one tree."""
+
+    def __init__(self, directories: Iterable[StrPath | None]) -> None:
+        self._directories = {None, *directories}
+        self._position: object = None
+        self._files: list[str] | None = None
+        self._idle_cycles = 0
+
+    async def is_stuck(self, state: object, remaining: float) -> bool:
+        """Call it before each cycle."""
+        position = (remaining, _snapshot(state))
+        moved, self._position = position != self._position, position
+        # Git is asked only when all else stands still, so a loop that moves pays nothing for it.
+        files = None if moved else await self._fingerprints()
+        if files is None:
+            self._idle_cycles = 0
+        else:
+            self._idle_cycles = self._idle_cycles + 1 if files == self._files else 1
+        self._files = files
+        return self._idle_cycles >= PATIENCE
+
+    async def _fingerprints(self) -> list[str] | None:
+        if not isinstance(git(), Git):  # a fake that has only the methods that its owner calls
+            return None
+        fingerprints = []
+        for directory in self._directories:
+            with working_in(resolve_directory(directory)):
+                fingerprint = await git().fingerprint()
+            if not isinstance(fingerprint, Ok):
+                return None
+            fingerprints.append(fingerprint.ok_value)
+        return fingerprints
+
+
+def _snapshot(state: object) -> object:
+    # Not the state itself, which would equal itself after a step changed it in place.
+    try:
+        return encode_json(state)
+    except (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError):
+        return object()

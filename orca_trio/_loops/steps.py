@@ -2,17 +2,71 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Generic, TypeAlias, TypeVar
 
+import attrs
 import msgspec
 
 from .._conversation.backend import Backend
+from .._flows.progress import StopReason
+from .._flows.verdicts import Attempt
 from .._values.ambient import StrPath
-from .._values.outcomes import Cancelled, Failed, Success
-from .._values.results import Err, Ok
-from .calls import Halt, call
-from .values import Cycle
+from .._values.errors import AnyError, Err, Ok, Result
+from .._values.outcomes import Cancelled, Failed, Success, Usage
+
+T = TypeVar("T")
+
+S_co = TypeVar("S_co", covariant=True)
+
+
+Halt: TypeAlias = Err[AnyError] | Cancelled
+"""What ends a loop in the middle of a cycle."""
+
+Fallible: TypeAlias = T | Result[T, AnyError] | Failed | Cancelled
+Eventually: TypeAlias = Awaitable[T] | T
+
+
+async def call(fn: Callable[..., object], *args: object) -> Ok[Any] | Halt:
+    """What `fn` gives, in one form."""
+    value = fn(*args)
+    if inspect.isawaitable(value):
+        value = await value
+    if isinstance(value, Failed):
+        return Err(value.error)
+    return value if isinstance(value, Ok | Err | Cancelled) else Ok(value)
+
+
+@attrs.frozen
+class Cycle(Generic[S_co]):
+    """A loop at one moment: as a cycle starts, for a prompt, or as it ends, for `on_cycle`."""
+
+    state: S_co
+    iteration: int
+    """Counts from 1, and carries on over reruns."""
+    feedback: str
+    """What the latest measure had to say, such as the output of failing gates."""
+    remaining: float
+    """The latest measure."""
+    usage: Usage
+
+
+@attrs.frozen
+class LoopOutcome(Attempt, Generic[S_co]):
+    """How a loop stopped. `state` and `iterations` are those of its finished cycles."""
+
+    state: S_co
+    stop_reason: StopReason
+    iterations: int
+    usage: Usage
+    feedback: str = attrs.field(default="", kw_only=True, eq=False)
+    """What the latest measure had to say."""
+
+    @property
+    def converged(self) -> bool:
+        """Whether it reached its goal. An `Ok` alone does not say so."""
+        return self.stop_reason == "converged"
 
 
 class Step(msgspec.Struct, frozen=True):

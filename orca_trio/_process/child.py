@@ -13,8 +13,8 @@ from typing import TypeAlias
 
 import trio
 
+from .._tasks import open_plain_nursery
 from .._values.errors import UnsupportedFeature
-from .._values.nurseries import open_plain_nursery
 from .descendants import MARKS_VARIABLE, Family, open_table
 from .guardian import Guardian, guard
 from .pipes import Input, Output

@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 import msgspec
 
-from .._values.results import Err, Ok, Result
+from .._values.errors import Err, Ok, Result
 from .._values.shapes import encode_json, shape_of
 
 UNDECLARED: Any = object()

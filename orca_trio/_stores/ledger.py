@@ -23,8 +23,7 @@ from typing import Annotated, Literal, NamedTuple, TypeVar, cast
 
 import msgspec
 
-from .._values.errors import FileSystemError
-from .._values.results import Err
+from .._values.errors import Err, FileSystemError
 from .._values.shapes import encode_json, shape_of
 from .storage import StateStorage, blaming
 

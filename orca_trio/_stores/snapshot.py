@@ -10,9 +10,8 @@ import msgspec
 
 from .._files import SCRATCH_PATTERN, make_folders, write_atomically
 from .._values.errors import FileSystemError
-from .ignoring import ignore_folder
 from .ledger import HEAD, RESTORE
-from .lock import WriterLock
+from .place import WriterLock, ignore_folder
 from .storage import StateStorage, blaming
 
 

@@ -10,9 +10,8 @@ from pathlib import Path
 
 from .._files import make_folders, write_atomically
 from .._values.errors import FileSystemError
-from .ignoring import exclude_files, ignore_files
 from .ledger import RESTORE
-from .lock import REMOVED, WriterLock, is_at
+from .place import REMOVED, WriterLock, exclude_files, ignore_files, is_at
 from .storage import StateStorage
 
 _APPLICATION_ID = int.from_bytes(b"orca")

@@ -8,8 +8,7 @@ from typing import Any, Generic, TypeVar, final, overload
 
 import trio
 
-from .._values.errors import AnyError, FileSystemError
-from .._values.results import Err, Ok, Result, or_throw
+from .._values.errors import AnyError, Err, FileSystemError, Ok, Result, or_throw
 from .._values.shapes import shape_of
 from .fidelity import UNDECLARED, faithful_json
 from .ledger import Ledger, Saved, digest_of

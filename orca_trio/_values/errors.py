@@ -1,12 +1,20 @@
-"""Expected failures: values first, and exceptions only when somebody raises them."""
+"""Expected failures as values: `Result`, and the errors that it carries."""
 
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable
-from typing import Any, ClassVar, Literal, TypeAlias, get_args
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, Literal, TypeAlias, TypeVar, get_args, overload
 
 import attrs
+from result import Err as Err
+from result import Ok as Ok
+from result import Result as Result
+
+T = TypeVar("T")
+E = TypeVar("E")
+A = TypeVar("A")
+
 
 FailureKind: TypeAlias = Literal[
     "launch",
@@ -176,3 +184,31 @@ AnyError: TypeAlias = (
     | FileSystemError
 )
 LoopRunError: TypeAlias = AnyError | TerminationContractError
+
+
+@overload
+def ok() -> Ok[None]: ...
+@overload
+def ok(value: T) -> Ok[T]: ...
+def ok(value: object = None) -> Ok[object]:
+    """Wrap a value as a success."""
+    return Ok(value)
+
+
+def err(error: E) -> Err[E]:
+    """Wrap an error as a failure."""
+    return Err(error)
+
+
+def or_throw(result: Result[T, object]) -> T:
+    """Return the value, or raise the error itself."""
+    if isinstance(result, Ok):
+        return result.ok_value
+    if isinstance(result.err_value, BaseException):
+        raise result.err_value
+    return result.unwrap()  # not raisable as it is: UnwrapError carries it
+
+
+def match_result(result: Result[T, E], on_ok: Callable[[T], A], on_err: Callable[[E], A]) -> A:
+    """Call one function or the other, and return what it returns."""
+    return on_ok(result.ok_value) if isinstance(result, Ok) else on_err(result.err_value)

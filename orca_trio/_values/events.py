@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 import attrs
 import msgspec
 
-from .usage import Usage
+from .outcomes import Usage
 
 _D = TypeVar("_D", bound="_Delta")
 

@@ -10,9 +10,8 @@ from typing import Any
 import attrs
 import msgspec
 
-from .errors import StructuredOutputValidationFailed
+from .errors import Err, Ok, Result, StructuredOutputValidationFailed
 from .outcomes import Reply
-from .results import Err, Ok, Result
 from .shapes import UNREADABLE, encode_json, shape_of
 
 _Check = Callable[[str], Result[Any, tuple[str, ...]]]

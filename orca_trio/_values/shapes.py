@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from .results import Err, Ok, Result
+from .errors import Err, Ok, Result
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from typing import Any
 import attrs
 import msgspec
 
-from .results import Err, Ok, Result
+from .errors import Err, Ok, Result
 from .shapes import Shape, encode_json
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,48}")  # what model APIs accept, less room for a CLI's prefix

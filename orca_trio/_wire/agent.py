@@ -1,7 +1,9 @@
-"""An agent CLI's process, as a transport that speaks JSON lines."""
+"""An agent CLI's process, as a transport that speaks JSON lines, and the backend that runs it."""
 
 from __future__ import annotations
 
+import os
+import shutil
 import signal
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
@@ -13,19 +15,43 @@ import msgspec
 import trio
 
 from .._conversation.adapter import Transport
+from .._conversation.backend import Backend
 from .._conversation.options import RunOptions
 from .._conversation.turn import Turn
 from .._logs import logger
 from .._process.child import EOF_GRACE_SECONDS, Child, SpawnError, spawn
 from .._process.lines import Line, LineFramer, LineTooLong, Tail
-from .._values.errors import AnyError, BackendFailed, OrcaError
-from .._values.nurseries import open_plain_nursery
+from .._tasks import open_plain_nursery
+from .._values.errors import AnyError, BackendFailed, OrcaError, Result
+from .._values.outcomes import Reply
 from .decoding import MessageDecoder, Stray
 from .failures import describe_failure, kind_named_in
-from .feed import Feed
-from .pending import PendingRequests
-from .program import Program
+from .feed import Feed, PendingRequests
 from .translator import Translator
+
+
+@attrs.frozen
+class Program:
+    """An agent's executable, and what to tell a user who lacks it."""
+
+    tag: str
+    executable: str
+    package: str | None = None
+    """Its name on npm."""
+    tested_version: str | None = None
+
+    @property
+    def install_command(self) -> str | None:
+        """How to install or upgrade it."""
+        return self.package and f"npm install -g {self.package}"
+
+    def argv(self, options: RunOptions, args: Sequence[str]) -> list[str]:
+        """The whole command line: `command` or the executable, `args`, then `extra_args`."""
+        name, *prefix = options.command or (self.executable,)
+        if "PATH" not in options.environ and os.sep not in name:
+            name = shutil.which(name) or name  # as `inherit_env=False` alone should still find it
+        return [name, *prefix, *args, *options.extra_args]
+
 
 T = TypeVar("T", bound=Translator)
 
@@ -273,3 +299,14 @@ def _ending(exit_code: int) -> str:
     if exit_code >= 0:
         return f"exited with {exit_code}"
     return f"was killed by signal {-exit_code} ({signal.strsignal(-exit_code)})"
+
+
+class TranslatingBackend(Backend):
+    """A backend whose turns go through a `Translator`, and so can be recorded and replayed."""
+
+    translator: type[Translator]
+
+    async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
+        """Hand the turn to the transport's own `drive`."""
+        reply: Result[Reply, AnyError] = await turn.transport.drive(turn)
+        return reply

@@ -1,17 +1,18 @@
-"""Joins a translator to its turn."""
+"""What waits on an agent's messages: a turn through its feed, and a request for its response."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
+import attrs
 import trio
 
 from .._conversation.turn import Turn
-from .._values.errors import AnyError
+from .._values.errors import AnyError, Err, Ok, Result
 from .._values.events import Notice
 from .._values.outcomes import Reply
-from .._values.results import Err, Ok, Result
 from .translator import Translator
 
 T = TypeVar("T", bound=Translator)
@@ -116,3 +117,52 @@ class Feed(Generic[T]):
         for event, condition in self._waiters.items():
             if self._broken or condition():
                 event.set()
+
+
+@attrs.define
+class _Waiter:
+    on_response: Callable[[Any], object] | None
+    done: trio.Event = attrs.Factory(trio.Event)
+    responses: list[Any] = attrs.Factory(list)
+
+
+class PendingRequests:
+    """No request outlives its transport: `fail` ends those that wait, and any that come later."""
+
+    def __init__(self) -> None:
+        self._ids = itertools.count(1)
+        self._waiters: dict[str, _Waiter] = {}
+        self._error: AnyError | None = None
+
+    async def ask(
+        self, send: Callable[[str], object], on_response: Callable[[Any], object] | None = None
+    ) -> Any:
+        """Call `send` with a new id, and wait for the response.
+
+        `on_response` sees it before any later message is read, even if the waiter has given up.
+        """
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if self._error is not None:
+            raise self._error
+        id = f"orca-{next(self._ids)}"
+        self._waiters[id] = waiter = _Waiter(on_response)
+        send(id)
+        await waiter.done.wait()
+        if not waiter.responses:
+            assert self._error is not None
+            raise self._error
+        return waiter.responses[0]
+
+    def resolve(self, id: object, response: Any) -> None:
+        """Deliver a response. One that nobody asked for is ignored."""
+        if isinstance(id, str) and (waiter := self._waiters.pop(id, None)):
+            waiter.responses.append(response)
+            waiter.done.set()
+            if waiter.on_response is not None:
+                waiter.on_response(response)
+
+    def fail(self, error: AnyError) -> None:
+        """Make every request raise `error`."""
+        self._error = error
+        while self._waiters:
+            self._waiters.popitem()[1].done.set()

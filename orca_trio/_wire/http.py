@@ -11,7 +11,7 @@ import h11
 import msgspec
 import trio
 
-from .._values.bounds import Limits
+from .._conversation.options import Limits
 
 LOOPBACK = "127.0.0.1"
 _READ_BYTES = 1 << 18

@@ -9,7 +9,7 @@ import attrs
 import msgspec
 import trio
 
-from .._values.nurseries import open_plain_nursery
+from .._tasks import open_plain_nursery
 from .._values.tools import Tool, ToolOutput
 from .decoding import MessageDecoder, dig
 from .http import Client, HttpRequest, serve

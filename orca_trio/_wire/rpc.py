@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from .._values.results import Err, Ok, Result
+from .._values.errors import Err, Ok, Result
 from .agent import AgentProcess
 from .decoding import dig
 

@@ -6,13 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from .._values.bounds import Limits
-from .._values.errors import AnyError, FailureKind
+from .._conversation.options import Limits
+from .._values.errors import AnyError, Err, FailureKind, Ok, Result
 from .._values.events import Event, Retrying, Started, ToolCall, ToolResult, UsageUpdate
-from .._values.outcomes import Reply
+from .._values.outcomes import Reply, Usage
 from .._values.requests import Denial
-from .._values.results import Err, Ok, Result
-from .._values.usage import Usage
 from .failures import describe_failure
 
 

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 from ._checks import Scenario, check_backend
-from ._fake_agent import FakeClaude, Fault
 from ._fake_backend import FakeBackend, FakeCall
+from ._fake_claude import FakeClaude, Fault
 from ._model import ModelRequest, ScriptedModel
 from ._replay import record, replay
 from ._steps import (

@@ -3,28 +3,252 @@
 from __future__ import annotations
 
 import inspect
+import itertools
+import math
 import secrets
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
-from typing import Any, TypeAlias, Unpack
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any, TypeAlias, Unpack, assert_never
 
 import attrs
+import trio
+import trio.testing
 
 from .._conversation.backend import Backend
 from .._conversation.options import ADAPTER_OPTIONS, Options, RunOptions
 from .._conversation.turn import Turn
-from .._values.errors import AnyError, BackendFailed
+from .._process.child import SpawnError, spawn
+from .._values.errors import AnyError, BackendFailed, Err, Ok, Result
 from .._values.events import (
+    Event,
+    Retrying,
     Started,
+    TextDelta,
+    ThinkingDelta,
+    ToolCall,
+    ToolResult,
+    UsageUpdate,
 )
-from .._values.outcomes import Reply
-from .._values.results import Ok, Result
-from .._values.usage import Usage
+from .._values.outcomes import Reply, Usage
+from .._values.requests import ApprovalRequest, Denial, Deny, Question
+from .._values.shapes import encode_json
+from .._values.tools import ToolOutput
 from .._wire.failures import describe_failure
-from ._performance import Item, Performance
+from ._steps import (
+    Answer,
+    Ask,
+    CallTool,
+    Cut,
+    Delay,
+    Delegate,
+    HttpError,
+    Say,
+    Shell,
+    Stall,
+    Step,
+    Think,
+    WriteFile,
+)
 
-__all__ = ["FakeBackend", "FakeCall"]
+Item: TypeAlias = str | Step | Delay | Event | AnyError
+
+
+class Performance:
+    """Turns steps into events, and really runs the tools among them."""
+
+    def __init__(self, tag: str, turn: Turn[Any], usage: Usage) -> None:
+        self._tag = tag
+        self._turn = turn
+        self._unbilled: Usage | None = usage
+        self._answer: list[str] = []
+        self._denials: list[Denial] = []
+        self._nonce = secrets.token_hex(4)
+        self._serials = itertools.count(1)
+
+    async def play(self, items: Sequence[Item]) -> Result[Reply, AnyError]:
+        for item in items:
+            await trio.lowlevel.checkpoint()
+            if (error := await self._perform(item)) is not None:
+                self._bill()
+                return Err(error)
+        if not self._answer:
+            await self._say(Say("done"))  # as `ScriptedModel` does past the end of a script
+        self._bill()
+        return Ok(Reply("".join(self._answer), denials=self._denials))
+
+    async def _perform(self, item: Item) -> AnyError | None:
+        if isinstance(item, AnyError):
+            return item
+        if isinstance(item, HttpError | Cut):
+            return self._falter(item)
+        if isinstance(item, str | Say | Answer):
+            return await self._say(_as_speech(item))
+        if isinstance(item, Event):
+            self._emit(item)
+        elif isinstance(item, Think):
+            self._emit(ThinkingDelta(item.text))
+        elif isinstance(item, Delay):
+            await trio.sleep(item.seconds)
+        elif isinstance(item, Stall):
+            await self._stall(item)
+        else:
+            await self._use_tool(item)
+        return None
+
+    def _emit(self, event: Event) -> None:
+        match event:
+            case TextDelta(text, parent_id=None):
+                self._answer.append(text)
+            case ToolCall(parent_id=None) | Retrying(parent_id=None):
+                self._answer.clear()
+            case UsageUpdate():
+                self._unbilled = None
+        self._turn.emit(event)
+
+    def _bill(self) -> None:
+        if self._unbilled is not None:
+            self._emit(UsageUpdate(self._unbilled))
+
+    def _new_id(self, kind: str) -> str:
+        return f"{kind}-{self._nonce}-{next(self._serials)}"
+
+    async def _say(self, step: Say) -> AnyError | None:
+        self._answer.clear()
+        for index in range(step.repeat):
+            if index and step.gap:
+                await trio.sleep(step.gap)
+            self._emit(TextDelta(step.text))
+        if not step.truncated:
+            return None
+        return BackendFailed(self._tag, "the answer was cut off at the output limit", "limit")
+
+    async def _stall(self, step: Stall) -> None:
+        if step.text:
+            self._emit(TextDelta(step.text))
+        self._bill()
+        await trio.sleep_forever()
+
+    def _falter(self, step: HttpError | Cut) -> AnyError | None:
+        if isinstance(step, HttpError):
+            text, status, wait = "", step.status, step.retry_after
+            error = describe_failure(
+                self._tag, f"scripted {status}", status=status, retry_after=wait
+            )
+        else:
+            text, error = step.text, describe_failure(self._tag, "the model's stream was cut")
+        retries = self._turn.options.limits.retries if error.retryable else 0
+        for attempt in itertools.count(1) if step.times is None else range(1, step.times + 1):
+            message_id = self._new_id("message")
+            if text:
+                self._emit(TextDelta(text, message_id=message_id))
+            if attempt > retries:
+                return error
+            self._emit(Retrying(attempt, error.message, message_id=message_id))
+        return None
+
+    async def _use_tool(self, step: Shell | WriteFile | CallTool | Ask | Delegate) -> None:
+        call = ToolCall(self._new_id("call"), *_name_and_input(step))
+        self._emit(call)
+        output = await self._refusal(call) if isinstance(step, Shell | WriteFile) else None
+        output = output or await self._run_tool(step)
+        self._emit(ToolResult(call.id, output.text, output.is_error))
+
+    async def _refusal(self, call: ToolCall) -> ToolOutput | None:
+        options = self._turn.options
+        if options.access == "read-only":  # there is no telling which commands write
+            self._denials.append(denial := Denial(call.name, "this run is read-only"))
+            return ToolOutput(denial.reason, is_error=True)
+        if options.approvals:
+            decision = await self._turn.ask(ApprovalRequest(call.name, call.input))
+            if isinstance(decision, Deny):
+                return ToolOutput(decision.reason, is_error=True)
+        return None
+
+    async def _run_tool(self, step: Shell | WriteFile | CallTool | Ask | Delegate) -> ToolOutput:
+        match step:
+            case Shell(command):
+                return await _run_shell(command, self._turn.options)
+            case WriteFile():
+                return _write_file(step, self._turn.options)
+            case CallTool(name, arguments):
+                return await self._turn.call_tool(name, arguments)
+            case Ask(question, choices):
+                answer = await self._turn.ask(Question(question, choices))
+                return ToolOutput("nobody answered", True) if answer is None else ToolOutput(answer)
+            case Delegate():
+                return ToolOutput("done")
+            case _:
+                assert_never(step)
+
+
+def _as_speech(item: str | Say | Answer) -> Say:
+    if isinstance(item, Answer):
+        return Say(encode_json(item.value).decode())
+    return Say(item) if isinstance(item, str) else item
+
+
+def _name_and_input(
+    step: Shell | WriteFile | CallTool | Ask | Delegate,
+) -> tuple[str, Mapping[str, Any]]:
+    if isinstance(step, CallTool):
+        return step.name, step.input
+    names = {Shell: "shell", WriteFile: "write", Ask: "ask", Delegate: "delegate"}
+    return names[type(step)], attrs.asdict(step)
+
+
+def _write_file(step: WriteFile, options: RunOptions) -> ToolOutput:
+    # Not in a thread: a mock clock would jump to the run's timeout while it waited for one.
+    path = options.cwd / step.path
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(step.content.encode())
+    except OSError as error:
+        return ToolOutput(f"cannot write {step.path}: {error.strerror}", is_error=True)
+    return ToolOutput(f"wrote {step.path}")
+
+
+async def _run_shell(command: str, options: RunOptions) -> ToolOutput:
+    output = bytearray()
+    try:
+        with _real_time():
+            async with spawn(
+                ["/bin/sh", "-c", command],
+                cwd=options.cwd,
+                env=options.environ,
+                on_stdout=output.extend,
+                on_stderr=output.extend,
+                keep_daemons=options.keep_daemons,
+            ) as child:
+                child.send_eof()
+                exit_code = await child.wait()
+    except SpawnError as error:
+        return ToolOutput(str(error), is_error=True)
+    return ToolOutput(output.decode(errors="replace"), is_error=exit_code != 0)
+
+
+_commands: trio.lowlevel.RunVar[tuple[int, float, float]] = trio.lowlevel.RunVar(
+    "orca_trio.testing.commands", default=(0, 0, math.inf)
+)
+
+
+@contextmanager
+def _real_time() -> Iterator[None]:
+    """While any command runs, a mock clock ticks in real time and does not jump by itself."""
+    clock = trio.lowlevel.current_clock()
+    if not isinstance(clock, trio.testing.MockClock):
+        yield
+        return
+    running, *before = _commands.get()
+    rate, threshold = before if running else (clock.rate, clock.autojump_threshold)
+    _commands.set((running + 1, rate, threshold))
+    clock.rate, clock.autojump_threshold = 1, math.inf
+    try:
+        yield
+    finally:
+        _commands.set((running := _commands.get()[0] - 1, rate, threshold))
+        if not running:
+            clock.rate, clock.autojump_threshold = rate, threshold
 
 
 @attrs.frozen

@@ -15,11 +15,8 @@ import trio
 
 from .._stores import StateStore
 from .._stores.ledger import PAGE_LENGTH
-from .._values.errors import AnyError, FileSystemError
-from .._values.results import Err, Ok, Result, or_throw
-from ._checks.verdicts import Violation, broken
-
-__all__ = ["check_state_store"]
+from .._values.errors import AnyError, Err, FileSystemError, Ok, Result, or_throw
+from ._checks.scenario import Violation, broken
 
 _Opener: TypeAlias = Callable[[Path, Any], Awaitable[Result[StateStore[Any], AnyError]]]
 

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import trio
 
-from orca_trio._backends.select import PROGRAMS
+from orca_trio._backends import PROGRAMS
 from orca_trio.testing import Say, Shell
 from tests.agents.helpers import LONG_COMMAND, everything_running, sleepers, tool_is_running
 from tests.cli.running import COMMAND

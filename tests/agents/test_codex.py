@@ -26,7 +26,7 @@ from orca_trio.testing import (
     Stall,
     WriteFile,
 )
-from orca_trio.testing._model import tool_calls
+from orca_trio.testing._model import playback
 from orca_trio.testing._model.reply import Call
 from tests.agents.helpers import (
     PNG,
@@ -62,9 +62,7 @@ def scripting_model(own_model, monkeypatch):
     traits = {"tool_mode": "code_mode_only", "multi_agent_version": "v2"}
     models = [{**model, **traits} for model in json.loads(path.read_text())["models"]]
     path.write_text(json.dumps({"models": models}))
-    monkeypatch.setattr(
-        tool_calls, "_shell", lambda step, _: Call("exec", step.command, None, "c_")
-    )
+    monkeypatch.setattr(playback, "_shell", lambda step, _: Call("exec", step.command, None, "c_"))
     return own_model
 
 

@@ -12,7 +12,7 @@ import threading
 import pytest
 
 from orca_trio import CommandFailed, Issue, Ok, PullRequest, gh, or_throw
-from tests.tools.repositories import error_of
+from tests.workspace.repositories import error_of
 
 pytestmark = pytest.mark.agents
 

@@ -3,7 +3,7 @@
 import importlib.metadata
 import shutil
 
-from orca_trio._backends.select import PROGRAMS
+from orca_trio._backends import PROGRAMS
 from orca_trio._cli import doctor, main
 from tests.cli.running import COMMAND
 

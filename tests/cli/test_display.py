@@ -17,8 +17,7 @@ from orca_trio import BackendFailed, ToolCall, Usage, flow, loop, show_progress,
 from orca_trio._conversation.watchers import watching
 from orca_trio._display.board import Board
 from orca_trio._display.frame import MOST_LINES, draw_frame
-from orca_trio._display.styles import unstyled
-from orca_trio._display.text import harmless
+from orca_trio._display.text import harmless, unstyled
 from orca_trio.testing import FakeBackend, Stall
 from tests.cli.running import HOSTILE
 from tests.support import result_of

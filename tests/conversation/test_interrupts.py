@@ -7,7 +7,7 @@ import pytest
 import trio
 import trio.testing
 
-from orca_trio._values.nurseries import open_plain_nursery
+from orca_trio._tasks import open_plain_nursery
 from tests.conversation.adapters import Driven, Echo
 
 

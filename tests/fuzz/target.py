@@ -4,7 +4,7 @@ import attrs
 
 from orca_trio._process.lines import LineFramer, LineTooLong
 from orca_trio._values.shapes import encode_json
-from orca_trio._wire.sse import EventStream
+from orca_trio._wire.decoding import EventStream
 from tests.replay import scenes
 from tests.replay.wire import line, translate, turns
 

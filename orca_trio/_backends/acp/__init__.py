@@ -10,7 +10,7 @@ from typing import Unpack
 
 from orca_trio.adapter import Backend, Options, Program, RunOptions, TranslatingBackend
 
-from .client import AcpClient
+from .process import AcpClient
 from .translator import AcpTranslator
 
 __all__ = ["acp"]

@@ -9,9 +9,8 @@ import attrs
 
 from ..._conversation.backend import Backend
 from ..._conversation.options import ADAPTER_OPTIONS, Options, RunOptions
-from ..._wire.backend import TranslatingBackend
-from ..._wire.program import Program
-from .driver import ClaudeProcess
+from ..._wire.agent import Program, TranslatingBackend
+from .process import ClaudeProcess
 from .translator import ClaudeTranslator
 
 __all__ = ["claude"]

@@ -1,7 +1,13 @@
-"""From options to Claude's command line, environment and handshake."""
+"""What a Claude process is started with, and whether any of that has changed since.
+
+CLAUDE.md, skills and the state of git are not part of it, since `/clear` reads those again.
+"""
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -9,7 +15,24 @@ import msgspec
 from ..._conversation.options import RunOptions
 from ..._values.errors import UnsupportedFeature
 from ..._wire.mcp import SERVER_NAME
-from .schema import for_claude
+from ..._wire.stamps import Stamp, home, stamp_files
+
+_HOLD_SCHEMAS = frozenset(
+    {"items", "additionalProperties", "propertyNames", "contains", "anyOf", "allOf"}
+)
+_HOLD_NAMED_SCHEMAS = frozenset({"properties", "patternProperties", "$defs", "definitions"})
+_PLAIN = frozenset(
+    {
+        *("$ref", "type", "enum", "const", "required", "title", "description", "default"),
+        *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+        *("minLength", "maxLength", "minItems", "maxItems", "uniqueItems"),
+        *("minProperties", "maxProperties"),
+    }
+)
+
+_IN_A_CLAUDE_FOLDER = ("settings.json", "settings.local.json", "agents", "output-styles")
+_MANAGED = (Path("/etc/claude-code"), Path("/Library/Application Support/ClaudeCode"))
+
 
 PYTHON_TOOL_PREFIX = f"mcp__{SERVER_NAME}__"
 QUESTION_TOOL = "AskUserQuestion"
@@ -84,3 +107,72 @@ def handshake(options: RunOptions) -> dict[str, Any]:
     if options.schema is not None:
         request["jsonSchema"] = for_claude(options.schema.json_schema)
     return request
+
+
+def for_claude(schema: Any) -> Any:
+    """Keep the keywords that Claude knows, for any other aborts its start-up.
+
+    That can only loosen the schema, and the answer is checked against the whole of it afterwards.
+    """
+    if isinstance(schema, list):
+        return [for_claude(member) for member in schema]
+    if not isinstance(schema, dict):
+        return schema
+    kept: dict[str, Any] = {}
+    for keyword, value in schema.items():
+        if keyword in _HOLD_NAMED_SCHEMAS:
+            kept[keyword] = {name: for_claude(member) for name, member in value.items()}
+        elif keyword in _HOLD_SCHEMAS:
+            kept[keyword] = for_claude(value)
+        elif keyword in _PLAIN:
+            kept[keyword] = value
+    if "oneOf" in schema:  # once loosened, two of its members might both match
+        kept.setdefault("anyOf", for_claude(schema["oneOf"]))
+    if "prefixItems" in schema:
+        rest = [kept["items"]] if kept.get("items") else []
+        kept["items"] = {"anyOf": [*for_claude(schema["prefixItems"]), *rest]}
+    if hints := [f"{key}: {schema[key]}" for key in ("format", "pattern") if key in schema]:
+        kept["description"] = " ".join([kept.get("description", ""), *hints]).strip()
+    return kept
+
+
+class _Servers(msgspec.Struct, rename="camel"):
+    mcp_servers: Any = None
+    disabled_mcp_servers: Any = None
+    projects: dict[str, _Servers] = {}
+
+
+def configuration_stamp(cwd: Path, environ: Mapping[str, str]) -> Stamp:
+    """Of what a process started now, in `cwd`, would load once and keep."""
+    moved = environ.get("CLAUDE_CONFIG_DIR")
+    users = cwd / moved if moved else home(environ) / ".claude"
+    real = Path(os.path.realpath(cwd))
+    project = [real, *real.parents]
+    folders = {users, *(folder / ".claude" for folder in project)}
+    files = stamp_files(
+        *(folder / name for folder in folders for name in _IN_A_CLAUDE_FOLDER),
+        *(folder / ".mcp.json" for folder in project),
+        users / "plugins/installed_plugins.json",
+        *_MANAGED,
+    )
+    state = (users if moved else home(environ)) / ".claude.json"
+    return frozenset({_identity(real), *files, *_servers_in(state, project)})
+
+
+def _identity(directory: Path) -> tuple[object, ...]:
+    # A process stays in the directory that it started in, though another takes its name.
+    try:
+        return directory, directory.stat().st_ino
+    except OSError:
+        return (directory,)
+
+
+def _servers_in(state: Path, project: list[Path]) -> Iterator[tuple[object, ...]]:
+    # Claude rewrites this file as it runs, so only its contents can show a real change.
+    try:
+        users = msgspec.json.decode(state.read_bytes(), type=_Servers)
+    except (OSError, ValueError):
+        return
+    for scope in (users, *(users.projects.get(str(folder)) for folder in project)):
+        if scope is not None and (scope.mcp_servers or scope.disabled_mcp_servers):
+            yield (msgspec.json.encode([scope.mcp_servers, scope.disabled_mcp_servers]),)

@@ -1,4 +1,8 @@
-"""Claude's stream-json messages, as events and a reply."""
+"""Claude's stream-json messages, as events and a reply.
+
+Only the path of a streamed token is typed. The rest is `Any`, so that one odd field cannot make a
+whole message, which may be the result, unreadable.
+"""
 
 from __future__ import annotations
 
@@ -6,19 +10,64 @@ from collections.abc import Sequence
 from typing import Any
 
 import attrs
+import msgspec
 
-from ..._values.bounds import Limits
+from ..._conversation.options import Limits
 from ..._values.events import Notice, TextDelta, ThinkingDelta
+from ..._values.outcomes import Usage
 from ..._values.requests import Denial
-from ..._values.usage import Usage
 from ..._wire.decoding import amount, count, dig, listed, mapping, string, text_of
 from ..._wire.translator import Translator
 from .launch import PYTHON_TOOL_PREFIX, QUESTION_TOOL
-from .messages import TURN, Message, StreamEvent
+
+TURN = "orca_turn"
+"""Our own message to the translator: the prompt has been sent, under `user_message_uuid`."""
 
 SESSION_NOT_FOUND = ("No conversation found", "does not match any session")
 _ANSWER_TOOL = "StructuredOutput"
 _OUT_OF_TRIES = "error_max_structured_output_retries"
+
+
+class Delta(msgspec.Struct, gc=False, omit_defaults=True):
+    text: str | None = None
+    thinking: str | None = None
+    stop_reason: Any = None
+
+
+class StreamEvent(msgspec.Struct, gc=False, omit_defaults=True):
+    type: Any = None
+    delta: Delta | None = None
+    message: Any = None
+    usage: Any = None
+
+
+class Message(msgspec.Struct, gc=False, omit_defaults=True):
+    type: Any = None
+    event: StreamEvent | None = None
+    parent_tool_use_id: str | None = None
+    subtype: Any = None
+    session_id: Any = None
+    message: Any = None
+    state: Any = None
+    # Control messages.
+    request_id: Any = None
+    request: Any = None
+    response: Any = None
+    # Retries.
+    error: Any = None
+    error_status: Any = None
+    retry_delay_ms: Any = None
+    # Results.
+    user_message_uuid: Any = None
+    is_error: Any = None
+    result: Any = None
+    errors: Any = None
+    api_error_status: Any = None
+    stop_reason: Any = None
+    structured_output: Any = None
+    permission_denials: Any = None
+    usage: Any = None
+    model_usage_since_last_result: Any = None
 
 
 @attrs.define

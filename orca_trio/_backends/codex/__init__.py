@@ -8,9 +8,8 @@ from typing import Unpack
 
 from ..._conversation.backend import Backend
 from ..._conversation.options import ADAPTER_OPTIONS, Options, RunOptions
-from ..._wire.backend import TranslatingBackend
-from ..._wire.program import Program
-from .server import AppServer
+from ..._wire.agent import Program, TranslatingBackend
+from .process import AppServer
 from .translator import CodexTranslator
 
 __all__ = ["codex"]

@@ -15,14 +15,14 @@ from ..._values.tools import Tool, ToolOutput
 from ..._wire.decoding import dig, string
 from ..._wire.http import LOOPBACK
 from ..._wire.mcp_http import ToolServer
-from . import transcript
+from . import items
 
 _A_YEAR_IN_SECONDS = 365 * 24 * 3600  # the run's own timeouts bound a call
 
 
 def missing_from(transcript_path: str, tools: Sequence[Tool]) -> list[Tool]:
     """The tools that the thread lacks, or knows with other arguments. This blocks."""
-    recorded = transcript.recorded_tools(transcript_path)
+    recorded = items.recorded_tools(transcript_path)
     schemas = {string(dig(tool, "name")): dig(tool, "inputSchema") for tool in recorded}
     return [tool for tool in tools if schemas.get(tool.name) != tool.input_schema]
 

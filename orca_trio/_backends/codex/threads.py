@@ -15,14 +15,13 @@ import attrs
 import trio
 
 from ..._conversation.options import RunOptions
-from ..._values.errors import BackendFailed, OrcaError
-from ..._values.results import Err
+from ..._values.errors import BackendFailed, Err, OrcaError
 from ..._values.tools import ToolOutput
 from ..._wire.decoding import dig, listed, string
 from ..._wire.failures import session_in_use
 from ..._wire.feed import Feed
 from ..._wire.rpc import JsonRpcProcess
-from . import errors, params
+from . import launch, translator
 from .translator import CodexTranslator
 
 Ask: TypeAlias = Callable[[str, Mapping[str, Any]], Awaitable[Any]]
@@ -97,7 +96,7 @@ class Threads:
         """The result of a request. Raises `BackendFailed` if it is refused."""
         response = await self._server.call(method, request)
         if isinstance(response, Err):
-            raise errors.refusal(self._tag, method, response.err_value.message)
+            raise translator.refusal(self._tag, method, response.err_value.message)
         return response.ok_value
 
     async def claim(self, options: RunOptions, holder: object) -> Thread:
@@ -165,7 +164,7 @@ class Threads:
             await self._open(thread)
             # Codex restores a thread's first instructions, whatever it is told now.
             if thread.options.resume is not None and (text := thread.options.system_prompt):
-                await self.ask("thread/inject_items", params.for_developer_message(thread.id, text))
+                await self.ask("thread/inject_items", launch.for_developer_message(thread.id, text))
         except OrcaError as error:
             thread.error = error
         finally:
@@ -176,9 +175,9 @@ class Threads:
         if not os.path.isdir(options.cwd):  # noqa: ASYNC240  # a thread would cost more than this
             raise BackendFailed(self._tag, f"the cwd {options.cwd} is not a directory", "launch")
         settings = (
-            await read_settings(self.ask, options) if params.needs_settings(options) else None
+            await read_settings(self.ask, options) if launch.needs_settings(options) else None
         )
-        method, request = params.for_thread(options, settings, await self._serve_late_tools(thread))
+        method, request = launch.for_thread(options, settings, await self._serve_late_tools(thread))
         opened = await self.ask(method, request)
         if not (id := string(dig(opened, "thread", "id"))):
             raise BackendFailed(self._tag, f"the answer to {method} names no thread", "protocol")

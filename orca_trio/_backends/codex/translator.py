@@ -7,19 +7,21 @@ from typing import Any, ClassVar
 
 import attrs
 
-from ..._values.bounds import Limits
+from ..._conversation.options import Limits
+from ..._values.errors import BackendFailed, Err, FailureKind
 from ..._values.events import Notice, TextDelta, ThinkingDelta
+from ..._values.outcomes import Usage
 from ..._values.requests import Denial
-from ..._values.results import Err
-from ..._values.usage import Usage
 from ..._wire.decoding import count, dig, listed, string
+from ..._wire.failures import describe_failure, kind_named_in
 from ..._wire.translator import Translator
-from . import errors, items
+from . import items
 
 # What the driver knows and the wire does not say, it pushes as messages of these methods.
 FOLLOW = "orca/follow"
 REFUSED = "orca/refused"
 DENIED = "orca/denied"
+
 
 DELTAS: Mapping[str, type[TextDelta | ThinkingDelta]] = {
     "item/agentMessage/delta": TextDelta,
@@ -181,8 +183,8 @@ class CodexTranslator(Translator):
         if params.get("willRetry") is True:  # a final error comes again, in the turn's end
             voided, agent.streaming = agent.streaming, None
             self.retry(
-                errors.message_of(params.get("error")),
-                status=errors.status_of(params.get("error")),
+                message_of(params.get("error")),
+                status=status_of(params.get("error")),
                 message_id=voided,
                 parent_id=agent.parent_id,
             )
@@ -196,7 +198,7 @@ class CodexTranslator(Translator):
             self.ended = True
             self._conclude(turn)
         elif dig(turn, "status") == "failed":
-            message = f"a subagent failed: {errors.message_of(dig(turn, 'error'))}"
+            message = f"a subagent failed: {message_of(dig(turn, 'error'))}"
             self.events.append(Notice(message, parent_id=agent.parent_id))
 
     def _close_calls(self, agent: _Agent) -> None:
@@ -206,7 +208,7 @@ class CodexTranslator(Translator):
 
     def _conclude(self, turn: object) -> None:
         error = dig(turn, "error")
-        message = errors.message_of(error)
+        message = message_of(error)
         if (status := dig(turn, "status")) == "completed":
             for item in listed(dig(turn, "items")):
                 if dig(item, "type") == "agentMessage":
@@ -217,11 +219,11 @@ class CodexTranslator(Translator):
             self.fail_truncated()
         else:
             message = message or f"the turn ended as {string(status) or 'unknown'}, with no answer"
-            self.fail(message, kind=errors.kind_of(error), status=errors.status_of(error))
+            self.fail(message, kind=kind_of(error), status=status_of(error))
 
     def _refused(self, _: _Agent, params: Params) -> None:
         self.ended = True
-        self._finish(Err(errors.refusal(self.tag, "turn/start", string(params.get("message")))))
+        self._finish(Err(refusal(self.tag, "turn/start", string(params.get("message")))))
 
     def _denied(self, _: _Agent, params: Params) -> None:
         self.denials.append(Denial(string(params.get("tool")), string(params.get("reason"))))
@@ -251,3 +253,54 @@ def _usage_of(tokens: object) -> Usage:
     written = count(dig(tokens, "cacheWriteInputTokens"))
     fresh = max(0, count(dig(tokens, "inputTokens")) - read - written)
     return Usage(fresh, count(dig(tokens, "outputTokens")), read, written)
+
+
+_KIND_BY_CODE: dict[str, FailureKind] = {
+    "unauthorized": "auth",
+    "contextWindowExceeded": "limit",
+    "sessionBudgetExceeded": "limit",
+    "rateLimitExceeded": "rate_limited",
+    "usageLimitExceeded": "rate_limited",
+    "apiKeySpendLimitExceeded": "rate_limited",
+    "projectSpendLimitExceeded": "rate_limited",
+    "organizationSpendLimitExceeded": "rate_limited",
+}
+_KIND_BY_PHRASE: dict[str, FailureKind] = {
+    "Missing environment variable": "auth",  # the provider's `env_key`
+    "no rollout found": "session_not_found",
+    "invalid session id": "session_not_found",
+}
+
+
+def message_of(error: object) -> str:
+    """The text of a turn's error. A retry keeps its cause in the details."""
+    parts = string(dig(error, "message")), string(dig(error, "additionalDetails"))
+    return ": ".join(filter(None, parts))
+
+
+def status_of(error: object) -> int | None:
+    """The HTTP status behind a turn's error."""
+    info = dig(error, "codexErrorInfo")
+    # Of all statuses, only a 400 is passed on as its bare body.
+    if info == "badRequest" or (info == "other" and message_of(error).startswith("{")):
+        return 400
+    details = next(iter(info.values()), None) if isinstance(info, dict) else None
+    return count(dig(details, "httpStatusCode")) or None
+
+
+def kind_of(error: object) -> FailureKind | None:
+    """The kind of an error, where only Codex's own codes and phrases tell it."""
+    message = message_of(error)
+    named = (kind for phrase, kind in _KIND_BY_PHRASE.items() if phrase in message)
+    return _KIND_BY_CODE.get(string(dig(error, "codexErrorInfo"))) or next(named, None)
+
+
+def refusal(tag: str, method: str, message: str) -> BackendFailed:
+    """The server would not carry out a request."""
+    otherwise: FailureKind = "protocol" if method.startswith("turn/") else "launch"
+    kind = kind_of({"message": message}) or kind_named_in(message) or otherwise
+    if message.startswith("Invalid request"):
+        kind, message = "launch", f"{message}; this version of Codex may be too old, so upgrade it"
+    elif "active writer" in message:
+        message += "; close the session that has it open, or pass fork=True"
+    return describe_failure(tag, f"{tag} refused {method}: {message}", kind=kind)

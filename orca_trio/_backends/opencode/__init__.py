@@ -9,16 +9,14 @@ from ..._conversation.backend import Backend
 from ..._conversation.link import Link
 from ..._conversation.options import ADAPTER_OPTIONS, Options, RunOptions
 from ..._conversation.turn import Turn
-from ..._values.errors import AnyError
+from ..._values.errors import AnyError, Result
 from ..._values.outcomes import Reply
-from ..._values.results import Result
-from ..._wire.backend import TranslatingBackend
-from ..._wire.program import Program
+from ..._wire.agent import Program, TranslatingBackend
 from .translator import OpenCodeTranslator
 
 # The client is imported on first use, so that other backends do not pay to load h11.
 if TYPE_CHECKING:
-    from .server import OpenCodeServer
+    from .process import OpenCodeServer
 
 __all__ = ["opencode"]
 
@@ -38,7 +36,7 @@ class OpenCodeBackend(TranslatingBackend):
     shares_transport = True
 
     def connect(self, options: RunOptions) -> AbstractAsyncContextManager[OpenCodeServer]:
-        from .server import open_server
+        from .process import open_server
 
         return open_server(PROGRAM, options)
 

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import attrs
 
-from ..._values.bounds import Limits
+from ..._conversation.options import Limits
 from ..._values.errors import AnyError, BackendFailed
 from ..._wire.decoding import MessageDecoder, Stray, dig, listed
 from ..._wire.http import BodyTooLong, ConnectionLost, Exchange

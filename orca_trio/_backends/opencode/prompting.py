@@ -11,9 +11,9 @@ import trio
 from ..._conversation.turn import Turn
 from ..._values.errors import BackendFailed, OrcaError, UnsupportedFeature
 from ..._wire.feed import Feed
-from .access import tool_switches
 from .instances import Instance
 from .sessions import Session
+from .tools import tool_switches
 from .translator import OpenCodeTranslator
 
 _ABORT_INTERVAL_SECONDS = 0.02

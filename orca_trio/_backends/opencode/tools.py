@@ -1,4 +1,8 @@
-"""Python tools, as an MCP server that lasts for one turn.
+"""Which tools a turn is offered: OpenCode's own, and the caller's Python tools.
+
+A prompt's `tools` replace its session's permission rules, which outrank all configuration.
+Restrictions are written as denials alone, because subagents inherit nothing else, and because
+an allowance would override the user's own denials.
 
 OpenCode offers an MCP server's tools to every session in its directory, under the server's name.
 Each name here is a row of bits, so that one denial per bit hides every server but a session's
@@ -14,6 +18,7 @@ from typing import Any
 
 import trio
 
+from ..._conversation.options import RunOptions
 from ..._conversation.turn import Turn
 from ..._values.errors import BackendFailed, OrcaError
 from ..._wire import mcp
@@ -21,8 +26,51 @@ from ..._wire.decoding import dig
 from ..._wire.mcp_http import ToolServer
 from .api import TAG
 from .instances import Instance
+from .sessions import Session
+
+HARMLESS_TOOLS = frozenset(
+    {"read", "glob", "grep", "list", "lsp", "webfetch", "websearch", "skill"}
+    | {"task", "todowrite", "question", "invalid"}
+)
+"""These neither run a command nor edit a file. `invalid` stands in for a call that is wrong."""
+
+_WRITING = ("bash", "edit")
 
 _BITS = 11  # with the longest name that a tool may have, this makes the 64 that model APIs allow
+
+
+async def tool_switches(
+    instance: Instance, session: Session, options: RunOptions, tool_server: str | None
+) -> dict[str, bool]:
+    """The `tools` of a prompt. They are never empty, which would leave the old rules standing."""
+    denied = [] if options.questions else ["question"]
+    if options.access == "read-only":
+        denied += [*_WRITING, *await _all_but_harmless(instance)]
+        denied += ["task"] if _may_have_writing_subagents(session) else []
+    return {**dict.fromkeys(denied, False), **visibility(tool_server)}
+
+
+async def _all_but_harmless(instance: Instance) -> list[str]:
+    tools = await instance.setting("/experimental/tool/ids")
+    servers = await instance.setting("/mcp")
+    if not isinstance(tools, list) or not isinstance(servers, dict):
+        raise BackendFailed(TAG, "opencode did not list the tools to turn off", "protocol")
+    theirs = (name for name in servers if not SERVER_NAME.fullmatch(name))
+    return [
+        *(name for name in map(str, tools) if name not in HARMLESS_TOOLS),
+        *(re.sub(r"[^A-Za-z0-9_-]", "?", name) + "_*" for name in theirs),
+    ]
+
+
+def _may_have_writing_subagents(session: Session) -> bool:
+    # The agent can wake an earlier subagent, and that one keeps the rules that it began with.
+    if session.earlier_rules is None:
+        return False
+    rules = session.earlier_rules
+    denied = [dig(rule, "permission") for rule in rules if dig(rule, "action") == "deny"]
+    return "task" in denied or not all(name in denied for name in _WRITING)
+
+
 SERVER_NAME = re.compile(f"{mcp.SERVER_NAME}[01]{{{_BITS}}}")
 _NO_TIMEOUT_MS = 2**31 - 1
 _DISCONNECT_SECONDS = 1.0

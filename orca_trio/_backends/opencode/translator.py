@@ -12,11 +12,11 @@ from typing import Any
 
 import attrs
 
-from ..._values.bounds import Limits
+from ..._conversation.options import Limits
 from ..._values.errors import FailureKind
 from ..._values.events import Notice, TextDelta, ThinkingDelta, ToolCall
+from ..._values.outcomes import Usage
 from ..._values.requests import Denial
-from ..._values.usage import Usage
 from ..._wire.decoding import amount, count, dig, mapping, string
 from ..._wire.translator import Translator
 

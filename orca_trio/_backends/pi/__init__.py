@@ -7,10 +7,9 @@ from typing import Unpack
 
 from ..._conversation.backend import Backend
 from ..._conversation.options import ADAPTER_OPTIONS, Options, RunOptions
-from ..._wire.backend import TranslatingBackend
-from ..._wire.program import Program
+from ..._wire.agent import Program, TranslatingBackend
+from .launch import launch_arguments
 from .process import PiProcess
-from .settings import launch_arguments
 from .translator import PiTranslator
 
 __all__ = ["pi"]

@@ -12,18 +12,15 @@ import trio
 
 from ..._conversation.options import RunOptions
 from ..._conversation.turn import Turn
-from ..._values.errors import AnyError, BackendFailed, FailureKind, UnsupportedFeature
+from ..._values.errors import AnyError, BackendFailed, FailureKind, Result, UnsupportedFeature
 from ..._values.outcomes import Reply
-from ..._values.results import Result
-from ..._wire.agent import AgentProcess
+from ..._wire.agent import AgentProcess, Program
 from ..._wire.decoding import dig, listed, text_of
 from ..._wire.failures import describe_failure
 from ..._wire.feed import Feed
-from ..._wire.program import Program
-from .callbacks import answer, unpack
-from .messages import TURN, Message
-from .settings import require_capable_model, require_offered_tools, turn_settings
-from .translator import PiTranslator
+from .launch import require_capable_model, require_offered_tools, turn_settings
+from .requests import answer, unpack
+from .translator import TURN, Message, PiTranslator
 
 _CHANNEL = "orca-trio"  # the name of the extension's command, status line and dialogs
 _DIALOGS = ("select", "confirm", "input", "editor")

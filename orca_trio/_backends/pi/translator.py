@@ -5,18 +5,55 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..._values.bounds import Limits
+import msgspec
+
+from ..._conversation.options import Limits
 from ..._values.events import Notice, TextDelta, ThinkingDelta
+from ..._values.outcomes import Usage
 from ..._values.requests import Denial
 from ..._values.schemas import answer_json
 from ..._values.shapes import encode_json
-from ..._values.usage import Usage
 from ..._wire.decoding import amount, count, dig, listed, mapping, text_of
 from ..._wire.translator import Translator
-from .messages import TURN, Message
-from .settings import ANSWER_TOOL
+from .launch import ANSWER_TOOL
+
+TURN = "orca_turn"
+"""The type of the one message that is ours: it tells a translator what Pi's events leave out."""
 
 _FAILED = ("error", "aborted")
+
+
+class Message(msgspec.Struct, rename="camel", omit_defaults=True, gc=False):
+    """The fields that we read, from every kind of record. Any of them may be missing or odd.
+
+    Most of each delta's line is a usage report; a dict would spend its time building that.
+    """
+
+    type: Any = None
+    assistant_message_event: Any = None
+    message: Any = None
+    aborted: Any = None
+    will_retry: Any = None
+    error_message: Any = None
+    # Tool calls
+    tool_call_id: Any = None
+    tool_name: Any = None
+    args: Any = None
+    result: Any = None
+    is_error: Any = None
+    # Responses
+    id: Any = None
+    command: Any = None
+    success: Any = None
+    data: Any = None
+    error: Any = None
+    # Extensions
+    event: Any = None
+    method: Any = None
+    title: Any = None
+    placeholder: Any = None
+    status_key: Any = None
+    status_text: Any = None
 
 
 class PiTranslator(Translator):

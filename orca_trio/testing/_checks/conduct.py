@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ..._values.errors import AnyError, BackendFailed
+from ..._values.errors import AnyError, BackendFailed, Err, Ok
 from ..._values.events import Event, Notice, Retrying, TextDelta, ToolCall, ToolResult, UsageUpdate
 from ..._values.outcomes import Failed, Outcome, Reply
-from ..._values.results import Err, Ok
-from .scenario import Scenario
+from .scenario import Scenario, Violation, require
 from .spy import Journal
-from .verdicts import Violation, require
 
 
 def judge(journal: Journal, scenario: Scenario, outcome: Outcome[Any] | None) -> None:

@@ -1,4 +1,4 @@
-"""What a backend under test is asked to act out."""
+"""What a backend under test is asked to act out, and how a check says that a rule is broken."""
 
 from __future__ import annotations
 
@@ -49,3 +49,20 @@ def with_processes(kind: Kind) -> Scenario:
 
 
 MakeBackend: TypeAlias = Callable[[Scenario], AbstractAsyncContextManager[Backend]]
+
+
+class Violation(AssertionError):
+    """What went wrong, before it is known which rule was being checked."""
+
+
+def require(condition: object, otherwise: str) -> None:
+    """Like `assert`, but `python -O` does not remove it."""
+    if not condition:
+        raise Violation(otherwise)
+
+
+def broken(rule: Callable[..., object], cause: BaseException, where: str = "") -> AssertionError:
+    """The error for a rule, which is named by its function."""
+    name = rule.__name__.replace("_", " ")
+    how = str(cause) if isinstance(cause, Violation) else repr(cause)
+    return AssertionError(f'the rule "{name}" is broken{where}: {how}')

@@ -11,16 +11,13 @@ import trio
 
 from ..._conversation.backend import Backend
 from ..._conversation.conversation import Conversation
-from ..._conversation.options import TurnOptions
-from ..._values.bounds import Timeouts
-from ..._values.nurseries import open_plain_nursery
+from ..._conversation.options import Timeouts, TurnOptions
+from ..._tasks import open_plain_nursery
+from ..._values.errors import Ok
 from ..._values.outcomes import Outcome, Reply
-from ..._values.results import Ok
 from .conduct import judge, text_in
-from .leaks import Leaks
-from .scenario import MakeBackend, Scenario
-from .spy import Journal, Spy
-from .verdicts import Violation, require
+from .scenario import MakeBackend, Scenario, Violation, require
+from .spy import Journal, Leaks, Spy
 from .watchdog import Watchdog
 
 _LINGER_SECONDS = 0.02

@@ -8,18 +8,19 @@ not end it, the run is dropped. Only a thread that is blocked for good stays beh
 from __future__ import annotations
 
 import contextvars
+import ctypes
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
+from typing import NoReturn
 
 import trio
 import trio.testing
 
-from .tasks import abandon_run
-from .verdicts import Violation
+from .scenario import Violation
 
 _SLOW_STEP_SECONDS = 0.2
 _STUCK_STEP_SECONDS = 1.0
@@ -111,3 +112,30 @@ class Watchdog(trio.abc.Instrument):
         if self._token is not None:
             with suppress(trio.RunFinishedError):
                 self._token.run_sync_soon(function)
+
+
+def tasks_below(task: trio.lowlevel.Task | None) -> Iterator[trio.lowlevel.Task]:
+    """A task and its descendants."""
+    if task is not None:
+        yield task
+        for nursery in task.child_nurseries:
+            for child in nursery.child_tasks:
+                yield from tasks_below(child)
+
+
+def all_tasks() -> set[trio.lowlevel.Task]:
+    """Those of the current run."""
+    return set(tasks_below(trio.lowlevel.current_root_task()))
+
+
+def abandon_run() -> None:
+    """Make the current run, which must be on a `MockClock`, end with `TrioInternalError`."""
+
+    def stop() -> NoReturn:
+        raise SystemExit
+
+    # Collecting a task that never ended would run its `finally` blocks outside Trio. A global
+    # would only put that off until the interpreter exits, so this reference is never given back.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(all_tasks()))
+    # Trio has no way to drop a run, but it ends one whose clock fails, and frees the thread.
+    trio.lowlevel.current_clock().current_time = stop  # type: ignore[method-assign]

@@ -11,11 +11,10 @@ from typing import Any
 
 import trio
 
-from ..._values.errors import AnyError, BackendFailed
+from ..._values.errors import AnyError, BackendFailed, Err, Ok
 from ..._values.outcomes import Cancelled, Failed, Outcome, Success
-from ..._values.results import Err, Ok
 from .._checks.conduct import judge
-from .._checks.verdicts import Violation, broken, require
+from .._checks.scenario import Violation, broken, require
 from .subject import OWNERS_REASON, TIMEOUTS, Caller, OwnersError, Subject
 
 

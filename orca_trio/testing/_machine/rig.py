@@ -9,13 +9,11 @@ import trio
 from hypothesis.errors import InvalidArgument
 
 from ..._conversation.backend import Backend
-from ..._values.bounds import Limits
+from ..._conversation.options import Limits
 from .._checks.conduct import text_in
-from .._checks.leaks import Leaks
-from .._checks.scenario import Kind, MakeBackend, Scenario, with_processes
-from .._checks.spy import Spy
-from .._checks.tasks import tasks_below
-from .._checks.verdicts import require
+from .._checks.scenario import Kind, MakeBackend, Scenario, require, with_processes
+from .._checks.spy import Leaks, Spy
+from .._checks.watchdog import tasks_below
 from .invariants import check_invariants
 from .stepping import TrioMachine
 from .subject import TIMEOUTS, Ownership, Subject

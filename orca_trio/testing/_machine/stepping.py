@@ -13,8 +13,8 @@ import trio.testing
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize
 
-from ..._values.nurseries import open_plain_nursery
-from .._checks.tasks import abandon_run
+from ..._tasks import open_plain_nursery
+from .._checks.watchdog import abandon_run
 
 _MOST_TICKS = 20_000
 _MOST_STOPS = 500

@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 from ..._values import errors as _errors
 from ..._values import events as _events
-from ..._values.outcomes import BackendResult, Cancelled, Failed, Outcome, Success
+from ..._values.outcomes import BackendResult, Cancelled, Failed, Outcome, Success, Usage
 from ..._values.requests import Denial
-from ..._values.usage import Usage
 
 __all__ = ["chunkings", "errors", "events", "outcomes", "usages"]
 

@@ -16,8 +16,8 @@ import trio.testing
 
 from ..._conversation.backend import Backend
 from ..._conversation.conversation import Conversation
+from ..._conversation.options import Limits, Timeouts
 from ..._conversation.signal import AbortController
-from ..._values.bounds import Limits, Timeouts
 from ..._values.events import Event, Notice, ToolCall, ToolResult
 from ..._values.outcomes import Outcome
 from .._checks.scenario import Scenario

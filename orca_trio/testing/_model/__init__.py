@@ -1,6 +1,158 @@
 """A scripted model API on loopback, against which real agent CLIs run with no account."""
 
+from __future__ import annotations
+
+import json
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from pathlib import Path
+from types import TracebackType
+from typing import Any, ClassVar, Self
+
+import trio
+
+from ..._tasks import open_plain_nursery
+from ..._values.outcomes import Usage
+from ..._wire.http import Client, HttpRequest, serve
+from .._steps import Step
+from . import reply
+from .home import Home, open_home
+from .playback import respond
 from .request import ModelRequest
-from .scripted_model import ScriptedModel
+from .scripts import Scripts
 
 __all__ = ["ModelRequest", "ScriptedModel"]
+
+_ENDPOINTS = ("/messages", "/messages/count_tokens", "/responses")
+
+
+class ScriptedModel:
+    """A model API on loopback that follows scripts, and a home in which real CLIs use it.
+
+        async with ScriptedModel() as model:
+            prompt = model.prompt(Shell("touch made"), Say("made it"))
+            outcome = await claude(**model.options).run(prompt)
+
+    `default_steps` serve conversations that have no script of their own. A follow-up message that
+    names no script continues the current one, and past a script's end the model says "done".
+    """
+
+    USAGE: ClassVar[Usage] = reply.USAGE
+    """What every response reports."""
+
+    def __init__(self, *default_steps: Step) -> None:
+        self.requests: list[ModelRequest] = []
+        self._scripts = Scripts(default_steps)
+        self._arrival = trio.Event()
+        self._block: AbstractAsyncContextManager[None] | None = None
+        self._opened: tuple[str, Home] | None = None
+        self._closed = False
+
+    def prompt(self, *steps: Step, text: str = "do the task") -> str:
+        """A prompt that starts with `text`, and that the model answers with these steps."""
+        return f"{text} [{self._scripts.add_tagged(steps)}]"
+
+    def when(self, substring: str, *steps: Step) -> None:
+        """Answer untagged prompts that hold `substring` with these steps. The latest call wins."""
+        if not isinstance(substring, str):
+            raise TypeError(f"expected the text to look for, got {substring!r}")
+        self._scripts.add_matching(substring, steps)
+
+    async def wait_for_request(
+        self, predicate: Callable[[ModelRequest], object] | None = None
+    ) -> ModelRequest:
+        """The first request, past or future, that matches; by default, that is no side request."""
+        await trio.lowlevel.checkpoint()
+        seen = 0
+        while True:
+            for request in self.requests[seen:]:
+                if predicate(request) if predicate is not None else not request.side:
+                    return request
+            if self._closed:
+                raise trio.ClosedResourceError("the model stopped before such a request came")
+            seen = len(self.requests)
+            await self._arrival.wait()
+
+    @property
+    def url(self) -> str:
+        """The server's address, without `/v1`."""
+        return self._address_and_home()[0]
+
+    @property
+    def home(self) -> Path:
+        """The throwaway home folder."""
+        return self._address_and_home()[1].path
+
+    @property
+    def workdir(self) -> Path:
+        """An empty git repository, outside the home."""
+        return self._address_and_home()[1].workdir
+
+    @property
+    def env(self) -> dict[str, str]:
+        """A whole environment for the CLIs. Only `PATH` comes from the host's."""
+        return self._address_and_home()[1].env
+
+    @property
+    def config_files(self) -> tuple[Path, ...]:
+        """The CLI configuration files in the home."""
+        return self._address_and_home()[1].config_files
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Keyword arguments that point a backend at this model: `claude(**model.options)`."""
+        return {"env": dict(self.env), "inherit_env": False, "cwd": self.workdir}
+
+    async def __aenter__(self) -> Self:
+        if self._block is not None:
+            raise RuntimeError("a ScriptedModel can be entered only once")
+        self._block = self._serving()
+        await self._block.__aenter__()
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool | None:
+        assert self._block is not None
+        return await self._block.__aexit__(kind, error, traceback)  # noqa: ASYNC102  # it shields itself
+
+    @asynccontextmanager
+    async def _serving(self) -> AsyncIterator[None]:
+        async with open_plain_nursery() as nursery:
+            try:
+                url = await nursery.start(serve, self._handle)
+                async with open_home(url) as home:
+                    self._opened = (url, home)
+                    yield
+            finally:
+                self._closed = True
+                self._arrival.set()
+                nursery.cancel_scope.cancel()
+
+    def _address_and_home(self) -> tuple[str, Home]:
+        if self._opened is None:
+            raise RuntimeError("enter the model first: `async with ScriptedModel() as model`")
+        return self._opened
+
+    async def _handle(self, http: HttpRequest, client: Client) -> None:
+        if http.method != "POST" or not http.path.endswith(_ENDPOINTS):
+            await client.send_nothing(404)
+        elif (body := _json_object(http.body)) is None:
+            await client.send_nothing(400)
+        else:
+            request = ModelRequest(http.path, body, http.headers)
+            self.requests.append(request)
+            self._arrival.set()
+            self._arrival = trio.Event()
+            await respond(request, self._scripts, client)
+
+
+def _json_object(data: bytes) -> dict[str, Any] | None:
+    try:
+        value = json.loads(data)
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None

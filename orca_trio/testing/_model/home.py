@@ -1,21 +1,161 @@
-"""A throwaway home, work folder and environment for the real CLIs."""
+"""A throwaway home and environment that point each CLI at the scripted model alone."""
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import Any
 
 import attrs
 import trio
 
-from . import cli_config
+_MODELS = ("scripted", "scripted-alt")
+_PROVIDER = "scripted"
+_KEY = "placeholder"
+_CONTEXT_TOKENS = 1_000_000  # a prompt of a megabyte must not set off compaction
+_OUTPUT_TOKENS = 64_000
 
 _GIT_NAME = "Scripted Model"
 _GIT_EMAIL = "scripted@example.invalid"
+
+
+def variables(url: str) -> dict[str, str]:
+    return {
+        "ANTHROPIC_API_KEY": _KEY,
+        "ANTHROPIC_BASE_URL": url,
+        "ANTHROPIC_MODEL": _MODELS[0],
+        "CLAUDE_CODE_ALWAYS_ENABLE_EFFORT": "1",
+        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(_CONTEXT_TOKENS),
+        "DISABLE_AUTOUPDATER": "1",
+        "DISABLE_ERROR_REPORTING": "1",
+        "DISABLE_TELEMETRY": "1",
+        "OPENCODE_DISABLE_AUTOUPDATE": "1",
+        "OPENCODE_DISABLE_DEFAULT_PLUGINS": "1",
+        "OPENCODE_DISABLE_LSP_DOWNLOAD": "1",
+        "OPENCODE_DISABLE_MODELS_FETCH": "1",
+        "PI_OFFLINE": "1",
+        "PI_SKIP_VERSION_CHECK": "1",
+        "PI_TELEMETRY": "0",
+        "SCRIPTED_API_KEY": _KEY,
+    }
+
+
+def config_files(url: str, home: Path) -> dict[Path, str]:
+    catalog = home / ".codex/scripted-models.json"
+    documents = {
+        home / ".claude/settings.json": {},
+        catalog: {"models": [_codex_model(name) for name in _MODELS]},
+        home / ".config/opencode/opencode.json": _opencode(url),
+        home / ".pi/agent/models.json": _pi_models(url),
+        home / ".pi/agent/settings.json": {
+            "defaultProvider": _PROVIDER,
+            "defaultModel": _MODELS[0],
+        },
+    }
+    files = {path: json.dumps(document, indent=2) + "\n" for path, document in documents.items()}
+    return {**files, home / ".codex/config.toml": _codex(url, catalog)}
+
+
+def placeholder_files(home: Path) -> dict[Path, str]:
+    """OpenCode installs its plugin package from npm on first start, unless it seems to be there."""
+    lock = {"packages": {"": {"dependencies": {"@opencode-ai/plugin": "*"}}}}
+    folder = home / ".config/opencode"
+    return {folder / "package-lock.json": json.dumps(lock), folder / "node_modules/.keep": ""}
+
+
+def _codex(url: str, catalog: Path) -> str:
+    return f"""\
+model = "{_MODELS[0]}"
+model_provider = "{_PROVIDER}"
+model_catalog_json = {json.dumps(str(catalog), ensure_ascii=False)}
+check_for_update_on_startup = false
+
+[analytics]
+enabled = false
+
+[feedback]
+enabled = false
+
+[features]
+plugins = false
+
+[model_providers.{_PROVIDER}]
+name = "{_PROVIDER}"
+base_url = "{url}/v1"
+env_key = "SCRIPTED_API_KEY"
+wire_api = "responses"
+"""
+
+
+def _codex_model(name: str) -> dict[str, Any]:
+    # Codex offers `apply_patch` only to a model that its catalog describes.
+    efforts = ("low", "medium", "high", "xhigh")
+    return {
+        "slug": name,
+        "display_name": name,
+        "description": "A scripted model.",
+        "base_instructions": "You are a coding agent.",
+        "apply_patch_tool_type": "freeform",
+        "shell_type": "unified_exec",
+        "context_window": _CONTEXT_TOKENS,
+        "default_reasoning_level": "medium",
+        "supported_reasoning_levels": [{"effort": e, "description": e} for e in efforts],
+        "input_modalities": ["text", "image"],
+        "experimental_supported_tools": [],
+        "priority": _MODELS.index(name),
+        "support_verbosity": False,
+        "supported_in_api": True,
+        "truncation_policy": {"mode": "tokens", "limit": 10_000},
+        "visibility": "list",
+    }
+
+
+def _opencode(url: str) -> dict[str, Any]:
+    model = {
+        "attachment": True,
+        "reasoning": True,
+        "modalities": {"input": ["text", "image"], "output": ["text"]},
+        "cost": {"input": 3, "output": 15, "cache_read": 0.3, "cache_write": 3.75},
+        "limit": {"context": _CONTEXT_TOKENS, "output": _OUTPUT_TOKENS},
+        "variants": {effort: {"effort": effort} for effort in ("low", "medium", "high", "max")},
+    }
+    provider = {
+        "npm": "@ai-sdk/anthropic",  # bundled, so nothing is installed
+        "options": {"baseURL": f"{url}/v1", "apiKey": _KEY},
+        "models": dict.fromkeys(_MODELS, model),
+    }
+    return {
+        "$schema": "https://opencode.ai/config.json",  # OpenCode rewrites a file that lacks this
+        "model": f"{_PROVIDER}/{_MODELS[0]}",
+        "autoupdate": False,
+        "share": "disabled",
+        "enabled_providers": [_PROVIDER],
+        "provider": {_PROVIDER: provider},
+    }
+
+
+def _pi_models(url: str) -> dict[str, Any]:
+    model = {
+        "reasoning": True,
+        "input": ["text", "image"],
+        "cost": {"input": 3, "output": 15, "cacheRead": 0.3, "cacheWrite": 3.75},
+        "contextWindow": _CONTEXT_TOKENS,
+        "maxTokens": _OUTPUT_TOKENS,
+        "compat": {"sendSessionAffinityHeaders": True},  # tells its conversations apart
+    }
+    provider = {
+        "api": "anthropic-messages",
+        "apiKey": _KEY,
+        "baseUrl": url,
+        "models": [{"id": name, **model} for name in _MODELS],
+    }
+    return {"providers": {_PROVIDER: provider}}
 
 
 @attrs.frozen
@@ -47,13 +187,13 @@ def _parent_folder() -> str | None:
 def _furnish(folder: str, url: str) -> Home:
     root = Path(folder).resolve()
     home, workdir, temp = root / "home", root / "work", root / "tmp"
-    config = cli_config.config_files(url, home)
-    for path, text in {**config, **cli_config.placeholder_files(home)}.items():
+    config = config_files(url, home)
+    for path, text in {**config, **placeholder_files(home)}.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
     temp.mkdir()
     _make_repository(workdir)
-    env = {**_basic_variables(home, temp), **cli_config.variables(url)}
+    env = {**_basic_variables(home, temp), **variables(url)}
     return Home(home, workdir, env, tuple(config))
 
 

@@ -1,21 +1,144 @@
-"""Acts out one step on a client's connection."""
+"""Acts out one step on a client's connection, in the terms of the CLI that asked."""
 
 from __future__ import annotations
 
+import json
+import re
 import secrets
-from typing import Any, Protocol
+from typing import Any, Protocol, assert_never
 
 import trio
 
 from ..._wire.http import Client
-from .._steps import Cut, HttpError, Say, Stall
+from .._steps import Answer, Ask, CallTool, Cut, Delegate, HttpError, Say, Shell, Stall, WriteFile
 from . import messages_api, responses_api
 from .reply import USAGE, Call, Frames, Reply
-from .request import ModelRequest
-from .scripts import Beat, Scripts
-from .tool_calls import ToolStep, content_for, wait_for_subagent
+from .request import ModelRequest, ModelTurn, OfferedTool, items_of, offered_tools, read_history
+from .scripts import UNSCRIPTED_CALL, Beat, Scripts
+
+# Each CLI's name for a tool. It is tried even when not on offer, as a disobedient model might.
+_SHELL = {"claude": "Bash", "codex": "exec_command", "opencode": "bash", "pi": "bash"}
+_WRITE = {"claude": "Write", "codex": "apply_patch", "opencode": "write", "pi": "write"}
+_DELEGATE = {"claude": "Agent", "codex": "spawn_agent", "opencode": "task", "pi": "subagent"}
+_ASK = {
+    "claude": "AskUserQuestion",
+    "codex": "request_user_input",
+    "opencode": "question",
+    "pi": "ask_user",
+}
+_PATH_PARAMETER = {"claude": "file_path", "opencode": "filePath"}
+_SPAWN_CALL = "call_spawn_"
+_AGENT_ID = re.compile(r'"agent_id":\s*"([^"]+)"')
 
 _BATCH_BYTES = 1 << 16
+
+
+ToolStep = Shell | WriteFile | CallTool | Answer | Delegate | Ask
+
+
+def content_for(step: ToolStep, request: ModelRequest) -> Say | Call:
+    match step:
+        case Shell():
+            return _shell(step, _choose(request, _SHELL, "shell_command"))
+        case WriteFile():
+            return _write(step, _choose(request, _WRITE), _cli(request))
+        case CallTool():
+            return _call(_resolve(step.name, request), dict(step.input))
+        case Answer():
+            return _answer(step, request)
+        case Delegate():
+            return _delegate(step, _choose(request, _DELEGATE, "Task"))
+        case Ask():
+            return _ask(step, _choose(request, _ASK))
+        case _:
+            assert_never(step)
+
+
+def wait_for_subagent(request: ModelRequest) -> Call | None:
+    """The second half of a `Delegate` on Codex, whose turn would end without its subagent."""
+    history = read_history(request.body)
+    last = history[-1] if history else None
+    if not isinstance(last, ModelTurn) or not "".join(last.call_ids).startswith(_SPAWN_CALL):
+        return None
+    results = [item for item in items_of(request.body) if item.get("call_id") in last.call_ids]
+    if not (spawned := _AGENT_ID.search(str(results[-1].get("output")) if results else "")):
+        return None
+    arguments = {"targets": [spawned[1]], "timeout_ms": 600_000}
+    return _call(_resolve("wait_agent", request), arguments, UNSCRIPTED_CALL)
+
+
+def _cli(request: ModelRequest) -> str:
+    if request.path.endswith("/responses"):
+        return "codex"
+    agent = request.headers.get("user-agent", "").lower()
+    return next((cli for cli in ("claude", "opencode") if cli in agent), "pi")
+
+
+def _choose(request: ModelRequest, names: dict[str, str], *older_names: str) -> OfferedTool:
+    usual = names[_cli(request)]
+    offered = {tool.name: tool for tool in offered_tools(request)}
+    candidates = (usual, *names.values(), *older_names)
+    return next((offered[name] for name in candidates if name in offered), OfferedTool(usual))
+
+
+def _resolve(name: str, request: ModelRequest) -> OfferedTool:
+    tools = offered_tools(request)
+    exact = [tool for tool in tools if name in (tool.name, f"{tool.namespace}__{tool.name}")]
+    prefixed = [tool for tool in tools if tool.name.endswith((f"_{name}", f".{name}"))]
+    # The shortest, so that `add` finds `orca_add` and not `orca_bulk_add`.
+    return min(exact or prefixed, key=lambda tool: len(tool.name), default=OfferedTool(name))
+
+
+def _call(tool: OfferedTool, arguments: Any, id_prefix: str = "call_") -> Call:
+    return Call(tool.name, arguments, tool.namespace, id_prefix)
+
+
+def _shell(step: Shell, tool: OfferedTool) -> Call:
+    if tool.name == "exec_command":  # would hand back a running command after ten seconds
+        return _call(tool, {"cmd": step.command, "yield_time_ms": 30_000})
+    described = {"description": "Run a command"} if "description" in tool.parameters else {}
+    return _call(tool, {"command": step.command, **described})
+
+
+def _write(step: WriteFile, tool: OfferedTool, cli: str) -> Call:
+    if tool.name == "apply_patch":
+        patch = _patch(step)
+        return _call(tool, {tool.parameters[0]: patch} if tool.parameters else patch)
+    declared = (name for name in tool.parameters if "path" in name.lower())
+    path_parameter = next(declared, _PATH_PARAMETER.get(cli, "path"))
+    return _call(tool, {path_parameter: step.path, "content": step.content})
+
+
+def _patch(step: WriteFile) -> str:
+    lines = step.content.removesuffix("\n").split("\n") if step.content else []
+    added = "".join(f"+{line}\n" for line in lines)
+    return f"*** Begin Patch\n*** Add File: {step.path}\n{added}*** End Patch\n"
+
+
+def _answer(step: Answer, request: ModelRequest) -> Say | Call:
+    for tool in offered_tools(request):
+        if tool.name.lower().replace("_", "").endswith("structuredoutput"):
+            return _call(tool, step.value)
+    return Say(json.dumps(step.value))
+
+
+def _delegate(step: Delegate, tool: OfferedTool) -> Call:
+    if tool.name == "spawn_agent":
+        return _call(tool, {"message": step.prompt}, _SPAWN_CALL)
+    kind = "general" if tool.name == "task" else "general-purpose"
+    return _call(tool, {"description": "Subtask", "prompt": step.prompt, "subagent_type": kind})
+
+
+def _ask(step: Ask, tool: OfferedTool) -> Call:
+    if tool.name == "ask_user":
+        return _call(tool, {"question": step.question, "options": list(step.options)})
+    options = [{"label": label, "description": label} for label in step.options]
+    question: dict[str, Any] = {"question": step.question, "header": "Question", "options": options}
+    if tool.name == "AskUserQuestion":
+        question["multiSelect"] = False
+    elif tool.name == "request_user_input":
+        question["id"] = "question"
+    return _call(tool, {"questions": [question]})
 
 
 class _Api(Protocol):

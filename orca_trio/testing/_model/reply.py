@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from ..._values.usage import Usage
+from ..._values.outcomes import Usage
 from .._steps import Say
 
 USAGE = Usage(input=100, output=7, cache_read=40)

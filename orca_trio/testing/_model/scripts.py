@@ -14,8 +14,7 @@ from collections.abc import Iterator, Sequence
 import attrs
 
 from .._steps import Answer, Cut, HttpError, Say, Stall, Step, Think
-from .history import Entry, ModelTurn, UserText, read_history
-from .request import ModelRequest, conversation_key
+from .request import Entry, ModelRequest, ModelTurn, UserText, conversation_key, read_history
 
 UNSCRIPTED_CALL = "call_unscripted_"  # starts the id of a call that stands for no step
 _TAG = re.compile(r"script-[0-9a-f]{8}")

@@ -17,12 +17,11 @@ from ..._conversation.backend import Backend
 from ..._conversation.signal import AbortSignal
 from ..._conversation.turn import Turn
 from ..._values.ambient import StrPath
-from ..._values.errors import AnyError, BackendFailed
+from ..._values.errors import AnyError, BackendFailed, Err, Ok, Result
 from ..._values.events import Notice
 from ..._values.outcomes import Reply
 from ..._values.requests import Denial
-from ..._values.results import Err, Ok, Result
-from ..._wire.backend import TranslatingBackend
+from ..._wire.agent import TranslatingBackend
 from ..._wire.feed import Feed
 from ..._wire.translator import Translator
 from .scrubbing import Scrubber, secrets_in

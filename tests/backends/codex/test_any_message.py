@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from orca_trio import Event
 from orca_trio._backends.codex import PROGRAM
-from orca_trio._backends.codex.routing import Router
+from orca_trio._backends.codex.process import Router
 from orca_trio._backends.codex.threads import Thread
 from orca_trio._backends.codex.translator import DENIED, FOLLOW, REFUSED, CodexTranslator
 from orca_trio.adapter import Feed, RunOptions

@@ -9,7 +9,7 @@ import msgspec
 import pytest
 
 from orca_trio import UnsupportedFeature
-from orca_trio._backends.codex.strict import strict_form, without_placeholders
+from orca_trio._backends.codex.schema import strict_form, without_placeholders
 from orca_trio.adapter import Reply, Schema
 
 

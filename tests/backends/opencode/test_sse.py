@@ -6,8 +6,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orca_trio._wire.decoding import Stray
-from orca_trio._wire.sse import EventStream
+from orca_trio._wire.decoding import EventStream, Stray
 
 AWKWARD = (
     b': comment\n\nevent: x\nid: 1\ndata: {"a":\r\ndata:"\xc3\xa9\xe2\x80\xa8"}\r\n\r\n\n\n'

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orca_trio import Retrying, TextDelta, ToolCall, ToolResult, Usage
-from orca_trio._backends.opencode.routing import route
+from orca_trio._backends.opencode.process import route
 from orca_trio._backends.opencode.translator import OpenCodeTranslator
 from tests.backends.damage import DROPPED, damaged, json_values, places
 from tests.backends.opencode.wire import (

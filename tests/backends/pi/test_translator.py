@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 from orca_trio import Retrying, Started, TextDelta, Usage
 from orca_trio._backends.pi import PROGRAM
-from orca_trio._backends.pi.messages import TURN, Message
 from orca_trio._backends.pi.process import PiProcess
-from orca_trio._backends.pi.translator import PiTranslator
+from orca_trio._backends.pi.translator import TURN, Message, PiTranslator
 from orca_trio._conversation.options import RunOptions
 from tests.backends.damage import DROPPED, damaged, json_values, places
 from tests.backends.pi.wire import (

@@ -1,0 +1,232 @@
+"""One `codex app-server`: runs turns on it, and takes each message to the turn that it is for."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import trio
+
+from ..._conversation.options import RunOptions
+from ..._conversation.turn import Turn
+from ..._values.errors import AnyError, Err, Ok, Result, UnsupportedFeature
+from ..._values.outcomes import Reply
+from ..._wire.agent import Program
+from ..._wire.decoding import dig, string
+from ..._wire.feed import Feed
+from ..._wire.rpc import JsonRpcProcess
+from . import items, launch
+from .models import choose_model
+from .requests import REFUSALS, Request
+from .schema import strict_form, without_placeholders
+from .threads import Thread, Threads
+from .translator import DELTAS, FOLLOW, REFUSED, CodexTranslator
+
+Message = dict[str, Any]
+
+_EARLY_MESSAGES_KEPT = 256
+
+_UNLOAD_GRACE_SECONDS = 0.5
+
+
+class Router(JsonRpcProcess):
+    """The listening half of the app server's client."""
+
+    def __init__(self, program: Program, options: RunOptions) -> None:
+        super().__init__(program, options)
+        self.threads = Threads(self)
+        # A thread can speak before we learn whose it is.
+        self._early: deque[Message] = deque(maxlen=_EARLY_MESSAGES_KEPT)
+
+    def attach(self, thread: Thread, feed: Feed[CodexTranslator]) -> None:
+        """Send what the thread says to `feed`, from now on."""
+        thread.feed = feed
+        sandboxed = thread.options.access != "full"
+        feed.push({"method": FOLLOW, "params": {"threadId": thread.id, "sandboxed": sandboxed}})
+        self._recall(thread, thread.id)
+
+    def fail(self, error: AnyError) -> None:
+        super().fail(error)
+        self.threads.abandon()
+
+    def receive_all(self, messages: Sequence[Message]) -> None:
+        for thread_id, stretch in itertools.groupby(messages, _streaming_thread):
+            thread = None if thread_id is None else self.threads.by_id.get(thread_id)
+            if thread is not None and thread.feed is not None:
+                thread.feed.push_all(list(stretch))
+            else:
+                for message in stretch:
+                    self.receive(message)
+
+    def on_notification(self, message: Message) -> None:
+        thread_id = string(dig(message, "params", "threadId"))
+        if message["method"] == "thread/closed":
+            self.threads.note_closed(thread_id)
+        elif thread := self.threads.by_id.get(thread_id):
+            self._track(thread, thread_id, message)
+            self._forward(thread, message)
+        elif thread_id:
+            self._early.append(message)
+        elif message["method"] in ("warning", "configWarning"):
+            parts = (dig(message, "params", key) for key in ("message", "summary", "details"))
+            self.receive_stray(" ".join(filter(None, map(string, parts))))
+
+    def on_request(self, message: Message) -> None:
+        thread = self.threads.by_id.get(string(dig(message, "params", "threadId")))
+        feed = None if thread is None else thread.feed
+        if message["method"] not in REFUSALS:
+            super().on_request(message)
+        elif feed is None or feed.translator.result is not None:
+            self.respond(message, REFUSALS[message["method"]])
+        else:
+            feed.turn.nursery.start_soon(self._answer, message, feed)
+
+    async def _answer(self, message: Message, feed: Feed[CodexTranslator]) -> None:
+        answer = REFUSALS[message["method"]]
+        try:
+            request = Request(message["method"], message["params"], feed, self.threads.ask)
+            answer = await request.answer()
+        finally:
+            self.respond(message, answer)
+
+    def _track(self, thread: Thread, thread_id: str, message: Message) -> None:
+        match message["method"]:
+            case "thread/tokenUsage/updated":
+                thread.token_counts[thread_id] = message
+            case "turn/completed":
+                thread.running.pop(thread_id, None)
+            case "turn/started":
+                thread.running[thread_id] = turn_id = string(dig(message, "params", "turn", "id"))
+                # Codex starts turns of its own, in pursuit of a goal, which no run would pay for.
+                if thread.feed is None or thread.feed.translator.ended:
+                    self.nursery.start_soon(self.threads.interrupt, thread_id, turn_id)
+
+    def _forward(self, thread: Thread, message: Message) -> None:
+        if (feed := thread.feed) is None:
+            if message["method"] == "warning":
+                self._early.append(message)
+            return
+        known = len(agents := feed.translator.agents)
+        if message["params"]["threadId"] not in agents:  # an earlier turn's subagent, called anew
+            self._early.append(message)
+            return
+        feed.push(message)
+        for thread_id in list(agents)[known:]:
+            # The model names the threads that it speaks to, and may name another conversation's.
+            if self.threads.by_id.setdefault(thread_id, thread) is thread:
+                thread.subagents.add(thread_id)
+                self._recall(thread, thread_id)
+
+    def _recall(self, thread: Thread, thread_id: str) -> None:
+        if thread.feed is not None and (counts := thread.token_counts.get(thread_id)):
+            thread.feed.push(counts)
+        for message in [each for each in self._early if each["params"]["threadId"] == thread_id]:
+            self._early.remove(message)
+            self.on_notification(message)
+
+
+def _streaming_thread(message: Message) -> str | None:
+    """The thread of a delta. Those need no bookkeeping, and there are very many."""
+    try:
+        if message["method"] in DELTAS and "id" not in message:
+            thread_id = message["params"]["threadId"]
+            return thread_id if type(thread_id) is str else None
+    except (KeyError, TypeError):
+        pass
+    return None
+
+
+class AppServer(Router):
+    """Serves any number of conversations at once, each on a thread of its own."""
+
+    async def greet(self) -> None:
+        """The handshake, which must come before any other request."""
+        await self.threads.ask("initialize", launch.GREETING)
+        self.notify("initialized", {})
+
+    async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
+        """Answer one prompt."""
+        request = launch.for_turn(turn.prompt, turn.options)
+        if (schema := turn.options.schema) is not None:
+            try:
+                request["outputSchema"] = strict_form(schema.json_schema)
+            except UnsupportedFeature as refusal:
+                return Err(refusal)
+        thread = await self._take_thread(turn)
+        request["threadId"] = thread.id
+        request |= await choose_model(self.threads.ask, thread, turn.options)
+        feed = await self._start_turn(turn, thread, request)
+        result = await feed.result()
+        if isinstance(result, Err):
+            return result
+        return Ok(await self._completed(result.ok_value, thread, feed))
+
+    async def release(self, session_id: str) -> None:
+        thread = self.threads.by_id.get(session_id)
+        if thread is not None and thread.holder is None:
+            self.threads.unload_soon(thread)
+            await thread.closed.wait()
+
+    async def _take_thread(self, turn: Turn[Any]) -> Thread:
+        thread = await self.threads.claim(turn.options, turn.nursery)
+        turn.on_cleanup(functools.partial(self._put_down, thread, turn.nursery))
+        await thread.loaded.wait()
+        if thread.error is not None:
+            raise thread.error
+        return thread
+
+    async def _put_down(self, thread: Thread, holder: object) -> None:
+        if thread.holder is not holder:  # a schema repair has put it down already
+            return
+        if thread.feed is not None and thread.feed.translator.session_id is not None:
+            thread.announced = True
+        thread.feed = thread.holder = None
+        await self.threads.stop_subagents(thread)
+        if not thread.announced:  # so the runtime has no id to release it by
+            self.threads.unload_soon(thread)
+            with trio.move_on_after(_UNLOAD_GRACE_SECONDS if thread.loaded.is_set() else 0):
+                await thread.closed.wait()
+
+    async def _start_turn(
+        self, turn: Turn[Any], thread: Thread, request: dict[str, Any]
+    ) -> Feed[CodexTranslator]:
+        def report_refusal(response: dict[str, Any]) -> None:
+            if (error := response.get("error")) is not None:
+                refusal = {"threadId": thread.id, "message": dig(error, "message")}
+                feed.push({"method": REFUSED, "params": refusal})
+
+        # Nothing yields from here until the request is sent, so a followed turn is a real one.
+        await trio.lowlevel.checkpoint_if_cancelled()
+        translator = CodexTranslator(self.program.tag, turn.options.limits.retries)
+        feed = self.follow(turn, translator, functools.partial(self._stop_turn, thread))
+        thread.announced |= thread.feed is not None  # by the turn that this one repairs
+        self.attach(thread, feed)
+        thread.overridden = {name for name in ("model", "effort") if getattr(turn.options, name)}
+        thread.model = request.get("model") or thread.model
+        await self.call("turn/start", request, report_refusal)
+        return feed
+
+    async def _stop_turn(self, thread: Thread, feed: Feed[CodexTranslator]) -> None:
+        translator = feed.translator
+        await feed.until(lambda: translator.turn_id or translator.ended)
+        if translator.turn_id is not None and not translator.ended:
+            # Not awaited: a turn that ends by itself just now may leave the request unanswered.
+            self.nursery.start_soon(self.threads.interrupt, thread.id, translator.turn_id)
+            await feed.until(lambda: translator.ended)
+        await self.threads.stop_terminals(thread.id)
+
+    async def _completed(self, reply: Reply, thread: Thread, feed: Feed[CodexTranslator]) -> Reply:
+        options = feed.turn.options
+        if options.schema is not None:
+            structured = without_placeholders(reply.output, options.schema.json_schema)
+            reply = attrs.evolve(reply, structured=structured)
+        # Only a new thread can be asked for the raw items that show what the sandbox blocked.
+        if thread.options.resume is None or options.access == "full":
+            return reply
+        turn_id = feed.translator.turn_id or ""
+        entries = await trio.to_thread.run_sync(items.entries_since, thread.path, turn_id)
+        return attrs.evolve(reply, denials=(*reply.denials, *items.all_blocked(entries)))

@@ -1,0 +1,177 @@
+"""What has changed in a working tree: as typed entries, as a patch and as a fingerprint.
+
+Diffs and fingerprints come from here, so they write nothing to the repository and take no lock.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import posixpath
+import shutil
+import tempfile
+from collections.abc import AsyncIterator, Iterator, Sequence
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+import attrs
+import msgspec
+import trio
+
+from .._files import file_error
+from .checkout import Checkout, git_environment
+
+EMPTY_TREE = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
+"""Git's name for no files at all. As a base, it serves in a SHA-256 repository too."""
+
+_SCRATCH_SETTINGS = (
+    "core.abbrev=12",
+    "core.bigFileThreshold=512m",
+    "core.hooksPath=/dev/null",
+    "core.looseCompression=0",
+    "core.safecrlf=false",
+    "core.splitIndex=false",
+    "diff.indentHeuristic=true",
+)
+
+
+Change: TypeAlias = Literal["added", "modified", "deleted", "untracked", "conflicted"]
+
+_CHANGES: dict[str, Change | None] = {
+    ".": None,
+    "A": "added",
+    "D": "deleted",
+    "M": "modified",
+    "T": "modified",
+}
+_BYTES_PER_STEP = 16384  # parsed between two checkpoints
+
+
+# Tens of thousands of ordinary objects would set off a full collection, which stalls the loop.
+class StatusEntry(msgspec.Struct, frozen=True, gc=False):
+    """One changed path. A rename is a deletion and an addition."""
+
+    path: str
+    """Relative to the tool's directory, as `add` and `fs()` take it."""
+    staged: Change | None
+    unstaged: Change | None
+    is_repository: bool = False
+    """Whether it is a submodule, or another repository inside this one."""
+
+
+async def read_status(checkout: Checkout) -> tuple[StatusEntry, ...]:
+    """Every changed path of the whole working tree."""
+    prefix = await checkout.line("rev-parse", "--show-prefix")
+    output = await checkout.read(
+        "status",
+        "--porcelain=v2",
+        "-z",
+        "--no-renames",
+        "--untracked-files=all",
+        "--ignore-submodules=none",
+    )
+    entries: list[StatusEntry] = []
+    for records in _batches(output):
+        entries += (_parse(record, prefix) for record in records if not record.startswith("#"))
+        await trio.lowlevel.checkpoint()
+    return tuple(entries)
+
+
+def _batches(output: bytearray) -> Iterator[list[str]]:
+    start = 0
+    while start < len(output):
+        end = output.index(0, min(start + _BYTES_PER_STEP, len(output) - 1))
+        yield os.fsdecode(bytes(output[start:end])).split("\0")
+        start = end + 1
+
+
+def _parse(record: str, prefix: str) -> StatusEntry:
+    if record.startswith("?"):
+        path = _relative(record[2:].removesuffix("/"), prefix)
+        return StatusEntry(path, None, "untracked", record.endswith("/"))
+    conflicted = record.startswith("u")
+    _, states, kind, *_, path = record.split(" ", 10 if conflicted else 8)
+    path, is_repository = _relative(path, prefix), kind.startswith("S")
+    if conflicted:
+        return StatusEntry(path, None, "conflicted", is_repository)
+    return StatusEntry(path, _CHANGES[states[0]], _CHANGES[states[1]], is_repository)
+
+
+def _relative(path: str, prefix: str) -> str:
+    return posixpath.relpath(f"/{path}", f"/{prefix}") if prefix else path
+
+
+async def read_diff(here: Checkout, base: str | None) -> str:
+    top = await here.top()
+    start = await _resolve(top, base)
+    async with _staged(top, await read_status(top)) as scratch:
+        # Unlike `git diff`, this reads none of the settings for prefixes, context or drivers.
+        patch = await scratch.read("diff-index", "--cached", "--patch", "-M", start, "--")
+    return patch.decode(errors="replace")
+
+
+async def read_fingerprint(here: Checkout) -> str:
+    top = await here.top()
+    changes = await read_status(top)
+    async with _staged(top, changes) as scratch:
+        parts = [await top.find_commit("HEAD") or "", await scratch.line("write-tree")]
+    for entry in [entry for entry in changes if entry.is_repository]:
+        # A tree holds only the commit of an inner repository, not the edits on top of it.
+        inner = top.directory / entry.path
+        if await trio.Path(inner, ".git").exists() and await top.at(inner).top() != top:
+            parts += [entry.path, await read_fingerprint(top.at(inner))]
+    return hashlib.sha256(os.fsencode("\0".join(parts))).hexdigest()
+
+
+async def _resolve(top: Checkout, base: str | None) -> str:
+    if base is not None and base != EMPTY_TREE:
+        return await top.commit_of(base)
+    head = None if base else await top.find_commit("HEAD")
+    return head or await top.line("hash-object", "-t", "tree", "--stdin")
+
+
+@contextlib.asynccontextmanager
+async def _staged(top: Checkout, changes: Sequence[StatusEntry]) -> AsyncIterator[Checkout]:
+    index = await top.locate("--git-path", "index")
+    objects = await top.locate("--git-path", "objects")
+    async with _scratch_folder() as folder:
+        await trio.to_thread.run_sync(_furnish, folder, index, objects)
+        env = git_environment(*_SCRATCH_SETTINGS)
+        env.update(GIT_INDEX_FILE=f"{folder}/index", GIT_OBJECT_DIRECTORY=f"{folder}/objects")
+        scratch = attrs.evolve(top, env=env)
+        if changes:
+            await scratch.read("add", "--all", "--sparse", "--", ".", *_exclusions(changes))
+        yield scratch
+
+
+def _exclusions(changes: Sequence[StatusEntry]) -> list[str]:
+    # Git refuses to stage an inner repository that has no commit.
+    return [
+        f":(exclude,literal){entry.path}"
+        for entry in changes
+        if entry.is_repository and entry.unstaged == "untracked"
+    ]
+
+
+@contextlib.asynccontextmanager
+async def _scratch_folder() -> AsyncIterator[Path]:
+    try:
+        folder = await trio.to_thread.run_sync(lambda: tempfile.mkdtemp(prefix="orca-git-"))
+        try:
+            yield Path(folder)
+        finally:
+            with trio.CancelScope(shield=True):
+                await trio.to_thread.run_sync(shutil.rmtree, folder, True)
+    except OSError as error:
+        raise file_error(error.filename or "the temporary folder", error) from error
+
+
+def _furnish(folder: Path, index: Path, objects: Path) -> None:
+    (folder / "objects/info").mkdir(parents=True)
+    (folder / "objects/info/alternates").write_bytes(os.fsencode(objects) + b"\n")
+    with contextlib.suppress(FileNotFoundError):  # nothing was ever staged
+        # Git rereads files that are as new as the index, so the copy must not look newer.
+        written = index.stat()
+        shutil.copyfile(index, folder / "index")
+        os.utime(folder / "index", ns=(written.st_atime_ns, written.st_mtime_ns))

@@ -1,0 +1,181 @@
+"""One working tree, how git is run in it, and the lock that allows one write at a time."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import attrs
+import trio
+
+from .._conversation.options import lay_over_host
+from .._files import file_error
+from .._values.errors import CommandFailed, FileSystemError
+from .commands import Invocation
+
+WRITE_GRACE = 1.0
+"""Time for a cancelled write to finish. After it comes SIGTERM, on which git drops its locks."""
+
+# A host started from a hook, or by `git rebase --exec`, inherits some of these.
+_REDIRECTIONS = (
+    "GIT_ALTERNATE_OBJECT_DIRECTORIES",
+    "GIT_COMMON_DIR",
+    "GIT_CONFIG",
+    "GIT_DIFF_OPTS",
+    "GIT_DIR",
+    "GIT_EXTERNAL_DIFF",
+    "GIT_GLOB_PATHSPECS",
+    "GIT_GRAFT_FILE",
+    "GIT_ICASE_PATHSPECS",
+    "GIT_IMPLICIT_WORK_TREE",
+    "GIT_INDEX_FILE",
+    "GIT_LITERAL_PATHSPECS",
+    "GIT_NAMESPACE",
+    "GIT_NOGLOB_PATHSPECS",
+    "GIT_OBJECT_DIRECTORY",
+    "GIT_PREFIX",
+    "GIT_QUARANTINE_PATH",
+    "GIT_SHALLOW_FILE",
+    "GIT_WORK_TREE",
+)
+
+_RETRY_SECONDS = 0.02
+
+
+GIT_ENVIRONMENT: Mapping[str, str | None] = {
+    **dict.fromkeys(_REDIRECTIONS),
+    "GCM_INTERACTIVE": "never",
+    "GIT_ASKPASS": "",  # unset, git would go on to core.askPass and SSH_ASKPASS
+    "GIT_EDITOR": "false",
+    "GIT_OPTIONAL_LOCKS": "0",  # or `status` would take the index lock from under an agent
+    "GIT_TERMINAL_PROMPT": "0",
+    "LANGUAGE": "en",  # LC_ALL=C would also change the encoding that hooks work in
+    "SSH_ASKPASS_REQUIRE": "never",
+}
+
+_SETTINGS = (
+    # These start background processes, which the sweep would kill in the middle of their work.
+    "core.fsmonitor=false",
+    "gc.auto=0",
+    "maintenance.auto=false",
+    # These change what is printed or stored.
+    "color.ui=never",
+    "core.quotePath=false",
+    "diff.suppressBlankEmpty=false",
+    "i18n.commitEncoding=UTF-8",
+)
+
+
+def git_environment(*settings: str) -> dict[str, str]:
+    """Settings travel here, not as `-c`, so that an error quotes a command worth reading."""
+    environ = lay_over_host(GIT_ENVIRONMENT)
+    quoted = " ".join(f"'{setting}'" for setting in (*_SETTINGS, *settings))
+    inherited = environ.get("GIT_CONFIG_PARAMETERS", "")
+    return {**environ, "GIT_CONFIG_PARAMETERS": f"{inherited} {quoted}".lstrip()}
+
+
+@attrs.frozen
+class Checkout:
+    """Runs git in `directory`. Every method raises `CommandFailed`."""
+
+    directory: Path
+    timeout: float
+    env: Mapping[str, str] = attrs.field(factory=git_environment, repr=False)
+
+    def at(self, directory: Path) -> Checkout:
+        return attrs.evolve(self, directory=directory)
+
+    def invocation(self, *arguments: str, stdin: bytes = b"", grace: float = 0) -> Invocation:
+        return Invocation(["git", *arguments], self.directory, self.env, self.timeout, stdin, grace)
+
+    async def read(self, *arguments: str) -> bytearray:
+        _, output = await self.invocation(*arguments).read()
+        return output
+
+    async def write(self, *arguments: str, stdin: bytes = b"", grace: float = WRITE_GRACE) -> None:
+        await self.invocation(*arguments, stdin=stdin, grace=grace).read()
+
+    async def line(self, *arguments: str) -> str:
+        return _line(await self.read(*arguments))
+
+    async def ask(self, *arguments: str) -> str | None:
+        """For commands that exit with 1 to say no, which gives None."""
+        exit_code, output = await self.invocation(*arguments).read(accept=(0, 1))
+        return None if exit_code else _line(output)
+
+    async def locate(self, *question: str) -> Path:
+        return Path(await self.line("rev-parse", "--path-format=absolute", *question))
+
+    async def top(self) -> Checkout:
+        """The same working tree, from its root."""
+        return self.at(await self.locate("--show-toplevel"))
+
+    async def find_commit(self, ref: str) -> str | None:
+        return await self.ask("rev-parse", "--verify", "--quiet", f"{as_name(ref)}^{{commit}}")
+
+    async def commit_of(self, ref: str) -> str:
+        if commit := await self.find_commit(ref):
+            return commit
+        cause = "there are no commits yet" if ref == "HEAD" else f"{ref!r} names no commit"
+        raise self.invocation("rev-parse", ref).failure(cause, exit_code=1)
+
+    async def has_branch(self, name: str) -> bool:
+        return await self.ask("show-ref", "--verify", "--quiet", f"refs/heads/{name}") is not None
+
+    async def current_branch(self) -> str:
+        if ref := await self.ask("symbolic-ref", "--quiet", "HEAD"):
+            return ref.removeprefix("refs/heads/")
+        cause = "HEAD is detached; check out a branch, or name one"
+        raise self.invocation("symbolic-ref", "HEAD").failure(cause, exit_code=1)
+
+
+def as_name(name: str) -> str:
+    """A ref or a remote that git cannot mistake for an option."""
+    if name.startswith("-"):
+        raise CommandFailed("git", None, "", f"{name!r} is no valid name: it starts with a dash")
+    return name
+
+
+def _line(output: bytearray) -> str:
+    return os.fsdecode(bytes(output)).removesuffix("\n")
+
+
+_queues: weakref.WeakValueDictionary[tuple[object, Path], trio.Lock] = weakref.WeakValueDictionary()
+
+
+@asynccontextmanager
+async def writing_to(checkout: Checkout) -> AsyncIterator[None]:
+    """Tasks queue in order. Other processes are kept out by `flock`, which dies with its owner."""
+    repository = await checkout.locate("--git-common-dir")
+    async with _queues.setdefault((trio.lowlevel.current_trio_token(), repository), trio.Lock()):
+        try:
+            descriptor = os.open(repository, os.O_RDONLY)
+        except OSError as error:
+            raise file_error(repository, error) from error
+        try:
+            await _acquire(descriptor, repository, checkout.timeout)
+            yield
+        finally:
+            os.close(descriptor)
+
+
+async def _acquire(descriptor: int, repository: Path, timeout: float) -> None:
+    with trio.move_on_after(timeout):
+        while _is_held_elsewhere(descriptor):  # noqa: ASYNC110  # flock has no event to wait on
+            await trio.sleep(_RETRY_SECONDS)
+        return
+    raise FileSystemError(str(repository), f"another process has been writing for {timeout:g} s")
+
+
+def _is_held_elsewhere(descriptor: int) -> bool:
+    import fcntl  # Windows has none, and must get as far as being told that it is unsupported
+
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        # NFS cannot lock a folder. Git's own lock files still keep the repository whole there.
+        return isinstance(error, BlockingIOError)
+    return False

@@ -1,0 +1,205 @@
+"""Runs one program to its end, without a shell.
+
+Inside this package a failure is raised, so that a sequence of steps reads straight down.
+`attempt` turns it into a value at each public call.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Awaitable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Never, TypeAlias, TypeVar, cast
+
+import attrs
+import trio
+
+from .._conversation.options import lay_over_host
+from .._logs import redact
+from .._process.child import Child, SpawnError, spawn
+from .._process.lines import Tail
+from .._values.ambient import StrPath, resolve_directory
+from .._values.arguments import require_positive, require_string, string_list
+from .._values.errors import AnyError, CommandFailed, Err, Ok, OrcaError, Result, UnsupportedFeature
+
+T = TypeVar("T")
+
+DEFAULT_TIMEOUT = 600.0
+TAIL_BYTES = 1024 * 1024
+WHOLE_OUTPUT_BYTES = 256 * 1024 * 1024
+
+
+# So that programs for Linux and macOS need not handle an error that they cannot get.
+if sys.platform == "win32":
+    Unsupported: TypeAlias = UnsupportedFeature
+else:
+    Unsupported: TypeAlias = Never
+
+
+async def refusal() -> Err[Unsupported] | None:
+    """What a tool answers where it cannot work."""
+    if sys.platform == "win32":
+        await trio.lowlevel.checkpoint()
+        return Err(UnsupportedFeature("Windows", "the tools need Linux or macOS; use WSL"))
+    return None
+
+
+async def attempt(steps: Awaitable[T]) -> Result[T, AnyError]:
+    try:
+        return Ok(await steps)
+    except OrcaError as error:
+        return Err(cast("AnyError", error))
+
+
+@attrs.frozen
+class Invocation:
+    """A program, and all that it needs to run."""
+
+    argv: Sequence[str]
+    cwd: Path
+    env: Mapping[str, str] = attrs.field(repr=False)
+    timeout: float
+    stdin: bytes = b""
+    grace: float = 0
+    """How long it may go on after a cancellation, so as not to stop halfway."""
+
+    async def run(self, stdout: Tail, stderr: Tail, accept: Collection[int] = (0,)) -> int:
+        """The exit code, if it is an accepted one. Raises `CommandFailed`."""
+        exit_code, cause = None, ""
+        try:
+            exit_code = await self._supervise(stdout, stderr)
+        except (SpawnError, ChildProcessError, TimeoutError) as error:
+            cause = str(error)
+        if exit_code is not None and exit_code in accept:
+            return exit_code
+        complaint = "\n".join(filter(None, [marked_text(stderr), cause]))
+        raise self.failure(complaint, exit_code, marked_text(stdout))
+
+    async def read(self, accept: Collection[int] = (0,)) -> tuple[int, bytearray]:
+        """The exit code and all of stdout: output that is to be parsed is never cut."""
+        stdout = _Whole()
+        try:
+            return await self.run(stdout, Tail(TAIL_BYTES), accept), stdout.data
+        except _TooLarge:
+            raise self.failure(f"its output is larger than {WHOLE_OUTPUT_BYTES} bytes") from None
+
+    def failure(self, stderr: str, exit_code: int | None = None, stdout: str = "") -> CommandFailed:
+        # Redacted before quoting, which would change a secret that holds a quote.
+        argv = [redact(argument, self.env) for argument in self.argv]
+        return CommandFailed(argv, exit_code, redact(stdout, self.env), redact(stderr, self.env))
+
+    async def _supervise(self, stdout: Tail, stderr: Tail) -> int:
+        await trio.lowlevel.checkpoint()
+        async with spawn(
+            self.argv,
+            cwd=self.cwd,
+            env=self.env,
+            on_stdout=stdout.feed,
+            on_stderr=stderr.feed,
+            eof_grace=0,
+        ) as child:
+            child.send(self.stdin)
+            child.send_eof()
+            return await self._wait(child)
+
+    async def _wait(self, child: Child) -> int:
+        try:
+            with trio.move_on_after(self.timeout):
+                return await child.wait()
+        except trio.Cancelled:
+            with trio.move_on_after(self.grace, shield=True):
+                await child.wait()
+            raise
+        raise TimeoutError(f"timed out after {self.timeout:g} s; pass a larger timeout")
+
+
+def marked_text(tail: Tail) -> str:
+    """What is kept of a stream, with a first line that tells if there was more."""
+    return f"[{tail.dropped} earlier bytes cut]\n{tail.text()}" if tail.dropped else tail.text()
+
+
+class _TooLarge(Exception):
+    pass
+
+
+class _Whole(Tail):
+    """Keeps all of a stream, beside the tail that an error would quote."""
+
+    def __init__(self) -> None:
+        super().__init__(TAIL_BYTES)
+        self.data = bytearray()
+
+    def feed(self, data: bytes) -> None:
+        super().feed(data)
+        self.data += data
+        if len(self.data) > WHOLE_OUTPUT_BYTES:
+            raise _TooLarge
+
+
+@attrs.frozen
+class CommandOutput:
+    """What a command that exited with 0 wrote, and how many seconds it took."""
+
+    stdout: str
+    stderr: str
+    duration: float
+    truncated: bool = False
+    """Whether a stream passed `max_output`. That stream's first line says so too."""
+
+
+class Command:
+    """What `command()` gives. Subclass it for a fake."""
+
+    async def run(
+        self,
+        argv: Sequence[StrPath],
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        cwd: StrPath | None = None,
+        env: Mapping[str, str | None] | None = None,
+        stdin: str | bytes | None = None,
+        max_output: int = TAIL_BYTES,
+    ) -> Result[CommandOutput, CommandFailed | Unsupported]:
+        """Run a program to its end, and stop all that it started.
+
+        `env` is laid over the host's, and None unsets. Of each stream, the last `max_output`
+        bytes are kept.
+        """
+        require_positive("timeout", timeout)
+        require_positive("max_output", max_output)
+        invocation = Invocation(
+            _argv(argv), resolve_directory(cwd), _environ(env or {}), timeout, _input(stdin)
+        )
+        if (refused := await refusal()) is not None:
+            return refused
+        stdout, stderr = Tail(max_output), Tail(max_output)
+        started = trio.current_time()
+        try:
+            await invocation.run(stdout, stderr)
+        except CommandFailed as error:
+            return Err(error)
+        duration = trio.current_time() - started
+        truncated = bool(stdout.dropped or stderr.dropped)
+        return Ok(CommandOutput(marked_text(stdout), marked_text(stderr), duration, truncated))
+
+
+def _argv(argv: Sequence[StrPath]) -> list[str]:
+    arguments = string_list("argv", argv)
+    if not arguments:
+        raise ValueError("argv must name a program")
+    return arguments
+
+
+def _environ(env: Mapping[str, str | None]) -> dict[str, str]:
+    for name, value in env.items():
+        if value is not None:
+            require_string(f"env[{name!r}]", value)
+    return lay_over_host(env)
+
+
+def _input(stdin: str | bytes | None) -> bytes:
+    if isinstance(stdin, str):
+        return stdin.encode()
+    if stdin is None or isinstance(stdin, bytes):
+        return stdin or b""
+    raise TypeError(f"stdin must be a string or bytes, not {type(stdin).__name__}")

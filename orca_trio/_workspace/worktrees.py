@@ -1,0 +1,169 @@
+"""A checkout of its own for each parallel agent, removed only when nothing would be lost."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import re
+import shutil
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import attrs
+import trio
+
+from .._files import file_error
+from .._logs import logger
+from .._values.ambient import working_in
+from .._values.errors import AnyError, BranchAlreadyExists, Err, OrcaError, Result
+from .changes import read_status
+from .checkout import Checkout, as_name, writing_to
+from .commands import attempt
+
+# Not under .git, where agent CLIs refuse to write, nor in a temporary folder that a reboot clears.
+_FOLDER = ".orca-worktrees"
+_NOWHERE = Path(os.devnull, "the worktree could not be made")  # nothing can be created here
+_CLEANUP_SECONDS = 60  # then the checkout is left, rather than hold up a cancellation
+
+
+@attrs.define(eq=False)
+class Worktree:
+    """A checkout at `path`, on a new `branch` that starts at the commit `base`."""
+
+    path: Path
+    branch: str
+    base: str
+    kept: bool = False
+    """After the block: whether the checkout is still on disk, as it holds unsaved work."""
+
+
+@contextlib.asynccontextmanager
+@trio.lowlevel.enable_ki_protection
+async def open_worktree(
+    here: Checkout, branch: str | None, base: str
+) -> AsyncIterator[Result[Worktree, AnyError]]:
+    async with contextlib.AsyncExitStack() as stack:
+        made = await attempt(_enter(stack, here, branch, base))
+        if isinstance(made, Err):
+            # A block that overlooks the Err must not set an agent loose in the original.
+            stack.enter_context(working_in(_NOWHERE))
+        yield made
+
+
+async def _enter(
+    stack: contextlib.AsyncExitStack, here: Checkout, branch: str | None, base: str
+) -> Worktree:
+    top = await here.top()
+    try:
+        worktree = _plan(top, branch, await top.commit_of(base))
+        async with writing_to(top):
+            await _create(top, worktree, here.directory)
+            stack.push_async_callback(_leave, top, worktree)
+    except OrcaError:
+        stack.enter_context(working_in(_NOWHERE, mirror=(top.directory, _NOWHERE)))
+        raise
+    inside = _counterpart(top, worktree, here.directory)
+    stack.enter_context(working_in(inside, mirror=(top.directory, worktree.path)))
+    return worktree
+
+
+def _plan(top: Checkout, branch: str | None, base: str) -> Worktree:
+    unique = os.urandom(4).hex()
+    label = re.sub(r"[^A-Za-z0-9]+", "-", branch or "orca").strip("-")[:40]
+    path = top.directory / _FOLDER / f"{label}-{unique}".lstrip("-")
+    return Worktree(path, as_name(branch or f"orca/{unique}"), base)
+
+
+def _counterpart(top: Checkout, worktree: Worktree, directory: Path) -> Path:
+    real = directory.resolve()
+    inside = real.is_relative_to(top.directory)
+    return worktree.path / real.relative_to(top.directory) if inside else worktree.path
+
+
+async def _create(top: Checkout, worktree: Worktree, directory: Path) -> None:
+    if await top.has_branch(worktree.branch):
+        raise BranchAlreadyExists(worktree.branch)
+    path = worktree.path
+    try:
+        await _make_folder(path.parent, ignored=True)
+        await top.write(
+            "worktree", "add", "--quiet", "-b", worktree.branch, str(path), worktree.base
+        )
+        # A folder with no tracked file in it is not checked out.
+        await _make_folder(_counterpart(top, worktree, directory))
+    except BaseException:
+        with trio.move_on_after(_CLEANUP_SECONDS, shield=True):
+            await _undo(top, worktree)
+        raise
+
+
+async def _make_folder(folder: Path, *, ignored: bool = False) -> None:
+    rules = trio.Path(folder, ".gitignore")
+    try:
+        await trio.Path(folder).mkdir(parents=True, exist_ok=True)
+        if ignored and not await rules.exists():
+            await rules.write_text("*\n")
+    except OSError as error:
+        raise file_error(folder, error) from error
+
+
+async def _undo(top: Checkout, worktree: Worktree) -> None:
+    # Nobody has been given the path yet, so force can destroy no work.
+    await trio.to_thread.run_sync(shutil.rmtree, worktree.path, True)
+    await attempt(top.write("worktree", "remove", "--force", "--force", str(worktree.path)))
+    await attempt(_drop_unused_branch(top, worktree))
+
+
+@trio.lowlevel.enable_ki_protection
+async def _leave(top: Checkout, worktree: Worktree) -> None:
+    worktree.kept = True
+    with trio.move_on_after(_CLEANUP_SECONDS, shield=True):
+        try:
+            await _remove_if_saved(top, worktree)
+        except OrcaError as error:
+            logger.warning("could not clean up the worktree %s: %s", worktree.path, error)
+    if worktree.kept:
+        logger.info("kept the worktree %s, on the branch %s", worktree.path, worktree.branch)
+
+
+async def _remove_if_saved(top: Checkout, worktree: Worktree) -> None:
+    if await trio.Path(worktree.path).exists() and await _holds_work(top.at(worktree.path)):
+        return
+    async with writing_to(top):
+        if await _holds_worktrees(top, worktree):
+            return
+        # Without --force, git looks once more, and also refuses a locked one or submodules.
+        await top.write("worktree", "remove", str(worktree.path))
+        worktree.kept = False
+        await _drop_unused_branch(top, worktree)
+
+
+async def _holds_work(checkout: Checkout) -> bool:
+    if await read_status(checkout):
+        return True
+    # Commits made on a detached HEAD are known only to this checkout's HEAD and its reflog.
+    tips = ["HEAD", *await _commits_left_behind(checkout)]
+    saved = ("--branches", "--tags", "--remotes")
+    return bool(await checkout.line("rev-list", "-1", *tips, "--not", *saved, "--"))
+
+
+async def _commits_left_behind(checkout: Checkout) -> set[str]:
+    # Only by a checkout: what an amend, a reset or a rebase replaced was given up on purpose.
+    log = await checkout.line("reflog", "show", "--no-show-signature", "--format=%H %gs", "HEAD")
+    moves = [line.partition(" ") for line in log.split("\n")]
+    return {
+        older[0] for newer, older in itertools.pairwise(moves) if newer[2].startswith("checkout: ")
+    }
+
+
+async def _holds_worktrees(top: Checkout, worktree: Worktree) -> bool:
+    # They are ignored files to the outer one, which git would delete with it.
+    listing = await top.read("worktree", "list", "--porcelain")
+    return os.fsencode(f"worktree {worktree.path}/") in listing
+
+
+async def _drop_unused_branch(top: Checkout, worktree: Worktree) -> None:
+    ref = f"refs/heads/{worktree.branch}"
+    if await top.find_commit(ref) == worktree.base:
+        await top.write("branch", "--delete", "--force", worktree.branch)
