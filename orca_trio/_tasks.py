@@ -1,15 +1,17 @@
-"""Trio plumbing that the library's blocks share."""
+"""Trio plumbing that every layer shares: nurseries, blocks, threads and time spent in queues."""
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from contextvars import ContextVar
 from types import TracebackType
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, TypeVarTuple
 
 import trio
 
 T_co = TypeVar("T_co", covariant=True)
+Args = TypeVarTuple("Args")
 
 
 @asynccontextmanager
@@ -71,3 +73,49 @@ class Block(Generic[T_co]):
         traceback: TracebackType | None,
     ) -> None:
         await self._manager.__aexit__(kind, error, traceback)  # noqa: ASYNC102  # it only delegates
+
+
+async def in_thread(
+    function: Callable[[*Args], T_co], *args: *Args, abandon_on_cancel: bool = False
+) -> T_co:
+    """Call a blocking function in a worker thread, without waiting for a place among Trio's 40.
+
+    The application may have filled those places with threads that are waiting for a run.
+    """
+    return await trio.to_thread.run_sync(
+        function, *args, abandon_on_cancel=abandon_on_cancel, limiter=trio.CapacityLimiter(1)
+    )
+
+
+class QueueTime:
+    """How long a task has waited for its turn at something scarce. Timeouts leave that time out."""
+
+    def __init__(self) -> None:
+        self._earlier = 0.0
+        self._since: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        """The total, a wait that is still going on included."""
+        return self._earlier + (0 if self._since is None else trio.current_time() - self._since)
+
+    def adopt_task(self) -> None:
+        """Count the `queueing` blocks of the current task, and of the tasks that it starts."""
+        _queue_time.set(self)
+
+
+_queue_time: ContextVar[QueueTime | None] = ContextVar("orca_trio.queue_time", default=None)
+
+
+@contextmanager
+def queueing() -> Iterator[None]:
+    """Mark a wait that is the host's doing and not the agent's, such as one for descriptors."""
+    clock = _queue_time.get()
+    if clock is None or clock._since is not None:
+        yield
+        return
+    clock._since = trio.current_time()
+    try:
+        yield
+    finally:
+        clock._earlier, clock._since = clock.seconds, None

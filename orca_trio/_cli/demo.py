@@ -21,6 +21,7 @@ from .._conversation.conversation import Conversation
 from .._conversation.options import Timeouts
 from .._display import show_progress
 from .._display.text import BAD, GOOD, harmless, styled
+from .._tasks import in_thread
 from .._values.errors import BackendFailed, Err, Ok
 from .._values.outcomes import Cancelled, Failed, Success
 from .._workspace import command
@@ -158,7 +159,7 @@ async def _claim(claim: str, holds: bool, seen: object) -> None:
 
 async def _wait_for_long_command(conversation: Conversation[Any]) -> list[psutil.Process]:
     while conversation.outcome is None:
-        if running := await trio.to_thread.run_sync(_long_commands):
+        if running := await in_thread(_long_commands):
             return running
         await trio.sleep(0.05)
     raise NotAsShown(f"expected a command to cancel\n  but saw: {conversation.outcome!r}")

@@ -14,6 +14,7 @@ import trio
 
 from .._display.streams import descriptor, is_terminal, shows_styles, write_bytes, write_text
 from .._display.text import harmless, unstyled
+from .._tasks import in_thread
 from .._values.events import Event
 from .._values.outcomes import Cancelled, Failed, Outcome
 from .._values.shapes import encode_json
@@ -44,7 +45,7 @@ async def tell(text: str, *, mark: str = "") -> None:
     """A harmless line for stderr, which is dropped if stderr is broken or stuck."""
     line = f"{mark if shows_styles(sys.stderr) else unstyled(mark)}{mark and ' '}{harmless(text)}\n"
     with trio.move_on_after(_STDERR_PATIENCE_SECONDS), suppress(OSError, ValueError):
-        await trio.to_thread.run_sync(write_text, sys.stderr, line, abandon_on_cancel=True)
+        await in_thread(write_text, sys.stderr, line, abandon_on_cancel=True)
 
 
 async def wait_until_unread() -> None:
@@ -63,7 +64,7 @@ async def _write_stdout(write: Callable[[], None]) -> None:
     if sys.stdout is None:
         raise OutputFailed("stdout is closed")
     try:
-        await trio.to_thread.run_sync(write, abandon_on_cancel=True)
+        await in_thread(write, abandon_on_cancel=True)
     except OSError as error:
         raise OutputFailed(f"cannot write to stdout: {error.strerror}") from error
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import trio
 
 from .._logs import logger
+from .._tasks import in_thread
 from .._values.errors import Err, Ok
 from .._values.requests import Allow, ApprovalRequest, Denial, Deny, Question
 from .._values.shapes import encodable, encode_json
@@ -129,7 +130,7 @@ async def _try_tool(tool: Tool, call: Callable[[], Any]) -> ToolOutput:
 
 async def _run_tool(tool: Tool, call: Callable[[], Any]) -> ToolOutput:
     # In a list, because Trio refuses a thread that returns a coroutine, as a decorator's may.
-    [value] = [call()] if tool.is_async else await trio.to_thread.run_sync(lambda: [call()])
+    [value] = [call()] if tool.is_async else await in_thread(lambda: [call()])
     if inspect.isawaitable(value):
         value = await value
     if isinstance(value, Err):

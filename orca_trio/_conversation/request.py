@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import attrs
-import trio
 
+from .._tasks import in_thread
 from .._values.ambient import resolve_directory
 from .._values.errors import FileSystemError
 from .._values.images import Image
@@ -77,7 +77,7 @@ def resolve_options(given: Mapping[str, Any]) -> RunOptions:
 
 async def _load(path: Path) -> Image:
     try:
-        return Image.of(await trio.to_thread.run_sync(path.read_bytes, abandon_on_cancel=True))
+        return Image.of(await in_thread(path.read_bytes, abandon_on_cancel=True))
     except OSError as error:
         raise FileSystemError(str(path), f"cannot read the image: {error.strerror}") from error
     except ValueError as error:

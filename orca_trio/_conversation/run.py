@@ -17,7 +17,7 @@ import attrs
 import trio
 
 from .._logs import logger
-from .._tasks import open_plain_nursery
+from .._tasks import in_thread, open_plain_nursery
 from .._values.errors import AnyError, BackendFailed, Err, Ok, Result
 from .._values.outcomes import BackendResult, Reply, Usage
 from .._values.requests import Denial
@@ -244,7 +244,7 @@ class Driver:
         if (schema := turn.options.schema) is None:
             return Ok((reply.ok_value.output, None))
         if schema.is_slow_to_validate(reply.ok_value):
-            checked = await trio.to_thread.run_sync(schema.validate, reply.ok_value)
+            checked = await in_thread(schema.validate, reply.ok_value)
         else:
             checked = schema.validate(reply.ok_value)
         if isinstance(checked, Ok):

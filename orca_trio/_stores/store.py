@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar, final, overload
 
 import trio
 
+from .._tasks import in_thread
 from .._values.errors import AnyError, Err, FileSystemError, Ok, Result, or_throw
 from .._values.shapes import shape_of
 from .fidelity import UNDECLARED, faithful_json
@@ -45,7 +46,7 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
     ) -> Result[StateStore[T], AnyError]:
         """Open a store on your own storage. `connect` is called once, in a worker thread."""
         _check_type(state_type)
-        opened = await trio.to_thread.run_sync(_attempt, lambda: _open_ledger(connect))
+        opened = await in_thread(_attempt, lambda: _open_ledger(connect))
         return opened.map(lambda ledger: StateStore(ledger, state_type))
 
     async def aclose(self) -> None:

@@ -20,6 +20,7 @@ import msgspec
 import trio
 
 from .._files import file_error
+from .._tasks import in_thread
 from .checkout import Checkout, git_environment
 
 EMPTY_TREE = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
@@ -136,7 +137,7 @@ async def _staged(top: Checkout, changes: Sequence[StatusEntry]) -> AsyncIterato
     index = await top.locate("--git-path", "index")
     objects = await top.locate("--git-path", "objects")
     async with _scratch_folder() as folder:
-        await trio.to_thread.run_sync(_furnish, folder, index, objects)
+        await in_thread(_furnish, folder, index, objects)
         env = git_environment(*_SCRATCH_SETTINGS)
         env.update(GIT_INDEX_FILE=f"{folder}/index", GIT_OBJECT_DIRECTORY=f"{folder}/objects")
         scratch = attrs.evolve(top, env=env)
@@ -157,12 +158,12 @@ def _exclusions(changes: Sequence[StatusEntry]) -> list[str]:
 @contextlib.asynccontextmanager
 async def _scratch_folder() -> AsyncIterator[Path]:
     try:
-        folder = await trio.to_thread.run_sync(lambda: tempfile.mkdtemp(prefix="orca-git-"))
+        folder = await in_thread(lambda: tempfile.mkdtemp(prefix="orca-git-"))
         try:
             yield Path(folder)
         finally:
             with trio.CancelScope(shield=True):
-                await trio.to_thread.run_sync(shutil.rmtree, folder, True)
+                await in_thread(shutil.rmtree, folder, True)
     except OSError as error:
         raise file_error(error.filename or "the temporary folder", error) from error
 

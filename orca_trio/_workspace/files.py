@@ -9,9 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
-import trio
-
 from .._files import file_error, make_folders, write_atomically
+from .._tasks import in_thread
 from .._values.ambient import StrPath, resolve_directory
 from .._values.arguments import require_string
 from .._values.errors import Err, FileSystemError, Ok, Result
@@ -46,7 +45,7 @@ async def _in_thread(path: StrPath, work: Callable[[Path], T]) -> Result[T, _Err
     if (refused := await refusal()) is not None:
         return refused
     try:
-        return Ok(await trio.to_thread.run_sync(work, file))
+        return Ok(await in_thread(work, file))
     except OSError as error:
         return Err(file_error(file, error))
     except UnicodeError as error:

@@ -15,6 +15,7 @@ import trio
 
 from .._files import file_error
 from .._logs import logger
+from .._tasks import in_thread
 from .._values.ambient import working_in
 from .._values.errors import AnyError, BranchAlreadyExists, Err, OrcaError, Result
 from .changes import read_status
@@ -110,7 +111,7 @@ async def _make_folder(folder: Path, *, ignored: bool = False) -> None:
 
 async def _undo(top: Checkout, worktree: Worktree) -> None:
     # Nobody has been given the path yet, so force can destroy no work.
-    await trio.to_thread.run_sync(shutil.rmtree, worktree.path, True)
+    await in_thread(shutil.rmtree, worktree.path, True)
     await attempt(top.write("worktree", "remove", "--force", "--force", str(worktree.path)))
     await attempt(_drop_unused_branch(top, worktree))
 

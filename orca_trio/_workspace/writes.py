@@ -11,8 +11,7 @@ import os
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
 
-import trio
-
+from .._tasks import in_thread
 from .._values.ambient import resolve_directory
 from .._values.errors import BranchAlreadyExists, CommandFailed, NothingToCommit, PushRejected
 from .changes import StatusEntry, read_status
@@ -75,7 +74,7 @@ async def push(here: Checkout, remote: str, name: str | None) -> None:
 
 
 async def add(here: Checkout, paths: Sequence[str]) -> None:
-    paths = await trio.to_thread.run_sync(lambda: [_pathspec(path) for path in paths])
+    paths = await in_thread(lambda: [_pathspec(path) for path in paths])
     async with writing_to(here):
         await (_add if len(paths) <= _MOST_PATHSPECS else _add_many)(here, paths)
 
@@ -110,7 +109,7 @@ async def _add_many(here: Checkout, paths: Sequence[str]) -> None:
         unknown = [path for place, path in named.items() if place not in places]
         return unknown, *_split(changes, set(named))
 
-    unknown, deleted, written = await trio.to_thread.run_sync(match)
+    unknown, deleted, written = await in_thread(match)
     for first in range(0, len(unknown), _MOST_PATHSPECS):
         await _add(here, unknown[first : first + _MOST_PATHSPECS])
     # Deletions come first, as a file may have taken the place of a folder, or the reverse.

@@ -7,9 +7,8 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Self
 
-import trio
-
 from ..._conversation.turn import Turn
+from ..._tasks import in_thread
 from ..._values.errors import AnyError, BackendFailed, Result
 from ..._values.outcomes import Reply
 from ..._wire.agent import AgentProcess
@@ -83,12 +82,11 @@ class ClaudeProcess(AgentProcess):
         return super().diagnose(exit_code, output)
 
     async def _stamp(self) -> Stamp:
-        return await trio.to_thread.run_sync(
+        return await in_thread(
             configuration_stamp,
             self.options.cwd,
             self.options.environ,
             abandon_on_cancel=True,
-            limiter=trio.CapacityLimiter(1),  # a start must not queue behind others' threads
         )
 
     async def _clear(self, feed: Feed[ClaudeTranslator]) -> None:

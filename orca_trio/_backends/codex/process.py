@@ -13,6 +13,7 @@ import trio
 
 from ..._conversation.options import RunOptions
 from ..._conversation.turn import Turn
+from ..._tasks import in_thread
 from ..._values.errors import AnyError, Err, Ok, Result, UnsupportedFeature
 from ..._values.outcomes import Reply
 from ..._wire.agent import Program
@@ -228,5 +229,5 @@ class AppServer(Router):
         if thread.options.resume is None or options.access == "full":
             return reply
         turn_id = feed.translator.turn_id or ""
-        entries = await trio.to_thread.run_sync(items.entries_since, thread.path, turn_id)
+        entries = await in_thread(items.entries_since, thread.path, turn_id)
         return attrs.evolve(reply, denials=(*reply.denials, *items.all_blocked(entries)))

@@ -17,6 +17,7 @@ import msgspec
 import trio
 
 from ..._conversation.options import RunOptions
+from ..._tasks import in_thread
 from ..._values.errors import OrcaError
 from ..._values.requests import Allow, ApprovalRequest
 from ..._values.shapes import encodable
@@ -174,7 +175,7 @@ async def object_to_edit(ask: Ask, options: RunOptions, changes: list[Any]) -> s
     settings = await read_settings(ask, options)
     extra = listed(dig(settings, "sandbox_workspace_write", "writable_roots"))
     roots = [str(options.cwd), *filter(None, map(string, extra))]
-    beyond = await trio.to_thread.run_sync(_first_beyond, _paths(changes), roots)
+    beyond = await in_thread(_first_beyond, _paths(changes), roots)
     return None if beyond is None else f'access="write" allows no edit to {beyond}'
 
 
@@ -184,7 +185,7 @@ async def _call_behind(ask: Ask, request: Mapping[str, Any]) -> dict[str, Any] |
     ids = string(request.get("turnId")), string(request.get("itemId"))
     for delay in _TRANSCRIPT_DELAYS if path else ():
         await trio.sleep(delay)
-        if call := await trio.to_thread.run_sync(items.call_behind, path, *ids):
+        if call := await in_thread(items.call_behind, path, *ids):
             return call
     return None
 

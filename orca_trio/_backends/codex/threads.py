@@ -15,6 +15,7 @@ import attrs
 import trio
 
 from ..._conversation.options import RunOptions
+from ..._tasks import in_thread
 from ..._values.errors import BackendFailed, Err, OrcaError
 from ..._values.tools import ToolOutput
 from ..._wire.decoding import dig, listed, string
@@ -194,7 +195,7 @@ class Threads:
 
         stored = await self._server.call("thread/read", {"threadId": options.resume})
         path = string(dig(stored.ok(), "thread", "path"))
-        tools = await trio.to_thread.run_sync(late_tools.missing_from, path, options.tools)
+        tools = await in_thread(late_tools.missing_from, path, options.tools)
         if not tools:
             return None
         late_tools.refuse_if_proxied(options.environ)

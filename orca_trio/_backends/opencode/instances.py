@@ -18,6 +18,7 @@ import attrs
 import trio
 
 from ..._conversation.turn import Turn
+from ..._tasks import in_thread
 from ..._values.errors import BackendFailed, OrcaError, UnsupportedFeature
 from ..._wire.stamps import Stamp, home, stamp_files
 from .api import TAG, Api, Response, refusal
@@ -83,7 +84,7 @@ class Instances:
     async def enter(self, turn: Turn[Any], *, refresh: bool) -> Instance:
         """Use the turn's directory until its cleanup. With `refresh`, may raise `Outdated`."""
         options = turn.options
-        directory, stamp, of_server = await trio.to_thread.run_sync(
+        directory, stamp, of_server = await in_thread(
             _survey, options.cwd, options.environ, abandon_on_cancel=True
         )
         if unquote(directory) != directory:

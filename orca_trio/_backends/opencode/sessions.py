@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import attrs
-import trio
 
 from ..._conversation.options import RunOptions
+from ..._tasks import in_thread
 from ..._values.errors import BackendFailed, UnsupportedFeature
 from ..._wire.decoding import dig, listed, mapping
 from ..._wire.failures import describe_failure
@@ -61,7 +61,7 @@ async def _find(instance: Instance, id: str, on_elsewhere: Callable[[str], None]
         raise refusal(f"GET /session/{id}", response)
     home = str(dig(response.body, "directory"))
     if home != instance.directory and (
-        await trio.to_thread.run_sync(os.path.realpath, home) != instance.directory
+        await in_thread(os.path.realpath, home) != instance.directory
     ):
         on_elsewhere(home)
         reason = f"OpenCode keeps a session in the directory where it began; pass cwd={home!r}"
