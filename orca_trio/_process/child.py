@@ -9,15 +9,17 @@ import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import trio
 
 from .._tasks import open_plain_nursery
 from .._values.errors import UnsupportedFeature
-from .descendants import MARKS_VARIABLE, Family, open_table
+from .descendants import CONVERSATION_VARIABLE, MARKS_VARIABLE, Family, Process, open_table
 from .guardian import Guardian, guard
 from .pipes import Input, Output
+
+T = TypeVar("T")
 
 # With the grace for an interrupt, these add up to less than two seconds.
 EOF_GRACE_SECONDS = 0.7
@@ -72,6 +74,18 @@ class Child:
         """Queue bytes for stdin. If the child has stopped reading, they are dropped."""
         self._stdin.send(data, self._nursery)
 
+    @property
+    def bytes_sent(self) -> int:
+        """How much `send` has been given so far. Note it for `may_have_read`."""
+        return self._stdin.sent
+
+    def may_have_read(self, since: int) -> bool:
+        """Whether the child may have read anything that was sent once `bytes_sent` was `since`.
+
+        False is certain, and is only ever the answer after the child has exited.
+        """
+        return self.running or self._stdin.most_read() > since
+
     def send_eof(self) -> None:
         """Close stdin, after what is queued."""
         self._stdin.send_eof()
@@ -89,10 +103,44 @@ class Child:
             await self._exited.wait()
         return self.running
 
-    async def remember_descendants(self) -> None:
-        """Call before anything that may orphan them, such as an interrupt."""
+    def now(self) -> float:
+        """This moment, by the process table's clock. Note it for `remember_descendants`."""
+        return open_table().now()
+
+    async def remember_descendants(self, commands_since: float | None = None) -> list[Process]:
+        """List the descendants before anything that may orphan them, such as an interrupt.
+
+        Args:
+            commands_since: A moment from `now`, such as the start of a turn.
+
+        Returns:
+            For `kill_commands`, the processes of the commands that began since that moment and
+            are still running. MCP servers and the daemons of finished commands are not among them.
+        """
         with suppress(*_CANNOT_SCAN):  # the mark still finds all but those that dropped it
-            await _off_loop(self._family.remember)
+            return await _off_loop(lambda: self._family.remember(commands_since))
+        return []
+
+    async def kill_commands(self, listed: Sequence[Process]) -> None:
+        """Kill what `remember_descendants` returned, and wait until it has gone.
+
+        Raises:
+            ChildProcessError: Something would not die.
+        """
+        if listed:
+            _require_none(await _off_loop(lambda: self._family.kill_listed(listed)))
+
+    async def kill_marked(self, mark: str) -> None:
+        """Kill what one conversation left running, and wait until it has gone.
+
+        That is each descendant whose `CONVERSATION_VARIABLE` is `mark`, with its own descendants
+        and the rest of its command's session. The child and its helpers are never touched, and
+        with `keep_daemons` nothing is.
+
+        Raises:
+            ChildProcessError: Something would not die.
+        """
+        _require_none(await _off_loop(lambda: self._family.kill_marked(mark)))
 
     async def kill_leftovers(self) -> None:
         """Kill what finished tool calls left running, and let the child go on if it can."""
@@ -263,7 +311,8 @@ async def _open_process(
 
 def _marked(env: Mapping[str, str], cwd: Path, mark: str) -> dict[str, str]:
     # The host's own marks stay, so that a host which is itself somebody's child can be swept.
-    marks = f"{os.environ.get(MARKS_VARIABLE, '')} {mark}".lstrip()
+    inherited = [os.environ.get(name) for name in (MARKS_VARIABLE, CONVERSATION_VARIABLE)]
+    marks = " ".join(filter(None, [*inherited, mark]))
     # Some programs trust PWD over the real directory.
     return {**env, "PWD": str(cwd), MARKS_VARIABLE: marks}
 
@@ -278,9 +327,9 @@ def _explain(error: OSError, program: str, cwd: Path) -> SpawnError:
     return SpawnError(f"cannot start {program!r}: {error.strerror}")
 
 
-async def _off_loop(scan: Callable[[], list[int] | None]) -> list[int]:
+async def _off_loop(scan: Callable[[], T]) -> T:
     # A limiter of its own: cleanup must not queue behind the application's threads.
-    return await trio.to_thread.run_sync(scan, limiter=_limited(_SCANS, 2)) or []
+    return await trio.to_thread.run_sync(scan, limiter=_limited(_SCANS, 2))
 
 
 _Limiter: TypeAlias = trio.lowlevel.RunVar[trio.CapacityLimiter]

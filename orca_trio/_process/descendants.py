@@ -20,6 +20,13 @@ from contextlib import suppress
 from typing import ClassVar, NamedTuple
 
 MARKS_VARIABLE = "ORCA_TRIO_MARKS"
+"""Holds the mark of a child, after the marks that its host was itself given."""
+
+CONVERSATION_VARIABLE = "ORCA_TRIO_CONVERSATION"
+"""A shared server sets this for each conversation's commands, to one word that no other uses."""
+
+_MARKED_VARIABLES = (MARKS_VARIABLE, CONVERSATION_VARIABLE)
+_MARKED_ENTRIES = tuple(f"{name}=".encode() for name in _MARKED_VARIABLES)
 _PATIENCE_SECONDS = 5.0
 
 
@@ -32,6 +39,14 @@ class Process(NamedTuple):
     session: int
     zombie: bool
 
+    @property
+    def identity(self) -> tuple[int, float]:
+        """What tells it from a later process that is given the same id."""
+        return self.pid, self.started
+
+
+_Choice = Callable[[list[Process]], list[Process]]
+
 
 class ProcTable:
     """Linux's table, read directly: psutil costs too much for something done after every run."""
@@ -39,6 +54,11 @@ class ProcTable:
     # Start times from the last listing, so that older processes need not be read again. A recycled
     # id has another inode. Threads share this, and so it is only ever replaced whole.
     _starts: ClassVar[dict[tuple[str, int], float]] = {}
+
+    def now(self) -> float:
+        """The start time that a process would get at this instant: clock ticks since boot."""
+        assert sys.platform == "linux"
+        return time.clock_gettime_ns(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK") // 10**9
 
     def since(self, started: float) -> list[Process]:
         with os.scandir("/proc") as entries:
@@ -70,8 +90,8 @@ class ProcTable:
                 entries = file.read().split(b"\0")
         except (FileNotFoundError, ProcessLookupError, PermissionError):
             return False
-        prefix, wanted = f"{MARKS_VARIABLE}=".encode(), mark.encode()
-        return any(wanted in entry for entry in entries if entry.startswith(prefix))
+        marked = (entry for entry in entries if entry.startswith(_MARKED_ENTRIES))
+        return any(mark.encode() in entry.partition(b"=")[2].split() for entry in marked)
 
 
 class PortableTable:
@@ -81,6 +101,13 @@ class PortableTable:
         import psutil
 
         self._psutil = psutil
+
+    def now(self) -> float:
+        """The start time that a process would get at this instant."""
+        # On Linux, psutil adds ticks to a rounded boot time, which is not what the clock says.
+        if sys.platform == "linux":
+            return self._psutil.boot_time() + ProcTable().now() / os.sysconf("SC_CLK_TCK")
+        return time.time()
 
     def since(self, started: float) -> list[Process]:
         rows = map(self.describe, self._psutil.pids())
@@ -96,9 +123,10 @@ class PortableTable:
 
     def carries(self, pid: int, mark: str) -> bool:
         try:
-            return mark in self._psutil.Process(pid).environ().get(MARKS_VARIABLE, "")
+            environ = self._psutil.Process(pid).environ()
         except (self._psutil.Error, OSError):
             return False
+        return any(mark in environ.get(name, "").split() for name in _MARKED_VARIABLES)
 
 
 def open_table() -> ProcTable | PortableTable:
@@ -117,9 +145,23 @@ class Family:
         self._keep_daemons = keep_daemons
         self._known: set[tuple[int, float]] = {(root, started)}
 
-    def remember(self) -> None:
-        """List the members now: once a parent dies, nothing may tie its children to us."""
-        self._members(self._candidates())
+    def remember(self, commands_since: float | None = None) -> list[Process]:
+        """List the members now: once a parent dies, nothing may tie its children to us.
+
+        Returns the processes of the commands that began at `commands_since` or later and are
+        still running. A command that began earlier is left out, with whatever it starts.
+        """
+        candidates = self._candidates()
+        members = self._members(candidates)
+        if commands_since is None:
+            return []
+        parents = {row.pid for row in self._child_and_helpers(members)}
+        commands = [
+            row
+            for row in members
+            if row.parent in parents and row.pid not in parents and row.started >= commands_since
+        ]
+        return self._whole_commands(commands, candidates)
 
     def kill_all(self) -> list[int]:
         """Kill every member, and return the ids of any that would not die."""
@@ -128,6 +170,40 @@ class Family:
     def kill_leftovers(self) -> list[int]:
         """Kill what tools left running, but not the child itself or the helpers it relies on."""
         return [] if self._keep_daemons else self._kill(self._leftovers)
+
+    def kill_marked(self, mark: str) -> list[int]:
+        """Kill the leftovers that also carry `mark`, and the rest of their commands."""
+
+        def marked(candidates: list[Process]) -> list[Process]:
+            leftovers = self._leftovers(candidates)
+            return [row for row in leftovers if self._table.carries(row.pid, mark)]
+
+        return [] if self._keep_daemons else self._kill_commands([], marked)
+
+    def kill_listed(self, listed: Iterable[Process]) -> list[int]:
+        """Kill the commands that `remember` returned, and what they have started since."""
+        return self._kill_commands(listed, lambda _: [])
+
+    def _kill_commands(self, listed: Iterable[Process], find_more: _Choice) -> list[int]:
+        doomed = {row.identity for row in listed}
+
+        def choose(candidates: list[Process]) -> list[Process]:
+            found = [row for row in candidates if row.identity in doomed] + find_more(candidates)
+            chosen = self._whole_commands(found, candidates)
+            doomed.update(row.identity for row in chosen)
+            self._known |= doomed  # so that a host which adopts them reaps them
+            return chosen
+
+        return self._kill(choose)
+
+    def _whole_commands(self, found: list[Process], candidates: list[Process]) -> list[Process]:
+        """Add the descendants of `found`, and whatever shares a command's session with them."""
+        found = _with_descendants(found, candidates)
+        # A session whose living leader was not found is a helper's, and serves other commands too.
+        others = {row.pid for row in candidates} - {row.pid for row in found}
+        sessions = {row.session for row in found} - others - {self._root}
+        peers = [row for row in candidates if row.session in sessions]
+        return _with_descendants(found + peers, candidates)
 
     def _candidates(self) -> list[Process]:
         recent = self._table.since(self._started)
@@ -138,7 +214,7 @@ class Family:
         # A host that is a container's init adopts every orphan, and nothing else waits for them.
         for row in zombies:
             adopted = row.parent == os.getpid() and row.pid != self._root
-            if adopted and (row.pid, row.started) in self._known:
+            if adopted and row.identity in self._known:
                 with suppress(ChildProcessError):
                     os.waitpid(row.pid, os.WNOHANG)
 
@@ -149,24 +225,27 @@ class Family:
         proven = [
             row
             for row in candidates
-            if (row.pid, row.started) in self._known
+            if row.identity in self._known
             or (not self._keep_daemons and self._is_marked(row, session))
         ]
         members = _with_descendants(proven, candidates)
-        self._known = {(row.pid, row.started) for row in members}
+        self._known = {row.identity for row in members}
         return members
 
     def _is_marked(self, row: Process, session: int | None) -> bool:
         return row.session == session or self._table.carries(row.pid, self._mark)
 
     def _leftovers(self, candidates: list[Process]) -> list[Process]:
-        # Tools run in sessions of their own; launchers and MCP servers stay in the child's.
         members = self._members(candidates)
-        at_home = [row for row in members if row.session == self._root]
-        kept = set(_with_descendants([row for row in at_home if row.pid == self._root], at_home))
+        kept = set(self._child_and_helpers(members))
         return [row for row in members if row not in kept]
 
-    def _kill(self, choose: Callable[[list[Process]], list[Process]]) -> list[int]:
+    def _child_and_helpers(self, members: list[Process]) -> list[Process]:
+        # Tools run in sessions of their own; launchers and MCP servers stay in the child's.
+        at_home = [row for row in members if row.session == self._root]
+        return _with_descendants([row for row in at_home if row.pid == self._root], at_home)
+
+    def _kill(self, choose: _Choice) -> list[int]:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         # Listing again catches what was forked while we were killing.
         while doomed := choose(self._candidates()):

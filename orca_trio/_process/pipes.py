@@ -7,9 +7,12 @@ because this is the path that every token takes.
 from __future__ import annotations
 
 import os
+import select
 import signal
+import sys
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 import trio
 
@@ -101,9 +104,41 @@ class Input(_Pipe):
         super().__init__(ours, theirs)
         self._backlog: deque[memoryview] = deque()
         self._closing = False
+        self._written = 0
+        self._unread_at_close = 0
+        self.sent = 0
+        """How many bytes `send` has been given, whether or not they could be written."""
+
+    def most_read(self) -> int:
+        """How many bytes the child has read, at the most."""
+        return self._written - (self._unread() if self._ours >= 0 else self._unread_at_close)
+
+    def close(self) -> None:
+        """Close the pipe, having noted how much of it will never be read."""
+        # While there is a reader, what is in the pipe may be read after we have closed our end.
+        if self._ours >= 0 and self._has_no_reader():
+            self._unread_at_close = self._unread()
+        super().close()
+
+    def _has_no_reader(self) -> bool:
+        poller = select.poll()
+        poller.register(self._ours, 0)  # an error or a hang-up is reported without being asked for
+        return bool(poller.poll(0))
+
+    def _unread(self) -> int:
+        # Only Linux is known to answer this for a pipe's writing end.
+        if sys.platform == "linux":
+            import fcntl
+            import termios
+
+            with suppress(OSError):
+                count = fcntl.ioctl(self._ours, termios.FIONREAD, bytes(4))
+                return int.from_bytes(count, sys.byteorder)
+        return 0
 
     def send(self, data: bytes, nursery: trio.Nursery) -> None:
         """Write what fits now, and the rest from a task in `nursery`."""
+        self.sent += len(data)
         if self._ours < 0 or self._closing:
             return
         self._backlog.append(memoryview(data))
@@ -132,7 +167,9 @@ class Input(_Pipe):
     def _write(self) -> None:
         try:
             while self._backlog and self._ours >= 0:
-                rest = self._backlog[0][write_to_pipe(self._ours, self._backlog[0]) :]
+                count = write_to_pipe(self._ours, self._backlog[0])
+                self._written += count
+                rest = self._backlog[0][count:]
                 if rest.nbytes:
                     self._backlog[0] = rest
                     return

@@ -5,58 +5,17 @@ import signal
 import subprocess
 import sys
 
-import psutil
 import pytest
 import trio
 
 from orca_trio import Cancelled, Failed, TextDelta, Timeouts, UnsupportedFeature
-from orca_trio._process import descendants
 from orca_trio.testing import Delay, FakeClaude, Fault, Say, Shell, Stall
-from tests.support import failure_of, first, is_alive, processes_with, result_of, until
+from tests.support import failure_of, first, is_alive, result_of, until
 
 FAMILY = (
     "sleep 601 & nohup sleep 602 & (sleep 603 &) ; "
     f'{sys.executable} -c \'import os; os.setsid(); os.fork() or os.execvp("sleep", ["s", "604"])\''
 )
-
-
-class Lab:
-    """Finds the processes of one test, by a variable that only they carry."""
-
-    def __init__(self, folder):
-        self.folder = folder
-        self.options = {"cwd": folder, "env": {"LAB": str(folder)}}
-
-    def agent(self, *steps, **options):
-        return FakeClaude(*steps, **self.options, **options)
-
-    def running(self):
-        return processes_with("LAB", str(self.folder))
-
-    async def pid_in(self, name):
-        file = self.folder / name
-        await until(lambda: file.exists() and file.read_text().endswith("\n"))
-        return int(file.read_text())
-
-
-@pytest.fixture
-def lab(tmp_path):
-    descriptors, children = os.listdir("/dev/fd"), psutil.Process().children()
-    lab = Lab(tmp_path)
-    yield lab
-    left = lab.running()
-    for process in left:
-        process.kill()
-    assert left == []
-    assert psutil.Process().children() == children, "not even a zombie or a guardian"
-    assert len(os.listdir("/dev/fd")) <= len(descriptors)
-
-
-@pytest.fixture(params=["ProcTable", "PortableTable"][sys.platform != "linux" :])
-def table(request, monkeypatch):
-    chosen = getattr(descendants, request.param)
-    monkeypatch.setattr(descendants, "open_table", chosen)
-    monkeypatch.setattr("orca_trio._process.child.open_table", chosen)
 
 
 @pytest.mark.parametrize("ending", ["success", "cancel", "timeout", "crash"])

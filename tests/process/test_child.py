@@ -1,0 +1,116 @@
+"""What a `Child` can tell of its stdin, and how it ends some descendants but not others."""
+
+import os
+import shlex
+import signal
+import sys
+from contextlib import asynccontextmanager
+
+import pytest
+import trio
+
+from orca_trio._process.child import spawn
+from orca_trio._process.descendants import CONVERSATION_VARIABLE
+from tests.support import is_alive, until
+
+# Like an agent, it runs each line in a session of its own, and keeps a helper in its own session.
+SERVER = """
+import os, subprocess, sys
+helper = subprocess.Popen(["sleep", "600"])
+print(helper.pid, file=open("helper", "w"), flush=True)
+for line in sys.stdin:
+    mark, _, script = line.partition(" ")
+    env = {**os.environ, sys.argv[1]: mark}
+    subprocess.Popen(script, shell=True, env=env, stdin=subprocess.DEVNULL, start_new_session=True)
+"""
+DAEMON = f"{sys.executable} -c " + shlex.quote(
+    "import os; os.fork() and os._exit(0); os.setsid(); os.execvp('sh', "
+    "['sh', '-c', 'echo $$ > $0; exec sleep 600', os.sys.argv[1]])"
+)
+
+
+def start(lab, *argv, **options):
+    env = {**os.environ, **lab.options["env"]}
+    return spawn(argv, cwd=lab.folder, env=env, on_stdout=len, on_stderr=len, **options)
+
+
+@asynccontextmanager
+async def serving(lab, **options):
+    async with start(lab, sys.executable, "-c", SERVER, CONVERSATION_VARIABLE, **options) as child:
+        helper = await lab.pid_in("helper")
+        yield child
+        assert child.running
+        assert is_alive(helper)
+
+
+async def run(lab, child, mark, script, *names):
+    child.send(f"{mark} {script}\n".encode())
+    return [await lab.pid_in(name) for name in names]
+
+
+@pytest.mark.usefixtures("table")
+async def test_one_conversations_leftovers_are_killed_and_no_others(lab):
+    script = (
+        f"nohup sleep 600 & echo $! > nohup; {DAEMON} daemon; "
+        "(env -i sh -c 'echo $$ > scrubbed; exec sleep 600' &)"
+    )
+    async with serving(lab) as child:
+        ours = await run(lab, child, "1", script, "nohup", "daemon", "scrubbed")
+        [other] = await run(lab, child, "12", f"{DAEMON} other", "other")
+        await child.kill_marked("1")
+        assert not any(map(is_alive, ours))
+        assert is_alive(other)
+
+
+async def test_keep_daemons_spares_a_conversations_leftovers(lab):
+    async with serving(lab, keep_daemons=True) as child:
+        [daemon] = await run(lab, child, "1", f"{DAEMON} daemon", "daemon")
+        await child.kill_marked("1")
+        assert is_alive(daemon)
+    os.kill(daemon, signal.SIGKILL)
+    await until(lambda: not is_alive(daemon))
+
+
+@pytest.mark.usefixtures("table")
+async def test_only_the_commands_that_a_turn_is_running_are_killed(lab):
+    async with serving(lab) as child:
+        looping = "echo $$ > earlier; while :; do sleep 0.01; done"
+        spared = await run(lab, child, "-", looping, "earlier")
+        before = child.now()
+        await until(lambda: child.now() > before)
+        turn_began = child.now()
+        spared += await run(lab, child, "-", f"{DAEMON} daemon", "daemon")
+        script = "(sleep 600 & echo $! > orphan); sleep 600 & echo $! > job; echo $$ > shell; wait"
+        running = await run(lab, child, "-", script, "orphan", "job", "shell")
+        listed = await child.remember_descendants(turn_began)
+        os.kill(running[-1], signal.SIGKILL)  # as an interrupt might, which orphans the rest
+        await child.kill_commands(listed)
+        assert not any(map(is_alive, running))
+        assert all(map(is_alive, spared))
+
+
+@pytest.mark.parametrize("size", [1, 1_000_000])
+@pytest.mark.parametrize("sent", ["before its death", "after its death"])
+async def test_a_child_that_died_without_reading_is_known_not_to_have_read(lab, sent, size):
+    async with start(lab, "sh", "-c", "read -r _; echo $$ > ready; exec sleep 600") as child:
+        child.send(b"first\n")
+        await lab.pid_in("ready")
+        point = child.bytes_sent
+        if sent == "before its death":
+            child.send(b"x" * size)
+        assert child.may_have_read(point)
+        os.kill(child.pid, signal.SIGKILL)
+        await child.wait()
+        child.send(b"x" * size)
+        in_doubt = sys.platform != "linux" and sent == "before its death"
+        assert child.may_have_read(point) == in_doubt
+        assert child.may_have_read(point - 1)
+
+
+async def test_what_is_read_after_stdin_was_closed_counts_as_read(lab):
+    async with start(lab, "sh", "-c", "until [ -e go ]; do sleep 0.01; done; cat") as child:
+        child.send(b"prompt\n")
+        child.send_eof()
+        await trio.Path(lab.folder / "go").touch()
+        await child.wait()
+        assert child.may_have_read(0)
