@@ -5,16 +5,11 @@ from ._backends.claude import claude
 from ._backends.codex import codex
 from ._backends.opencode import opencode
 from ._backends.pi import pi
-from ._conversation import (
-    AbortController,
-    AbortSignal,
-    Access,
-    Backend,
-    Conversation,
-    Options,
-    Session,
-)
-from ._conversation.options import Limits, Timeouts
+from ._conversation.backend import Backend, Session
+from ._conversation.conversation import Conversation
+from ._conversation.options import Access, Limits, Options, SessionOptions, Timeouts, TurnOptions
+from ._conversation.records import StopReason
+from ._conversation.signal import AbortController, AbortSignal
 from ._display import show_progress
 from ._flows import Flow, fan_out, flow, stage
 from ._loops import (
@@ -27,13 +22,16 @@ from ._loops import (
     times,
     until_gates_green,
 )
+from ._loops.rules import Rule
 from ._stores import StateStorage, StateStore, open_snapshot_store, open_sqlite_store
+from ._values.ambient import StrPath
 from ._values.errors import (
     AnyError,
     BackendFailed,
     BranchAlreadyExists,
     CommandFailed,
     Err,
+    FailureKind,
     FileSystemError,
     LoopRunError,
     NothingToCommit,
@@ -61,7 +59,15 @@ from ._values.events import (
     UsageUpdate,
 )
 from ._values.outcomes import BackendResult, Cancelled, Failed, Outcome, Success, Usage
-from ._values.requests import Allow, ApprovalRequest, Denial, Deny, Question
+from ._values.requests import (
+    Allow,
+    ApprovalHandler,
+    ApprovalRequest,
+    Denial,
+    Deny,
+    Question,
+    QuestionHandler,
+)
 from ._workspace import (
     Command,
     CommandOutput,
@@ -88,6 +94,7 @@ __all__ = [
     "Access",
     "Allow",
     "AnyError",
+    "ApprovalHandler",
     "ApprovalRequest",
     "Backend",
     "BackendFailed",
@@ -104,6 +111,7 @@ __all__ = [
     "Err",
     "Event",
     "Failed",
+    "FailureKind",
     "FileSystem",
     "FileSystemError",
     "Finding",
@@ -124,13 +132,18 @@ __all__ = [
     "PullRequest",
     "PushRejected",
     "Question",
+    "QuestionHandler",
     "Result",
     "Retrying",
+    "Rule",
     "Session",
+    "SessionOptions",
     "Started",
     "StateStorage",
     "StateStore",
     "StatusEntry",
+    "StopReason",
+    "StrPath",
     "StructuredOutputValidationFailed",
     "Success",
     "TerminationContractError",
@@ -139,6 +152,7 @@ __all__ = [
     "Timeouts",
     "ToolCall",
     "ToolResult",
+    "TurnOptions",
     "UnsupportedFeature",
     "Usage",
     "UsageUpdate",

@@ -1,8 +1,8 @@
 """Everything needed to write a backend."""
 
-from ._conversation.adapter import Transport
-from ._conversation.backend import Backend
-from ._conversation.options import Options, RunOptions
+from ._conversation.adapter import StaleTransport, Transport
+from ._conversation.backend import Backend, Wrapper
+from ._conversation.options import Options, RunOptions, all_but
 from ._conversation.turn import Turn
 from ._values.images import Image
 from ._values.outcomes import Reply
@@ -27,12 +27,15 @@ __all__ = [
     "RpcError",
     "RunOptions",
     "Schema",
+    "StaleTransport",
     "Tool",
     "ToolOutput",
     "TranslatingBackend",
     "Translator",
     "Transport",
     "Turn",
+    "Wrapper",
+    "all_but",
     "amount",
     "count",
     "describe_failure",

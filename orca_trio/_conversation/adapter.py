@@ -1,18 +1,38 @@
-"""The half of a backend that its author writes."""
+"""The seam: the half of a backend that its author writes.
+
+The seam fails closed. An option or a handler that an adapter has not named in `supports` is
+refused, and one that it has not left out of `fixed_at_launch` gets a transport of its own. So an
+option that is added later is never dropped in silence by an adapter that has not heard of it.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Set
 from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import Any
+from typing import Any, ClassVar
 
 import trio
 
 from .._values.errors import AnyError, Result, UnsupportedFeature
 from .._values.outcomes import Reply
-from .options import ADAPTER_OPTIONS, RunOptions
+from .options import RunOptions, all_but, check_option_names
 from .turn import Turn
+
+
+class StaleTransport(Exception):
+    """Raise this to say that a transport which was kept for reuse should be replaced.
+
+    From `drive`, it is valid only before the prompt has been sent: the runtime then repeats the
+    turn on another transport, and the caller notices nothing. Once the agent may have seen the
+    prompt, fail with `kind="crashed"` instead, so that no work is done twice. Raised after the
+    turn has emitted an event other than a `Notice`, it fails the run as `internal`.
+
+    From `Transport.release` or `Transport.tidy`, it is no failure either.
+
+    In each case the transport is given to no further conversation. Those that share it carry on,
+    and it is closed when the last of them has left.
+    """
 
 
 class Transport:
@@ -20,15 +40,23 @@ class Transport:
 
     @property
     def alive(self) -> bool:
-        """False once it cannot take another turn. The runtime then connects afresh."""
+        """False once it has died. The runtime then closes it, and connects afresh."""
         return True
 
     async def release(self, session_id: str) -> None:
-        """A conversation or session is done with this transport, which stays open for others."""
+        """Let go of a conversation or session that has ended. The transport stays open for others.
+
+        Raises:
+            StaleTransport: If the transport should not be used again.
+        """
         await trio.lowlevel.checkpoint()
 
     async def tidy(self) -> None:
-        """The last conversation has left this warm transport; remove what it left behind."""
+        """Remove what conversations have left behind. None is running, and none starts meanwhile.
+
+        Raises:
+            StaleTransport: If the transport should not be used again.
+        """
         await trio.lowlevel.checkpoint()
 
 
@@ -39,24 +67,63 @@ class Adapter(ABC):
     """The backend's name in results and errors."""
 
     supports: Set[str] = frozenset()
-    """The options that it honours. A run that sets any other fails as `UnsupportedFeature`."""
+    """The options that it honours, and `"on_approval"` and `"on_question"` if it puts requests to
+    those handlers. A run that sets any other fails as `UnsupportedFeature`. A name that is no
+    option raises `ValueError`."""
 
     reports_cost: bool = False
-    """Whether its `Usage` has a `cost_usd`."""
+    """Whether its `Usage` has a `cost_usd`, which a `cost_budget` needs."""
 
-    fixed_at_launch: Set[str] = ADAPTER_OPTIONS - {"images"}
-    """The `RunOptions` fields that `connect` bakes in. A transport serves only runs that match."""
+    fixed_at_launch: Set[str] = all_but("images", "schema", "limits")
+    """The options that `connect` bakes in: a transport serves only runs that match in these. Write
+    it with `all_but`, naming what `drive` sets for each turn."""
 
     shares_transport: bool = False
     """Whether one transport can serve several conversations at once."""
 
+    _is_wrapper: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **arguments: Any) -> None:
+        super().__init_subclass__(**arguments)
+        check_declarations(cls)
+
     @abstractmethod
     async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
-        """Answer `turn.prompt`: in a fresh context, unless `turn.options.resume` names one."""
+        """Answer `turn.prompt`: in a fresh context, unless `turn.options.resume` names one.
+
+        Report progress with `turn.emit`, and let `trio.Cancelled` through: that is how a cancel
+        or a timeout arrives. Register whatever must then be stopped with `turn.on_cleanup`.
+
+        Returns:
+            `Ok(Reply(...))`, or `Err(error)`. Raising an error value, such as `BackendFailed`, is
+            the same as returning it. Any other exception fails the run as `internal`.
+
+        Raises:
+            StaleTransport: Before the prompt is sent, to have the turn repeated on a new transport.
+        """
 
     def connect(self, options: RunOptions) -> AbstractAsyncContextManager[Any]:
-        """Open a transport that spans turns; `drive` finds it at `turn.transport`."""
+        """Open a transport that spans turns, such as a process. This is optional.
+
+        `drive` finds what the block gives at `turn.transport`. A cold run has a block of its own;
+        sessions and `warm` keep one open over many turns. An error value that is raised here is
+        the run's failure.
+
+        Args:
+            options: Those of the first run. Later runs match it in `fixed_at_launch`.
+        """
         return nullcontext()
+
+    @property
+    def _connects(self) -> bool:
+        return getattr(self.connect, "__func__", None) is not Adapter.connect
+
+
+def check_declarations(adapter: Adapter | type[Adapter]) -> None:
+    """Raise `ValueError` if the adapter names an option that does not exist."""
+    for attribute in ("supports", "fixed_at_launch"):
+        if isinstance(names := getattr(adapter, attribute), Set | list | tuple):  # or a property
+            check_option_names(attribute, names)
 
 
 def unsupported(adapter: Adapter, option: str) -> UnsupportedFeature:

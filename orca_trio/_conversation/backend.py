@@ -1,4 +1,4 @@
-"""The calls that every backend has, and the backends that `session` and `warm` give."""
+"""The calls that every backend has, and the backends that stand in front of another."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from .._values.outcomes import Outcome, Reply
 from .._values.requests import ApprovalHandler, QuestionHandler
 from .adapter import Adapter
 from .conversation import Conversation
-from .options import Options, SessionOptions, TurnOptions, merge_options, parse_options
+from .options import Handlers, Options, SessionOptions, TurnOptions, merge_options, parse_options
 from .pool import Pool
 from .request import Request, resolve_options
 from .run import Run, owner_reason
-from .sources import SessionSource, Source, open_source
+from .sources import BlockSource, SessionSource, Source, open_source
 from .turn import Turn
 
 if TYPE_CHECKING:
@@ -30,11 +30,22 @@ if TYPE_CHECKING:
 
 
 class Backend(Adapter):
-    """Runs prompts. Subclass it with a `tag` and a `drive` to get every call here."""
+    """An agent that can be given prompts, such as `claude()` or `codex()` gives.
+
+    Making one starts nothing. Use `run` for just the outcome, `autonomous` or `start_soon` to watch
+    a run, `interactive` to answer the agent, `session` for several turns of one conversation, and
+    `warm` for many conversations on processes that are used again.
+
+    To write a backend, subclass this with a `tag` and a `drive`. To add behaviour to an existing
+    one, subclass `Wrapper`.
+
+    Args:
+        **options: `Options` for all its runs. A session or a run may override them.
+    """
 
     # Class-level, so that a subclass with an `__init__` of its own need not call this one.
     _given: Mapping[str, Any] = MappingProxyType({})
-    _shared_source: Source | None = None
+    _source = Source()
 
     def __init__(self, **options: Unpack[Options]) -> None:
         self._given = parse_options(options, Options)
@@ -50,8 +61,41 @@ class Backend(Adapter):
         schema: type[T] | Mapping[str, Any] | None = None,
         **options: Unpack[TurnOptions],
     ) -> Outcome[T]:
-        """Run to the end, and return just the outcome. No events are kept."""
-        run = Run(self._source, self._request(prompt, schema, options), keep_events=False)
+        """Give the agent a prompt, and wait until it has finished and been cleaned up.
+
+        No events are kept, which makes this the cheapest way to run. Cancelling the caller cancels
+        the run, and `trio.Cancelled` comes through once the agent has stopped.
+
+        Args:
+            prompt: The task. It is only ever text: no slash command in it is run.
+            schema: A type or a JSON Schema that the answer must fit. The answer is then at
+                `result.structured`, and the agent is asked once to repair one that does not fit.
+            **options: Laid over the backend's own, and described in `TurnOptions`:
+
+                - `cwd`, `env`, `inherit_env`: where the agent works, and with which variables.
+                - `model`, `effort`, `system_prompt`, `images`: what the model is, and is shown.
+                - `access`, `tools`: what the agent may do, and Python functions that it may call.
+                - `resume`, `fork`: an earlier `session_id` to carry on from, or from a copy of.
+                - `timeouts`, `limits`, `signal`: what ends the run early.
+                - `command`, `extra_args`, `keep_daemons`: how the CLI is started and swept.
+
+        Returns:
+            `Success`, `Cancelled` or `Failed`. A run's failure is never raised.
+
+        Raises:
+            TypeError: For an unknown option, or a value of the wrong type.
+            ValueError: For an empty prompt, or another value that makes no sense.
+            trio.BusyResourceError: On a session that is in the middle of a turn.
+            trio.ClosedResourceError: On a session or warm backend whose block has ended.
+
+        Example:
+            match await claude().run("Which tests fail?", schema=list[str], access="read-only"):
+                case Success(result):
+                    print(result.structured)
+                case outcome:
+                    print("no answer:", outcome)
+        """
+        run = Run(self, self._source, self._request(prompt, schema, options), keep_events=False)
         run.announce()
         await run.supervise()
         assert run.conversation.outcome is not None
@@ -65,7 +109,19 @@ class Backend(Adapter):
         schema: type[T] | Mapping[str, Any] | None = None,
         **options: Unpack[TurnOptions],
     ) -> Conversation[T]:
-        """Start a conversation that `nursery` owns."""
+        """Start a run in the background, and return its `Conversation` at once.
+
+        The nursery's block waits for the run to end, and cancelling the nursery cancels the run.
+        The other arguments, and the exceptions, are those of `run`.
+
+        Args:
+            nursery: The owner of the run.
+
+        Example:
+            async with trio.open_nursery() as nursery:
+                convos = [agent.start_soon(nursery, task) for task in tasks]
+            print([convo.outcome for convo in convos])
+        """
         return self._start(nursery, self._request(prompt, schema, options))
 
     def autonomous(
@@ -75,7 +131,19 @@ class Backend(Adapter):
         schema: type[T] | Mapping[str, Any] | None = None,
         **options: Unpack[TurnOptions],
     ) -> AbstractAsyncContextManager[Conversation[T], None]:
-        """A conversation that the block owns: leaving the block cancels it, if it is unfinished."""
+        """Start a run for the length of an `async with` block, which gives its `Conversation`.
+
+        Leaving the block cancels a run that has not finished, and waits until it has stopped. So
+        call `await_result` inside it. Nobody is asked anything: what would need approval is
+        refused, and listed in the result's `denials`. The arguments and exceptions are those of
+        `run`.
+
+        Example:
+            async with claude().autonomous("Fix the failing test.") as convo:
+                async for event in convo.events():
+                    print(event)
+                outcome = await convo.await_result()
+        """
         return Block(self._own(self._request(prompt, schema, options)))
 
     def interactive(
@@ -87,13 +155,49 @@ class Backend(Adapter):
         schema: type[T] | Mapping[str, Any] | None = None,
         **options: Unpack[TurnOptions],
     ) -> AbstractAsyncContextManager[Conversation[T], None]:
-        """Like `autonomous`, but the agent may ask."""
-        return Block(self._own(self._request(prompt, schema, options, on_approval, on_question)))
+        """Like `autonomous`, but the agent's requests are put to your handlers.
+
+        `Timeouts.idle` is paused while a handler thinks. One that raises fails the run as
+        `internal`, and a backend that cannot put requests to one fails it as `UnsupportedFeature`.
+        The other arguments, and the exceptions, are those of `run`.
+
+        Args:
+            on_approval: An async function from an `ApprovalRequest` to `Allow()` or `Deny(reason)`.
+                It is asked before each command and edit.
+            on_question: An async function from a `Question` to the answer's text.
+
+        Example:
+            async def no_push(request: ApprovalRequest) -> Allow | Deny:
+                return Deny("not yet") if "git push" in str(request.input) else Allow()
+
+            async with agent.interactive("Ship the fix.", on_approval=no_push) as convo:
+                outcome = await convo.await_result()
+        """
+        handlers = parse_options({"on_approval": on_approval, "on_question": on_question}, Handlers)
+        return Block(self._own(self._request(prompt, schema, options, **handlers)))
 
     def session(
         self, **options: Unpack[SessionOptions]
     ) -> AbstractAsyncContextManager[Session, None]:
-        """One context and one live process, over many turns."""
+        """Keep one conversation, on one live process, for the length of an `async with` block.
+
+        The block gives a `Session`, each of whose runs sees the turns before it. If the process
+        dies, the next turn resumes in a new one. Leaving the block cancels a turn that is still
+        running, and ends all that the session's commands started.
+
+        Args:
+            **options: `SessionOptions`, laid over the backend's own. `resume` carries on from an
+                earlier `session_id`, and `fork=True` from a copy of it.
+
+        Raises:
+            TypeError: For an unknown option, or a value of the wrong type.
+            ValueError: For `fork` without `resume`, or another value that makes no sense.
+
+        Example:
+            async with claude().session() as session:
+                await session.run("Find the cause of the failing test.")
+                await session.run("Now fix it.")
+        """
         given = merge_options(self._given, parse_options(options, SessionOptions))
         _check_fork(given)
         return Block(self._open_session(given))
@@ -101,34 +205,43 @@ class Backend(Adapter):
     def warm(
         self, *, limit: int = 8, idle_timeout: float = 120
     ) -> AbstractAsyncContextManager[Backend, None]:
-        """A backend that reuses its processes, and runs at most `limit` conversations at once.
+        """Keep processes for reuse, for the length of an `async with` block.
 
-        A process that has been idle for `idle_timeout` seconds is retired.
+        The block gives a backend whose runs are as independent as cold ones, but mostly need no
+        start-up. Leaving it cancels the runs that are left, and ends the processes. On a backend
+        that is warm already, or a session, it gives that same backend.
+
+        Args:
+            limit: How many runs may go on at once. The rest wait in the order of arrival, and that
+                counts against no timeout. A run lends its place to those that its tools start.
+            idle_timeout: The seconds after which a process that has had no run is ended.
+
+        Raises:
+            ValueError: If either is not above zero.
+
+        Example:
+            async with claude().warm(limit=4) as agent, trio.open_nursery() as nursery:
+                convos = [agent.start_soon(nursery, task) for task in tasks]
         """
         require_count("limit", limit)
         require_positive("idle_timeout", idle_timeout)
         return Block(self._open_warm(limit, idle_timeout))
 
     @property
-    def _source(self) -> Source:
-        return self._shared_source or Source(self)
+    def _in_session(self) -> bool:
+        return isinstance(self._source, SessionSource)
 
     def _request(
-        self,
-        prompt: str,
-        schema: object,
-        options: Mapping[str, object],
-        on_approval: ApprovalHandler | None = None,
-        on_question: QuestionHandler | None = None,
+        self, prompt: str, schema: object, options: Mapping[str, object], **handlers: object
     ) -> Request:
         given = merge_options(self._given, parse_options(options, TurnOptions))
-        if not isinstance(self, Session):
+        if not self._in_session:
             _check_fork(given)
-        return Request(prompt, schema, given, on_approval, on_question)
+        return Request(prompt, schema, given | handlers)
 
     @trio.lowlevel.enable_ki_protection
     def _start(self, nursery: trio.Nursery, request: Request) -> Conversation[Any]:
-        run = Run(self._source, request, keep_events=True)
+        run = Run(self, self._source, request, keep_events=True)
         nursery.start_soon(run.supervise, name=f"orca_trio conversation ({self.tag})")
         run.announce()
         return run.conversation
@@ -150,49 +263,129 @@ class Backend(Adapter):
     async def _open_session(self, given: dict[str, Any]) -> AsyncIterator[Session]:
         parent = self._source
         parent.check_open()
+        if isinstance(parent, SessionSource):  # code that opens one on "any backend" joins it
+            await trio.lowlevel.checkpoint()
+            yield Session(self, parent, given)  # its turns will be refused a `resume` or `fork`
+            return
         options = resolve_options(given)
+        of_turns = {name: value for name, value in given.items() if name not in ("resume", "fork")}
         async with open_source(
-            lambda nursery: SessionSource(parent, options, nursery), options
+            lambda nursery: SessionSource(parent, self, options, nursery), options
         ) as source:
-            yield Session(source, given)
+            yield Session(self, source, of_turns)
 
     @asynccontextmanager
     async def _open_warm(self, limit: int, idle: float) -> AsyncIterator[Backend]:
         parent = self._source
         parent.check_open()
-        if self._shared_source is not None:
+        if isinstance(parent, BlockSource):
             await trio.lowlevel.checkpoint()
             yield self
             return
         options = resolve_options(self._given)
         async with open_source(lambda nursery: Pool(parent, limit, idle, nursery), options) as pool:
-            yield _Sourced(pool, self._given)
+            yield _Warm(self, pool)
 
 
-class _Sourced(Backend):
-    """Another backend's adapter, with its transports from a session or a pool."""
+class _OfInner:
+    """An attribute that a wrapper takes from the backend inside it, unless it sets its own."""
 
-    def __init__(self, source: Source, given: Mapping[str, Any]) -> None:
-        self._shared_source = source
-        self._given = given
-        self.tag = source.adapter.tag
-        self.supports = source.adapter.supports
-        self.reports_cost = source.adapter.reports_cost
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, wrapper: Wrapper | None, owner: type) -> Any:
+        return self if wrapper is None else getattr(wrapper.inner, self._name)
+
+
+class Wrapper(Backend):
+    """A backend that stands in front of another. Subclass it, and override `drive`.
+
+    A wrapper is the inner backend in every other respect: it has its options, its `tag` and what
+    it `supports`. Every turn comes through `drive`, whether from `run`, a loop, a session or a warm
+    block. It is all one run, with one `Conversation`, so its usage is counted once.
+
+    Args:
+        inner: The backend to wrap: any, even a warm one, a session or another wrapper.
+        **options: `Options`, laid over those of `inner`.
+
+    Raises:
+        TypeError: If `inner` is no backend.
+
+    Example:
+        class Brief(Wrapper):
+            async def drive(self, turn: Turn) -> Result[Reply, AnyError]:
+                return await super().drive(turn.replace(f"{turn.prompt} Be brief."))
+
+        agent = Brief(claude(access="read-only"))
+    """
+
+    inner: Backend
+    """The backend that it wraps."""
+
+    _is_wrapper = True
+
+    if not TYPE_CHECKING:  # to a type checker, these are the plain attributes of any backend
+        tag = _OfInner()
+        supports = _OfInner()
+        reports_cost = _OfInner()
+        fixed_at_launch = _OfInner()
+        shares_transport = _OfInner()
+        _connects = _OfInner()
+
+    def __init_subclass__(cls, **arguments: Any) -> None:
+        super().__init_subclass__(**arguments)
+        if cls.connect is not Adapter.connect:
+            raise TypeError("a Wrapper cannot have a connect: the transport is its inner backend's")
+
+    def __init__(self, inner: Backend, **options: Unpack[Options]) -> None:
+        if not isinstance(inner, Backend):
+            raise TypeError(f"expected a backend, such as claude(), not {type(inner).__name__}")
+        self.inner = inner
+        self._given = merge_options(inner._given, parse_options(options, Options))
+        self._source = inner._source
+
+    async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
+        """Have the inner backend answer the turn. Call this as `await super().drive(turn)`.
+
+        Pass on `turn.replace(...)` to change the prompt or the options. An override may call this
+        several times, one after another, or answer by itself and not at all. The usage and denials
+        of every call are added up, and the run's timeouts span them all. Each call gets a transport
+        for itself, after the one before has been cleaned up, so a second survives a crash of the
+        first.
+
+        Returns:
+            The inner backend's reply, or its failure. The run's answer is what the override
+            returns.
+        """
+        return await turn._pass_to(self.inner, turn)
+
+
+class _Warm(Wrapper):
+    """The same backend, with its transports from a pool."""
+
+    def __init__(self, inner: Backend, pool: Pool) -> None:
+        super().__init__(inner)
+        self._source = pool
 
     def __repr__(self) -> str:
         return f"<warm {self.tag}>"
 
-    async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
-        return await self._source.adapter.drive(turn)
-
 
 @final
-class Session(_Sourced):
-    """A backend whose runs are turns of one conversation with the agent, one at a time."""
+class Session(Wrapper):
+    """A backend whose runs are turns of one conversation. `Backend.session` gives it.
 
-    def __init__(self, source: SessionSource, given: Mapping[str, Any]) -> None:
-        super().__init__(source, {k: v for k, v in given.items() if k not in ("resume", "fork")})
-        self._turns = source
+    It takes one turn at a time: starting a second raises `trio.BusyResourceError`. A turn that
+    would change what the session has fixed, such as `cwd` or `access`, fails as
+    `UnsupportedFeature`.
+    """
+
+    _source: SessionSource
+
+    def __init__(self, inner: Backend, source: SessionSource, given: Mapping[str, Any]) -> None:
+        super().__init__(inner)
+        self._source = source
+        self._given = given
 
     def __repr__(self) -> str:
         return f"<Session {self.tag} {self.id}>"
@@ -200,16 +393,7 @@ class Session(_Sourced):
     @property
     def id(self) -> str | None:
         """What to pass as `resume=`, here or in another program. None until a turn has started."""
-        return self._turns.id
-
-    @asynccontextmanager
-    async def _open_session(self, given: dict[str, Any]) -> AsyncIterator[Session]:
-        # So that code which opens a session on "any backend" joins this one.
-        self._turns.check_open()
-        await trio.lowlevel.checkpoint()
-        joined = Session(self._turns, given)
-        joined._given = given  # a `resume` or `fork` is for its turns to be refused on
-        yield joined
+        return self._source.id
 
 
 def _check_fork(given: Mapping[str, Any]) -> None:

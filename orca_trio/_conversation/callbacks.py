@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 import trio
@@ -36,31 +36,32 @@ class Callbacks:
         self._state = state
         self._deadlines = deadlines
         self._nursery = nursery
-        self._tools: dict[str, Tool] = {tool.name: tool for tool in request.given.get("tools", ())}
         self._context = contextvars.copy_context()
 
     async def approve(self, request: ApprovalRequest) -> Allow | Deny:
         """The handler's decision; a refusal if there is no handler, or it fails."""
-        if (handler := self._request.on_approval) is None:
+        if (handler := self._request.given.get("on_approval")) is None:
             await trio.lowlevel.checkpoint()
             decision: Allow | Deny = Deny(NOBODY_TO_ASK)
         else:
             answer = await self._ask("on_approval", lambda: handler(request), (Allow, Deny))
             decision = Deny(_STOPPED) if answer is None else answer
         if isinstance(decision, Deny):
+            decision = Deny(encodable(str(decision.reason)))  # it may quote any file's name
             self.denials.append(Denial(request.tool, decision.reason))
         return decision
 
     async def answer(self, question: Question) -> str | None:
         """The handler's answer; None if there is no handler, or it fails."""
-        if (handler := self._request.on_question) is None:
+        if (handler := self._request.given.get("on_question")) is None:
             await trio.lowlevel.checkpoint()
             return None
-        return await self._ask("on_question", lambda: handler(question), (str,))
+        answer = await self._ask("on_question", lambda: handler(question), (str,))
+        return None if answer is None else encodable(answer)
 
-    async def call_tool(self, name: str, arguments: object) -> ToolOutput:
-        """Run a tool. Whatever goes wrong is the agent's to hear of, and the run goes on."""
-        tool = self._tools.get(name)
+    async def call_tool(self, tools: Sequence[Tool], name: str, arguments: object) -> ToolOutput:
+        """Run a tool. The agent is told of whatever goes wrong, and the run goes on."""
+        tool = next((tool for tool in tools if tool.name == name), None)
         call = Err(f"there is no tool named {name!r}") if tool is None else tool.bind(arguments)
         if tool is None or isinstance(call, Err):
             await trio.lowlevel.checkpoint()
@@ -89,15 +90,16 @@ class Callbacks:
         return await self._as_the_caller(guarded)
 
     async def _as_the_caller(self, function: Callable[[], Awaitable[T]]) -> T | None:
+        """Call in a task of the run, with its starter's context. None if the run stops first."""
         stopping, results = self._state.stopping, list[T]()
-        wanted, finished = trio.CancelScope(), trio.Event()
+        while_awaited, finished = trio.CancelScope(), trio.Event()
 
         async def call() -> None:
             try:
-                with wanted, stopping.scope():
+                with while_awaited, stopping.scope():
                     await trio.lowlevel.checkpoint_if_cancelled()
                     results.append(await function())
-            except KeyboardInterrupt:  # the nursery would tell of it only after cleanup
+            except KeyboardInterrupt:  # the nursery would pass it on only after cleanup
                 self._state.request_cancel("interrupted by KeyboardInterrupt")
                 raise
             finally:
@@ -113,7 +115,7 @@ class Callbacks:
         try:
             await finished.wait()
         finally:
-            wanted.cancel()
+            while_awaited.cancel()
             self._deadlines.resume_idle(call)
         await trio.lowlevel.checkpoint_if_cancelled()
         # An approval that crosses with a cancellation must not start a command.

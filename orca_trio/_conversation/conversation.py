@@ -16,7 +16,17 @@ from .state import RunState
 
 @final
 class Conversation(Generic[T_co]):
-    """One run, as it happens. Backends make these; every method stays usable after the outcome."""
+    """One run, as it happens: read its events, wait for its outcome, or cancel it.
+
+    `Backend.autonomous`, `interactive` and `start_soon` give these. Any number of tasks may use one
+    at once, and every method stays usable after the outcome.
+
+    Example:
+        async with agent.autonomous("Fix the failing test.") as convo:
+            async for event in convo.events():
+                print(event)
+            outcome = await convo.await_result()
+    """
 
     def __init__(
         self, state: RunState, log: EventLog, can_ask_user: bool, is_inside: Callable[[], bool]
@@ -29,6 +39,11 @@ class Conversation(Generic[T_co]):
     def __repr__(self) -> str:
         phase = "running" if self.outcome is None else self.outcome.type
         return f"<Conversation {self.backend} {phase}>"
+
+    @property
+    def run_id(self) -> str:
+        """A random name for this run alone. Unlike `session_id`, it is known from the start."""
+        return self._state.run_id
 
     @property
     def backend(self) -> str:
@@ -47,12 +62,12 @@ class Conversation(Generic[T_co]):
 
     @property
     def outcome(self) -> Outcome[T_co] | None:
-        """The outcome, once cleanup has finished."""
+        """The outcome, once cleanup has finished. Until then it is None."""
         return self._state.outcome
 
     @property
     def usage(self) -> Usage | None:
-        """What the run has used so far."""
+        """What the run has used so far, or None if the backend has reported nothing."""
         return self._state.usage
 
     @property
@@ -61,32 +76,55 @@ class Conversation(Generic[T_co]):
         return self._state.session_id
 
     def events(self) -> AsyncIterator[Event]:
-        """A new cursor at the first event. It ends when the run has its outcome."""
+        """Iterate over the run's events from the first, until the run has its outcome.
+
+        Each call starts again, however late it comes. A reader that is slow, or stops early,
+        affects neither the agent nor other readers. Each step is a checkpoint, and a cancelled
+        step loses no event.
+        """
         return EventCursor(self._log)
 
     def event_batches(self) -> AsyncIterator[Sequence[Event]]:
-        """Like `events`, but each step gives all that is ready, for one checkpoint."""
+        """Like `events`, but each step gives all the events that are ready, and never none.
+
+        That costs one checkpoint for the batch, so it is several times cheaper in a fast stream.
+        """
         return BatchCursor(self._log)
 
     async def await_result(self) -> Outcome[T_co]:
-        """Wait for the outcome. A failed run is a value; giving up does not disturb the run."""
+        """Wait for the run to end and clean up. Giving up the wait does not disturb the run.
+
+        Returns:
+            `Success`, `Cancelled` or `Failed`, the same for every caller. A run's failure is never
+            raised.
+
+        Raises:
+            RuntimeError: If called from the run's own tool or handler, which the run waits for.
+        """
         if self._is_inside():
             raise RuntimeError("a run's own tool, handler or driver cannot wait for its result")
-        await self._state.settled.wait()
-        assert self._state.outcome is not None
-        return self._state.outcome
+        return await self._state.wait_until_settled()
 
     @trio.lowlevel.enable_ki_protection
     async def cancel(self, reason: str | None = None) -> None:
-        """Abort the signal, and return once the backend has stopped.
+        """Abort the signal, and return once the agent and its commands have stopped.
 
-        If the cleanup that follows fails, this raises what the cleanup raised.
+        The outcome is then `Cancelled`, with the first reason that was given. If the run has its
+        outcome already, nothing changes.
+
+        Args:
+            reason: Why, for people to read.
+
+        Raises:
+            Exception: Whatever the cleanup that follows raised, or `trio.TooSlowError` if it took
+                longer than `Timeouts.cleanup`. The outcome is then `Failed`, with
+                `kind="cleanup"`.
         """
         check_reason(reason)
         await self._state.cancel(reason)
 
     @trio.lowlevel.enable_ki_protection
     def cancel_nowait(self, reason: str | None = None) -> None:
-        """Make the request, without waiting."""
+        """Ask for what `cancel` does, and return at once. `await_result` waits for the end."""
         check_reason(reason)
         self._state.request_cancel(reason)

@@ -2,16 +2,28 @@
 
 Progress only notes the time. The one sleeping task works out on waking whether a deadline has
 really passed, so a busy stream never touches Trio's deadline heap.
+
+A timeout blames the agent, so time that is the host's doing is left out: a wait for descriptors,
+and a pause of the whole host, during which the agent's answer may have arrived unread.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+import time
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 
 import trio
 
+from .._tasks import QueueTime
 from .options import Timeouts
+
+# Enough passes of the event loop for bytes in a pipe or a socket to become an event or an answer.
+_PASSES_TO_READ = 8
+# Waking this late means that the host was paused, as by Ctrl-Z, a debugger or a blocking call.
+_SHORTEST_PAUSE_SECONDS = 0.25
+_LONGEST_CATCH_UP_SECONDS = 5.0
 
 
 class Deadlines:
@@ -24,11 +36,8 @@ class Deadlines:
         self._latest = "none"
         self._pauses: set[Hashable] = set()
         self._alarm = trio.CancelScope()
-
-    @property
-    def past_startup(self) -> bool:
-        """Whether there has been an event that is no `Notice`."""
-        return self._progressed is not None
+        self._queue: QueueTime | None = None
+        self._excused = 0.0
 
     def start(self) -> None:
         """Start the clock."""
@@ -59,14 +68,48 @@ class Deadlines:
         self.note_progress(None)
         self._rearm()
 
+    def forget_tool_calls(self) -> None:
+        """A new attempt begins, so calls that an earlier one left open will never end."""
+        for call_id in [key for key in self._pauses if isinstance(key, str)]:
+            self.resume_idle(call_id)
+
+    @contextmanager
+    def excusing(self, queue: QueueTime) -> Iterator[None]:
+        """Leave out whatever time `queue` gains during this block."""
+        self._queue, self._excused = queue, queue.seconds
+        try:
+            yield
+        finally:
+            self._excuse_queue_time()
+            self._queue = None
+
     async def expired(self) -> str:
         """Sleep until a deadline passes, and say which."""
         while True:
+            fell_asleep, fell_asleep_really = trio.current_time(), time.monotonic()
             with trio.CancelScope(deadline=self._next()[0]) as self._alarm:
                 await trio.sleep_forever()
-            deadline, name = self._next()
-            if deadline <= trio.current_time():
+            if self._overdue() is None:
+                continue
+            # A mock clock that has jumped is late too, but no real time has passed on it.
+            slept = min(trio.current_time() - fell_asleep, time.monotonic() - fell_asleep_really)
+            await _read_what_is_waiting(late_by=fell_asleep + slept - self._next()[0])
+            if (name := self._overdue()) is not None:
                 return self._describe(name)
+
+    def _overdue(self) -> str | None:
+        self._excuse_queue_time()
+        deadline, name = self._next()
+        return name if deadline <= trio.current_time() else None
+
+    def _excuse_queue_time(self) -> None:
+        if self._queue is None or self._began is None:
+            return
+        total = self._queue.seconds
+        gained, self._excused = total - self._excused, total
+        self._began += gained
+        if self._progressed is not None:
+            self._progressed += gained
 
     def _rearm(self) -> None:
         self._alarm.deadline = self._next()[0]
@@ -92,3 +135,10 @@ class Deadlines:
             f"{name} timeout: {what} (last event: {self._latest}); "
             f"raise Timeouts.{name} if that is too short"
         )
+
+
+async def _read_what_is_waiting(*, late_by: float) -> None:
+    if late_by >= _SHORTEST_PAUSE_SECONDS:
+        await trio.sleep(min(late_by, _LONGEST_CATCH_UP_SECONDS))
+    for _ in range(_PASSES_TO_READ):
+        await trio.lowlevel.checkpoint()

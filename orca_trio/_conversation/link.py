@@ -1,8 +1,18 @@
-"""One `connect()` block, held open by a task of its own so that it can outlive a turn."""
+"""One `connect()` block, held open by a task of its own so that it can outlive a turn.
+
+A link is connecting, then open, then closed, and never goes back. It closes when it is told to,
+when it has been idle for too long, or when the block fails. A failure of the block goes to whoever
+is waiting on the link at that moment, and is logged if there is nobody.
+
+An open link can also lose our trust, in two steps. A *retired* link is given to no further
+conversation, but those who hold it carry on, so one run's trouble harms no other. An *abandoned*
+link has stopped answering: it closes as soon as no turn is running on it.
+"""
 
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +20,7 @@ from typing import Any
 import trio
 
 from .._logs import log_error
+from .._tasks import QueueTime
 from .._values.errors import BackendFailed
 from .adapter import Adapter, Transport
 from .options import RunOptions
@@ -17,103 +28,175 @@ from .signal import AbortSignal
 
 _NO_HOOKS = Transport()
 _PER_CONVERSATION = frozenset({"resume", "fork"})
+_RELEASE_GRACE_SECONDS = 5.0
 
 
 class Link:
     """Its task is shielded, so whoever opens a link must close it."""
 
     def __init__(self, adapter: Adapter, options: RunOptions, nursery: trio.Nursery) -> None:
+        self.adapter = adapter
         self.transport: Any = None
         self.hooks = _NO_HOOKS
         self.turns = 0
+        self.retired = False
         self.closed = trio.Event()
-        self._adapter = adapter
+        self.queue_time = QueueTime()
+        """How long connecting has waited for something that the host is short of."""
         self._options = options
         self._environ = options.environ
+        self._directory = _identity(options.cwd)
+        self._nursery = nursery
         self._connected = False
+        self._abandoned = False
+        self._runs = 0
+        self._silent_seconds = 0.0
         self._ready = trio.Event()
         self._error: Exception | None = None
+        self._error_receivers = 0  # those who will raise `_error`, so that it need not be logged
         self._gone = AbortSignal()
-        self._witnesses = 0  # those who will raise `_error`, so that it need not be logged
-        self._whole = trio.CancelScope(shield=True)
-        self._open = trio.CancelScope()
+        self._block_scope = trio.CancelScope(shield=True)
+        self._open_scope = trio.CancelScope()
         nursery.start_soon(self._hold, name=f"orca_trio transport ({adapter.tag})")
 
     @property
     def usable(self) -> bool:
-        """Whether a turn may be given to it: it is alive, or still connecting."""
-        return not (self._open.cancel_called or self.closed.is_set()) and self.hooks.alive
+        """Whether a turn can run on it: it is alive, or still connecting."""
+        return not (self._open_scope.cancel_called or self.closed.is_set()) and self.hooks.alive
 
     @property
     def working(self) -> bool:
         """Whether it is usable and has connected."""
         return self._connected and self.usable
 
-    def fits(self, options: RunOptions) -> bool:
-        """Whether what it fixed at launch is what `options` ask for, leaving `resume` aside."""
-        fixed = self._adapter.fixed_at_launch
-        if "env" in fixed and options.environ != self._environ:  # the host's may have changed
+    def fits(self, adapter: Adapter, options: RunOptions) -> bool:
+        """Whether connecting afresh with `options` would give the same, leaving `resume` aside."""
+        fixed = adapter.fixed_at_launch
+        if adapter is not self.adapter or self._options.differences(
+            options, fixed - _PER_CONVERSATION
+        ):
             return False
-        return not self._options.differences(options, fixed - _PER_CONVERSATION)
+        # Equal options can mean something else by now: the host's environment may have changed,
+        # and a path may lead to another directory, or to none.
+        same_environ = "env" not in fixed or options.environ == self._environ
+        return same_environ and ("cwd" not in fixed or _identity(options.cwd) == self._directory)
+
+    def enter(self) -> None:
+        """A run has begun to use it. A session holds a link between its runs too."""
+        self._runs += 1
+
+    def leave(self) -> None:
+        """That run has cleaned up."""
+        self._runs -= 1
+        self._close_if_abandoned()
+
+    def note_silence(self, seconds: float | None) -> float:
+        """Add a wait that brought no sign of life, and give the total. None is such a sign."""
+        self._silent_seconds = 0 if seconds is None else self._silent_seconds + seconds
+        return self._silent_seconds
 
     async def wait_until_ready(self) -> None:
         """Raises what `connect` raised."""
         await self._ready.wait()
         if self._error is not None and not self._connected:
             raise self._error
-        if self._open.cancel_called or self.closed.is_set():
-            raise BackendFailed(
-                self._adapter.tag, "the transport closed before the turn", "crashed"
-            )
+        if self._open_scope.cancel_called or self.closed.is_set():
+            raise BackendFailed(self.adapter.tag, "the transport closed before the turn", "crashed")
 
     @contextmanager
     @trio.lowlevel.enable_ki_protection
     def serving(self) -> Iterator[None]:
-        """Around a turn. If the transport goes meanwhile, the turn is cut short with the cause."""
-        self._witnesses += 1
+        """Around `drive`. If the transport goes meanwhile, the turn is cut short with the cause."""
+        self._error_receivers += 1
         try:
             with self._gone.scope() as scope:
                 yield
         finally:
-            self._witnesses -= 1
+            self._error_receivers -= 1
         if scope.cancelled_caught:
             message = "the transport closed during the turn"
-            raise self._error or BackendFailed(self._adapter.tag, message, "crashed")
+            raise self._error or BackendFailed(self.adapter.tag, message, "crashed")
+
+    async def release(self, session_id: str) -> None:
+        """Have the transport let go of a conversation, and raise what that raised.
+
+        The hook runs in a task of its own. A caller who runs out of time would otherwise leave a
+        shared transport half way through, and could not tell a slow one from a frozen one.
+        """
+        errors: list[Exception] = []
+        done, waiting = trio.Event(), True
+        grace_ends = trio.current_time() + _RELEASE_GRACE_SECONDS
+        patience = trio.CancelScope(shield=True, deadline=grace_ends if self.retired else math.inf)
+
+        @trio.lowlevel.enable_ki_protection
+        async def call_hook() -> None:
+            try:
+                with patience, self._gone.scope():
+                    await self.hooks.release(session_id)
+            except Exception as error:
+                errors.append(error)
+                if not waiting:
+                    self.log("releasing a conversation failed", error)
+            finally:
+                self._abandoned |= patience.cancelled_caught
+                self._close_if_abandoned()
+                done.set()
+
+        self._nursery.start_soon(call_hook, name=f"orca_trio release ({self.adapter.tag})")
+        try:
+            await done.wait()
+        finally:
+            waiting, patience.deadline = False, grace_ends
+        if errors:
+            raise errors[0]
 
     def close_after(self, seconds: float = 0) -> None:
         """Close in the background, unless this is called again in time."""
-        self._open.relative_deadline = seconds
+        self._open_scope.relative_deadline = seconds
         if not self._connected and seconds < math.inf:
-            self._whole.cancel()
+            self._block_scope.cancel()
 
     @trio.lowlevel.enable_ki_protection
     async def close(self) -> None:
         """Leave the `connect` block, and raise what that raised. Cancellation cancels the block."""
         was_open = not self.closed.is_set()
         self.close_after(0)
-        self._open.cancel()
-        self._witnesses += 1
+        self._open_scope.cancel()
+        self._error_receivers += 1
         try:
             await self.closed.wait()
-        finally:
-            self._whole.cancel()
+        except BaseException:
+            self._error_receivers -= 1  # this caller is leaving with an exception of its own
+            self._block_scope.cancel()
             with trio.CancelScope(shield=True):
                 await self.closed.wait()
-            self._witnesses -= 1
+            raise
+        self._error_receivers -= 1
         if was_open and self._connected and self._error is not None:
             raise self._error
 
+    def log(self, what: str, error: Exception) -> None:
+        """Log a failure of this transport that there is nobody to raise to."""
+        log_error(f"{self.adapter.tag}: {what}", error, self._environ)
+
+    def _close_if_abandoned(self) -> None:
+        if self._abandoned and not self._runs:
+            self._open_scope.cancel()
+
     @trio.lowlevel.enable_ki_protection
     async def _hold(self) -> None:
+        self.queue_time.adopt_task()
         try:
-            with self._whole:
+            with self._block_scope:
                 await trio.lowlevel.checkpoint_if_cancelled()
-                async with self._adapter.connect(self._options) as transport:
+                async with self.adapter.connect(self._options) as transport:
                     self._offer(transport)
-                    with self._open:
+                    with self._open_scope:
                         await trio.sleep_forever()
         except Exception as error:
-            self._report(error)
+            self._error = error
+            if self._connected and not self._error_receivers:
+                self.log("an idle transport failed", error)
         finally:
             self._ready.set()
             self.closed.set()
@@ -125,7 +208,12 @@ class Link:
         self._connected = True
         self._ready.set()
 
-    def _report(self, error: Exception) -> None:
-        self._error = error
-        if self._connected and not self._witnesses:
-            log_error(f"{self._adapter.tag}: an idle transport failed", error, self._environ)
+
+def _identity(directory: os.PathLike[str]) -> tuple[object, ...] | None:
+    """What tells a directory from another that has taken its name. None if there is none."""
+    try:
+        status = os.stat(directory)
+    except OSError:
+        return None
+    # A process that works in a directory keeps its number from being given to a new one.
+    return status.st_dev, status.st_ino

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ import attrs
 from .._values.ambient import StrPath
 from .._values.arguments import require_positive
 from .._values.images import Image
+from .._values.requests import ApprovalHandler, QuestionHandler
 from .._values.schemas import Schema
 from .._values.tools import Tool
 from .signal import AbortSignal
@@ -26,19 +28,35 @@ def _positive(_: object, field: attrs.Attribute[Any], value: object) -> None:
 
 @attrs.frozen
 class Timeouts:
-    """Seconds on Trio's clock; `math.inf` turns one off. None of them touches the signal."""
+    """How long a run may take, in seconds on Trio's clock. `math.inf` turns one off.
+
+    A timeout fails the run with `kind="timeout"`, and never aborts its signal. Time spent waiting
+    for a place in a warm backend, or for file descriptors, does not count.
+
+    Raises:
+        ValueError: If one is not above zero.
+
+    Example:
+        await agent.run("Fix the failing test.", timeouts=Timeouts(total=600))
+    """
 
     startup: float = attrs.field(default=60, validator=_positive)
     """Until the first event that is no `Notice`."""
     idle: float = attrs.field(default=300, validator=_positive)
     """Between signs of progress. Paused while a tool call or a question is open."""
     total: float = attrs.field(default=3600, validator=_positive)
+    """For the whole run, but for its cleanup."""
     cleanup: float = attrs.field(default=10, validator=_positive)
+    """For stopping. Past it, the run fails with `kind="cleanup"`."""
 
 
 @attrs.frozen
 class Limits:
-    """Past either size a run fails with `kind="limit"`."""
+    """How much a run may produce. Past either size, it fails with `kind="limit"`.
+
+    Raises:
+        ValueError: If a size is not above zero, or `retries` is below it.
+    """
 
     line_bytes: int = attrs.field(default=128 * _MIB, validator=_positive)
     """One message from the CLI."""
@@ -51,43 +69,76 @@ class Limits:
 
 
 Access: TypeAlias = Literal["read-only", "write", "full"]
+"""What an agent may do: only read, also edit in `cwd` and run commands, or anything."""
 
 
 class Options(TypedDict, total=False):
-    """What a backend, a session and a run all accept. The nearest wins; None means not given."""
+    """What a backend, a session and a run all accept as keyword arguments.
+
+    The nearest wins, `env` merges by key, and None means not given. A run with an option that its
+    backend cannot honour fails as `UnsupportedFeature`.
+    """
 
     cwd: StrPath | None
+    """Where the agent works. By default the flow's directory, else the process's."""
     env: Mapping[str, str | None] | None
+    """Variables to lay over the host's environment. None unsets one."""
     inherit_env: bool | None
+    """False starts from an empty environment instead of the host's."""
     command: StrPath | Sequence[StrPath] | None
+    """The CLI's path, or the start of its argv. By default it is looked up on `PATH`."""
     extra_args: Sequence[str] | None
+    """More flags for the CLI."""
     model: str | None
+    """The model, as the CLI names it."""
     effort: str | None
+    """How hard the model should think, in the CLI's terms."""
     system_prompt: str | None
+    """Text to append to the CLI's own system prompt."""
     access: Access | None
+    """`"read-only"`, `"write"` (the default) or `"full"`."""
     timeouts: Timeouts | None
+    """How long a run may take."""
     limits: Limits | None
+    """How much a run may produce."""
     tools: Sequence[Callable[..., Any]] | None
+    """Python functions, plain or async, that the agent may call. It sees their names, docstrings
+    and annotated parameters."""
     keep_daemons: bool | None
+    """True spares the processes that finished commands left running."""
 
 
 class SessionOptions(Options, total=False):
-    """What a session accepts."""
+    """What `Backend.session` accepts: `Options`, and an earlier context to begin from."""
 
     resume: str | None
+    """The `session_id` of an earlier run, to carry on from."""
     fork: bool | None
+    """With `resume`, True carries on in a copy, and leaves the original as it is."""
 
 
 class TurnOptions(SessionOptions, total=False):
-    """What a run accepts, beside `schema`."""
+    """What a run accepts beside `schema`: `SessionOptions`, and what concerns one prompt."""
 
     images: Sequence[StrPath | bytes] | None
+    """PNG, JPEG, GIF or WebP pictures to send with the prompt, as paths or as bytes."""
     signal: AbortSignal | None
+    """Cancels the run when it aborts."""
+
+
+class Handlers(TypedDict, total=False):
+    """What `Backend.interactive` adds. An adapter names these in `supports`, like any option."""
+
+    on_approval: ApprovalHandler | None
+    on_question: QuestionHandler | None
 
 
 @attrs.frozen(kw_only=True)
 class RunOptions:
-    """The options of one run: merged, checked and with defaults filled in."""
+    """The options of one run, as an adapter reads them: merged, checked and with defaults.
+
+    Each field is the one of that name in `TurnOptions`. `cwd` is absolute, and images are loaded.
+    """
 
     cwd: Path
     env: Mapping[str, str | None] = attrs.field(factory=dict, repr=False)
@@ -103,13 +154,14 @@ class RunOptions:
     tools: tuple[Tool, ...] = ()
     keep_daemons: bool = False
     schema: Schema | None = None
+    """The answer that the run must give. The runtime checks it."""
     images: tuple[Image, ...] = ()
     resume: str | None = None
     fork: bool = False
     approvals: bool = False
-    """Whether somebody is to be asked before each command or edit."""
+    """Whether there is an `on_approval`, which is to be asked before each command or edit."""
     questions: bool = False
-    """Whether somebody will answer the agent's questions."""
+    """Whether there is an `on_question`, which will answer the agent's questions."""
 
     @functools.cached_property
     def environ(self) -> Mapping[str, str]:
@@ -117,17 +169,46 @@ class RunOptions:
         return lay_over_host(self.env, inherit=self.inherit_env)
 
     def differences(self, other: RunOptions, names: Iterable[str]) -> list[str]:
-        """Which of the named fields differ."""
-        return sorted(name for name in names if getattr(self, name) != getattr(other, name))
+        """Which of the named options have another value in `other`, in alphabetical order."""
+        fields = {name: _HANDLER_FIELDS.get(name, name) for name in names}
+        return sorted(
+            name
+            for name, field in fields.items()
+            if getattr(self, field, None) != getattr(other, field, None)
+        )
 
 
-RUNTIME_OPTIONS = frozenset({"timeouts", "limits", "schema", "signal"})
-"""The runtime honours these itself, whatever the adapter."""
+_HANDLER_FIELDS = {"on_approval": "approvals", "on_question": "questions"}
+_OPTION_NAMES = frozenset({*TurnOptions.__annotations__, *Handlers.__annotations__, "schema"})
+_NEVER_THE_ADAPTERS = frozenset({"timeouts", "signal"})
+_HONOURED_BY_THE_RUNTIME = _NEVER_THE_ADAPTERS | {"limits", "schema"}
+_DEFAULTS = attrs.asdict(
+    RunOptions(cwd=Path()), recurse=False, filter=lambda field, _: field.name != "cwd"
+)
 
-ADAPTER_OPTIONS = frozenset(TurnOptions.__annotations__) - RUNTIME_OPTIONS
-"""Each of these is refused unless the adapter `supports` it."""
 
-_DEFAULTS = attrs.asdict(RunOptions(cwd=Path()), recurse=False)
+def all_but(*names: str) -> frozenset[str]:
+    """Every option except these, for an adapter's `fixed_at_launch`.
+
+    Name what `drive` sets for each turn. All else is then fixed, options that are added to this
+    library later included, so no run is given a transport that was launched for other values.
+
+    Raises:
+        ValueError: If a name is no option.
+
+    Example:
+        fixed_at_launch = all_but("images", "schema", "limits", "model", "resume")
+    """
+    check_option_names("all_but", names)
+    named = {*names, *(handler for handler, field in _HANDLER_FIELDS.items() if field in names)}
+    return _OPTION_NAMES - _NEVER_THE_ADAPTERS - named
+
+
+def check_option_names(where: str, names: Iterable[str]) -> None:
+    """Raise unless each names an option, a handler or a field of `RunOptions`."""
+    if unknown := set(names).difference(_OPTION_NAMES, _HANDLER_FIELDS.values()):
+        valid = ", ".join(sorted(_OPTION_NAMES))
+        raise ValueError(f"{where} names {min(unknown)!r}, which is no option; there are: {valid}")
 
 
 def lay_over_host(env: Mapping[str, str | None], *, inherit: bool = True) -> dict[str, str]:
@@ -141,7 +222,11 @@ def parse_options(given: Mapping[str, object], accepted: type[Any]) -> dict[str,
     if unknown := sorted(given.keys() - accepted.__annotations__.keys()):
         valid = ", ".join(accepted.__annotations__)
         raise TypeError(f"unexpected option {unknown[0]!r}; the options here are: {valid}")
-    return {name: _PARSERS[name](name, value) for name, value in given.items() if value is not None}
+    return {
+        name: _PARSERS[name](name, value) if name in _PARSERS else value
+        for name, value in given.items()
+        if value is not None
+    }
 
 
 def merge_options(farther: Mapping[str, Any], nearer: Mapping[str, Any]) -> dict[str, Any]:
@@ -154,8 +239,8 @@ def merge_options(farther: Mapping[str, Any], nearer: Mapping[str, Any]) -> dict
 
 def unhonoured(given: Mapping[str, Any], supports: Iterable[str]) -> list[str]:
     """The options that ask for something which the adapter does not offer."""
-    unsupported = given.keys() & ADAPTER_OPTIONS.difference(supports)
-    return sorted(name for name in unsupported if name == "cwd" or given[name] != _DEFAULTS[name])
+    unnamed = (given.keys() - _HONOURED_BY_THE_RUNTIME).difference(supports)
+    return sorted(name for name in unnamed if given[name] != _DEFAULTS.get(name))
 
 
 def _instance_of(kind: type[Any]) -> Callable[[str, Any], Any]:
@@ -245,6 +330,12 @@ def _tools(name: str, value: object) -> tuple[Tool, ...]:
     return tools
 
 
+def _handler(name: str, value: object) -> object:
+    if not callable(value) or inspect.isclass(value):
+        raise TypeError(f"{name} must be an async function, not {type(value).__name__}")
+    return value
+
+
 def _image(name: str, value: object) -> Image | str:
     return Image.of(value) if isinstance(value, bytes) else _argument(name, value)
 
@@ -267,4 +358,6 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "fork": _instance_of(bool),
     "images": _each(_image),
     "signal": _instance_of(AbortSignal),
+    "on_approval": _handler,
+    "on_question": _handler,
 }

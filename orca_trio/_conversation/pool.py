@@ -1,31 +1,38 @@
-"""The source behind a warm backend: a bound on runs, and transports that are used again."""
+"""The source behind a warm backend: transports that are used again.
+
+The pool knows each of its links, and how many conversations or sessions hold it. A lease takes the
+most recently used link that fits and has room, or else opens a new one. When the last holder leaves
+a link, the link is tidied and then waits for the next, until its idle time is up. Nobody is given a
+link while it is being tidied, because the tidying would kill the newcomer's commands.
+
+A link that has caused trouble, or has served many turns, is retired: it gets no new holder, and
+closes when its last one leaves. A link that has died closes at once.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from contextvars import ContextVar
 
 import attrs
 import trio
 
 from .._tasks import open_plain_nursery
+from .adapter import Adapter, StaleTransport
 from .link import Link
 from .options import RunOptions
+from .places import Places
 from .sources import BlockSource, Source
 
 # The CLIs keep a little of every conversation, so a process is not used for ever.
 _TURNS_PER_TRANSPORT = 250
 
-# A run that holds a place lends it to the runs that its tools start, one at a time. It is waiting
-# for them anyway, and if they queued behind it instead, a full pool would deadlock.
-_loan: ContextVar[trio.Semaphore | None] = ContextVar("orca_trio.loan", default=None)
-
 
 @attrs.define
-class _Slot:
-    users: int = 0
-    tidying: trio.Event | None = None  # set when the sweep that is under way ends
+class _Tenancy:
+    holders: int = 0
+    tidied: trio.Event | None = None
+    """There while the link is being tidied, and set when that ends."""
 
 
 class Pool(BlockSource):
@@ -37,78 +44,74 @@ class Pool(BlockSource):
         super().__init__(parent, nursery)
         self._limit = limit
         self._idle_seconds = idle
-        self._places = trio.Semaphore(limit)
-        self._slots: dict[Link, _Slot] = {}  # least recently leased first
+        self._places = Places(limit)
+        self._links: dict[Link, _Tenancy] = {}  # least recently leased first
 
     async def admit(self) -> Callable[[], None]:
-        places = self._places
-        try:
-            places.acquire_nowait()
-        except trio.WouldBlock:
-            places = _loan.get() or places
-            await places.acquire()
-        _loan.set(trio.Semaphore(1))
-        return places.release
+        return await self._places.take()
 
-    async def lease(self, options: RunOptions, nursery: trio.Nursery) -> Link:
-        self._slots = {link: slot for link, slot in self._slots.items() if not link.closed.is_set()}
-        # A leftover sweep that is under way would kill the new conversation's tools.
-        while (link := self._find(options)) and (tidied := self._slots[link].tidying) is not None:
+    async def lease(self, adapter: Adapter, options: RunOptions, nursery: trio.Nursery) -> Link:
+        self._links = {link: held for link, held in self._links.items() if not link.closed.is_set()}
+        while link := self._find(adapter, options):
+            if (tidied := self._links[link].tidied) is None:
+                break
             await tidied.wait()
         if link is None:
             self._make_room()
-            link = Link(self.adapter, options, self._nursery)
-        self._slots[link] = slot = self._slots.pop(link, None) or _Slot()
-        slot.users += 1
+            link = Link(adapter, options, self._nursery)
+        self._links[link] = tenancy = self._links.pop(link, None) or _Tenancy()
+        tenancy.holders += 1
         link.close_after(math.inf)
         return link
 
     async def release(self, link: Link, session_id: str | None, *, healthy: bool) -> None:
-        slot = self._slots.get(link) or _Slot(users=1)
+        tenancy = self._links.get(link) or _Tenancy(holders=1)
+        link.retired |= not healthy
         try:
-            await self._leave(link, slot, session_id if healthy else None)
-            if healthy and not slot.users and link.working:
-                await self._tidy(link, slot)
+            await self._leave(link, tenancy, session_id)
+            if not tenancy.holders and link.working and not link.retired:
+                await self._tidy(link, tenancy)
+        except StaleTransport:
+            link.retired = True
         except BaseException:
-            healthy = False
+            link.retired = True
             raise
         finally:
-            if not healthy or not (slot.users or self._worth_keeping(link)):
+            if not link.usable or not (tenancy.holders or (link.working and _takes_more(link))):
                 await link.close()  # noqa: ASYNC102  # cancellation only hurries it
-            elif not slot.users:
+            elif not tenancy.holders:
                 link.close_after(self._idle_seconds)
 
-    async def _leave(self, link: Link, slot: _Slot, session_id: str | None) -> None:
+    async def _leave(self, link: Link, tenancy: _Tenancy, session_id: str | None) -> None:
+        about_to_close = link.retired and tenancy.holders == 1
         try:
-            if session_id is not None and link.working:
-                await link.hooks.release(session_id)
+            if session_id is not None and link.working and not about_to_close:
+                await link.release(session_id)
         finally:
-            slot.users -= 1
+            tenancy.holders -= 1
 
-    async def _tidy(self, link: Link, slot: _Slot) -> None:
-        slot.tidying = tidied = trio.Event()
+    async def _tidy(self, link: Link, tenancy: _Tenancy) -> None:
+        tenancy.tidied = tidied = trio.Event()
         try:
             await link.hooks.tidy()
         finally:
-            slot.tidying = None
+            tenancy.tidied = None
             tidied.set()
 
-    def _find(self, options: RunOptions) -> Link | None:
-        if options.resume is not None and "resume" in self.adapter.fixed_at_launch:
+    def _find(self, adapter: Adapter, options: RunOptions) -> Link | None:
+        if options.resume is not None and "resume" in adapter.fixed_at_launch:
             return None
-        for link, slot in reversed(self._slots.items()):
-            free = self.adapter.shares_transport or not slot.users
-            if free and link.turns < _TURNS_PER_TRANSPORT and link.usable and link.fits(options):
+        for link, tenancy in reversed(self._links.items()):
+            has_room = adapter.shares_transport or not tenancy.holders
+            if has_room and _takes_more(link) and link.usable and link.fits(adapter, options):
                 return link
         return None
 
-    def _worth_keeping(self, link: Link) -> bool:
-        return link.working and link.turns < _TURNS_PER_TRANSPORT
-
     def _make_room(self) -> None:
-        live = sum(link.usable for link in self._slots)
-        for link, slot in self._slots.items():
-            if slot.users or slot.tidying is not None:
+        """Close idle links, oldest first, so that a new one does not take us past the limit."""
+        live = sum(link.usable for link in self._links)
+        for link, tenancy in self._links.items():
+            if tenancy.holders or tenancy.tidied is not None:
                 continue
             if not link.usable:
                 link.close_after(0)
@@ -117,17 +120,27 @@ class Pool(BlockSource):
                 live -= 1
 
     async def _close_links(self) -> None:
-        errors: list[Exception] = []
+        failures: list[tuple[Link, Exception]] = []
 
         @trio.lowlevel.enable_ki_protection
         async def close(link: Link) -> None:
             try:
                 await link.close()
             except Exception as error:  # one failure must not hurry the others
-                errors.append(error)
+                failures.append((link, error))
 
-        async with open_plain_nursery() as nursery:
-            for link in self._slots:
-                nursery.start_soon(close, link)
-        if errors:
-            raise errors[0]
+        to_raise = None
+        try:
+            async with open_plain_nursery() as nursery:
+                for link in self._links:
+                    nursery.start_soon(close, link)
+            to_raise = failures.pop(0)[1] if failures else None
+        finally:
+            for link, error in failures:
+                link.log("closing a transport failed", error)
+        if to_raise is not None:
+            raise to_raise
+
+
+def _takes_more(link: Link) -> bool:
+    return not link.retired and link.turns < _TURNS_PER_TRANSPORT

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,11 @@ from .._tasks import in_thread
 from .._values.ambient import resolve_directory
 from .._values.errors import FileSystemError
 from .._values.images import Image
-from .._values.requests import ApprovalHandler, QuestionHandler
 from .._values.schemas import Schema
 from .options import RunOptions, parse_text
 from .signal import AbortSignal
 
-_NOT_RESOLVED_HERE = frozenset({"cwd", "images", "signal"})
+_TAKEN_AS_GIVEN = attrs.fields_dict(RunOptions).keys() - {"cwd", "images"}
 
 
 def _prompt(value: object) -> str:
@@ -29,11 +27,6 @@ def _schema(value: object) -> Schema | None:
     return None if value is None else Schema.of(value)
 
 
-def _handler(_: object, field: attrs.Attribute[Any], value: object) -> None:
-    if value is not None and (not callable(value) or inspect.isclass(value)):
-        raise TypeError(f"{field.name} must be an async function, not {type(value).__name__}")
-
-
 @attrs.frozen
 class Request:
     """One call of `run`, `autonomous`, `interactive` or `start_soon`."""
@@ -41,9 +34,7 @@ class Request:
     prompt: str = attrs.field(converter=_prompt)
     schema: Schema | None = attrs.field(converter=_schema)
     given: Mapping[str, Any] = attrs.field(repr=False)
-    """Parsed options, merged from the backend's, the session's and the call's."""
-    on_approval: ApprovalHandler | None = attrs.field(default=None, validator=_handler)
-    on_question: QuestionHandler | None = attrs.field(default=None, validator=_handler)
+    """Parsed options and handlers, merged from the backend's, the session's and the call's."""
 
     @property
     def signal(self) -> AbortSignal | None:
@@ -55,8 +46,8 @@ class Request:
         return attrs.evolve(
             resolve_options(self.given),
             schema=self.schema,
-            approvals=self.on_approval is not None,
-            questions=self.on_question is not None,
+            approvals="on_approval" in self.given,
+            questions="on_question" in self.given,
         )
 
     async def load_images(self) -> tuple[Image, ...]:
@@ -71,7 +62,7 @@ class Request:
 
 def resolve_options(given: Mapping[str, Any]) -> RunOptions:
     """Fill in the defaults and the ambient directory."""
-    plain = {name: value for name, value in given.items() if name not in _NOT_RESOLVED_HERE}
+    plain = {name: value for name, value in given.items() if name in _TAKEN_AS_GIVEN}
     return RunOptions(cwd=resolve_directory(given.get("cwd")), **plain)
 
 

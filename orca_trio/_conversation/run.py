@@ -1,16 +1,20 @@
 """One run, from its request to its outcome.
 
-The driver's task is shielded. This one is not: when the owner is cancelled it turns that into a
-request to cancel, so that every way of stopping a run is the same transition. It also keeps the
-timeouts, and publishes the outcome once every task of the run has ended.
+A run has two tasks. The *supervisor* belongs to the run's owner: it keeps the timeouts, turns the
+owner's cancellation into a request to cancel, and publishes the outcome once every other task has
+ended. The *driver* is shielded, so that every way of stopping a run reaches it the same way,
+through the state. It waits for a place, has the backend answer, checks the answer and cleans up.
+
+A turn goes down through the backend's wrappers, if it has any, to the adapter. There an *attempt*
+begins: a transport is leased and `drive` is called. There is usually one attempt. A stale
+transport, a repair or a wrapper can bring on another, which first cleans up after the one before,
+except that a repair keeps its transport.
 """
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
 from typing import Any, get_args
 
 import attrs
@@ -19,54 +23,85 @@ import trio
 from .._logs import logger
 from .._tasks import in_thread, open_plain_nursery
 from .._values.errors import AnyError, BackendFailed, Err, Ok, Result
+from .._values.events import Event, Notice
 from .._values.outcomes import BackendResult, Reply, Usage
 from .._values.requests import Denial
-from .adapter import Adapter, unsupported
+from .adapter import Adapter, StaleTransport, check_declarations, unsupported
 from .callbacks import Callbacks
 from .conversation import Conversation
 from .deadlines import Deadlines
 from .link import Link
 from .log import EventLog
 from .options import RunOptions, unhonoured
+from .records import RunEnded, RunEvents, RunMessages, RunStarted, current_reporter
 from .request import Request
 from .sources import Source
 from .state import RunState
-from .turn import Cleanup, Recorder, Turn
-from .watchers import current_watchers
+from .turn import Cleanup, EventSink, Turn
+
+_ERROR_VALUES: tuple[type[AnyError], ...] = get_args(AnyError)
+_MOST_NEW_TRANSPORTS = 3
+
+
+@attrs.define
+class _Lease:
+    """A run's hold on a link."""
+
+    link: Link
+    began: float = attrs.Factory(trio.current_time)
+    answered: bool = False
+    """Whether `drive` came to an end by itself."""
+    stale: bool = False
 
 
 class Run:
     """Make one, arrange for `supervise` to be awaited, and then call `announce`."""
 
-    def __init__(self, source: Source, request: Request, *, keep_events: bool) -> None:
+    def __init__(
+        self, backend: Adapter, source: Source, request: Request, *, keep_events: bool
+    ) -> None:
+        check_declarations(backend)
         source.check_available()
-        options = request.resolve()
+        self._backend = backend
         self._source = source
         self._request = request
-        self._state = state = RunState(source.adapter.tag, options)
+        self._options = options = request.resolve()
+        self._state = state = RunState(backend.tag, options)
         self._log = EventLog(keep=keep_events)
         self._deadlines = Deadlines(options.timeouts)
-        self._nursery: trio.Nursery | None = None
-        self._watchers = current_watchers()
-        self._stop_listening: Callable[[], object] | None = None
+        self._reporter = current_reporter()
+        report = self._report_events if self._reporter.observers else None
+        self._sink = EventSink(state, self._log, self._deadlines, options, report)
         self.conversation: Conversation[Any] = Conversation(
             state, self._log, options.questions, self._is_inside
         )
-        recorder = Recorder(state, self._log, self._deadlines, options)
-        recorder.listeners = [functools.partial(w.saw, self.conversation) for w in self._watchers]
-        taps = [functools.partial(w.heard, self.conversation) for w in self._watchers]
-        self._driver = Driver(source, request, options, state, recorder, self._deadlines, taps)
+        self._nursery: trio.Nursery | None = None
+        self._stop_listening: Callable[[], object] | None = None
+        self._leave_place: Callable[[], None] | None = None
+        self._lease: _Lease | None = None
+        self._attempts = 0
+        self._attempting = False
+        self._cleanups: list[Cleanup] = []
+        self._adapter_cleanups: list[slice] = []  # the rest are its wrappers'
+        self._reported_denials: list[Denial] = []
+        self._timed_out = False
+        self._interrupt: BaseException | None = None
 
     def announce(self) -> None:
         """Tell everybody who may cancel or refuse the run, before it has done anything."""
-        self._source.enrol(self._state)
-        if (signal := self._request.signal) is not None:
-            self._stop_listening = signal._listen(lambda: self._state.request_cancel(signal.reason))
-        if (refusal := self._refusal()) is not None:
-            self._state.fail(refusal)
-        for watcher in self._watchers:
-            watcher.started(self.conversation, self._request.prompt)
-        logger.debug("%s: run started", self._state.tag)
+        state, request = self._state, self._request
+        self._source.enrol(state)
+        if (signal := request.signal) is not None:
+            self._stop_listening = signal._listen(lambda: state.request_cancel(signal.reason))
+        if names := unhonoured(request.given, self._backend.supports):
+            state.fail(unsupported(self._backend, names[0]))
+        started = RunStarted(
+            self.conversation, request.prompt, self._options, self._backend.reports_cost, state.fail
+        )
+        self._reporter.report(started, state.run_id)
+        logger.debug("%s: run %s started", state.tag, state.run_id)
+
+    # The supervisor's task
 
     @trio.lowlevel.enable_ki_protection
     async def supervise(self) -> None:
@@ -74,51 +109,322 @@ class Run:
         try:
             await trio.lowlevel.checkpoint_if_cancelled()
             async with open_plain_nursery() as self._nursery:
-                await self._keep_watch(self._nursery)
+                await self._keep_timeouts(self._nursery)
         except BaseException as error:
             self._state.request_cancel(owner_reason(error))
             raise
         finally:
             self._settle()
 
-    async def _keep_watch(self, nursery: trio.Nursery) -> None:
-        async def work() -> None:
-            try:
-                await self._driver.work(nursery)
-            finally:
-                watch.cancel()
-
-        with trio.CancelScope() as watch:
+    async def _keep_timeouts(self, nursery: trio.Nursery) -> None:
+        with trio.CancelScope() as until_driver_ends:
             name = f"orca_trio driver ({self._state.tag})"
-            nursery.start_soon(trio.lowlevel.enable_ki_protection(work), name=name)
+            nursery.start_soon(self._drive_to_the_end, until_driver_ends, name=name)
             try:
                 message = await self._deadlines.expired()
+                self._timed_out = True
                 self._state.fail(BackendFailed(self._state.tag, message, "timeout"))
                 await trio.sleep_forever()
             except BaseException as error:
-                if not watch.cancel_called:
+                if not until_driver_ends.cancel_called:
                     self._state.request_cancel(owner_reason(error))
                 raise
 
     def _settle(self) -> None:
+        state = self._state
         if self._stop_listening is not None:
             self._stop_listening()
         self._nursery = None
-        self._state.publish()
+        state.publish()
         self._log.close()
-        self._source.withdraw(self._state)
-        logger.debug("%s: run ended: %r", self._state.tag, self.conversation)
-        for watcher in self._watchers:
-            watcher.ended(self.conversation)
+        self._source.withdraw(state)
+        logger.debug("%s: run %s ended: %r", state.tag, state.run_id, self.conversation)
+        self._reporter.report(RunEnded(self.conversation), state.run_id)
 
-    def _refusal(self) -> AnyError | None:
-        adapter = self._source.adapter
-        if names := unhonoured(self._request.given, adapter.supports):
-            return unsupported(adapter, names[0])
-        refusals = (watcher.refusal(adapter) for watcher in self._watchers)
-        return next((refusal for refusal in refusals if refusal is not None), None)
+    # The driver's task
+
+    @trio.lowlevel.enable_ki_protection
+    async def _drive_to_the_end(self, supervisor: trio.CancelScope) -> None:
+        """Raises nothing but a KeyboardInterrupt or its like, and that only after cleanup."""
+        try:
+            with trio.CancelScope(shield=True):
+                async with open_plain_nursery() as nursery:
+                    await self._converse_and_clean_up(nursery)
+        except BaseException as error:  # noqa: ASYNC103  # from a task in the turn's nursery
+            self._note_exception(error)
+        finally:
+            if self._leave_place is not None:
+                self._leave_place()
+            supervisor.cancel()
+        if self._interrupt is not None:
+            raise self._interrupt
+
+    async def _converse_and_clean_up(self, nursery: trio.Nursery) -> None:
+        try:
+            with self._state.stopping.scope():
+                await self._converse(nursery)
+        except BaseException as error:  # noqa: ASYNC103  # an interrupt is raised after cleanup
+            self._note_exception(error)
+        finally:
+            self._state.stop()
+            self._deadlines.stop()
+            await self._clean_up(self._cleanups)  # noqa: ASYNC102  # it shields itself
+            nursery.cancel_scope.cancel()
+
+    async def _converse(self, nursery: trio.Nursery) -> None:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self._leave_place = await self._source.admit()
+        self._deadlines.start()
+        callbacks = Callbacks(self._request, self._state, self._deadlines, nursery)
+        turn = self._first_turn(await self._adapted_options(), nursery, callbacks)
+        reply = await self._pass_to(self._backend, turn)
+        if _failed_as(reply, "session_not_found") and self._source.start_over():
+            turn.emit(Notice("the agent had not saved this session's first turn; starting afresh"))
+            turn = attrs.evolve(turn, options=await self._adapted_options())
+            reply = await self._pass_to(self._backend, turn)
+        answer = await self._validate(turn, reply)
+        if isinstance(answer, Err):
+            self._state.fail(answer.err_value)
+        else:
+            self._succeed(*answer.ok_value, callbacks.denials)
+
+    async def _adapted_options(self) -> RunOptions:
+        options = self._source.adapt(self._options)
+        images = await self._request.load_images()
+        return attrs.evolve(options, images=images) if images else options
+
+    def _first_turn(
+        self, options: RunOptions, nursery: trio.Nursery, callbacks: Callbacks
+    ) -> Turn[Any]:
+        return Turn(
+            prompt=self._request.prompt,
+            options=options,
+            run_id=self._state.run_id,
+            backend=self._state.tag,
+            nursery=nursery,
+            signal=self._state.signal,
+            given=self._request.given,
+            sink=self._sink,
+            callbacks=callbacks,
+            cleanups=self._cleanups,
+            pass_to=self._pass_to,
+            report_messages=self._report_messages if self._reporter.observers else None,
+        )
+
+    async def _validate(
+        self, turn: Turn[Any], reply: Result[Reply, AnyError]
+    ) -> Result[tuple[str, Any], AnyError]:
+        """The answer's text and its typed form, after one repair if it needs that."""
+        if isinstance(reply, Err):
+            return reply
+        if (schema := turn.options.schema) is None:
+            return Ok((reply.ok_value.output, None))
+        if schema.is_slow_to_validate(reply.ok_value):
+            checked = await in_thread(schema.validate, reply.ok_value)
+        else:
+            checked = schema.validate(reply.ok_value)
+        if isinstance(checked, Ok):
+            return Ok((reply.ok_value.output, checked.ok_value))
+        # Without the context, a repair would have to do the work again, or make an answer up.
+        session_id = self._state.session_id
+        if turn.is_repair or session_id is None or "resume" not in self._backend.supports:
+            return checked
+        options = attrs.evolve(turn.options, resume=session_id, fork=False, images=())
+        prompt = schema.repair_prompt(checked.err_value)
+        repair = attrs.evolve(turn, prompt=prompt, options=options, is_repair=True)
+        self._sink.begin_turn()
+        return await self._validate(repair, await self._pass_to(self._backend, repair))
+
+    def _succeed(self, output: str, structured: Any, our_denials: Sequence[Denial]) -> None:
+        state = self._state
+        denials = _without_echoes(our_denials, self._reported_denials)
+        usage = state.usage or Usage()
+        state.succeed(
+            BackendResult(state.tag, state.session_id, output, structured, usage, denials)
+        )
+
+    # Attempts
+
+    @trio.lowlevel.enable_ki_protection
+    async def _pass_to(self, backend: Adapter, turn: Turn[Any]) -> Result[Reply, AnyError]:
+        """Have a wrapper or an adapter answer a turn."""
+        if names := unhonoured(turn._given, backend.supports):
+            await trio.lowlevel.checkpoint()
+            return Err(unsupported(backend, names[0]))
+        if not backend._is_wrapper:
+            return await self._attempt(backend, turn)
+        attempts = self._attempts
+        reply = await _drive(backend, turn)
+        if self._attempts == attempts:  # it has answered by itself, which counts as the attempt
+            self._attempts += 1
+            self._note_reply(reply)
+        return reply
+
+    async def _attempt(self, adapter: Adapter, turn: Turn[Any]) -> Result[Reply, AnyError]:
+        if self._attempting:
+            raise trio.BusyResourceError("a wrapper must pass on one turn at a time")
+        self._attempting = True
+        try:
+            if not self._can_keep_lease(adapter, turn):
+                await self._end_attempt()
+            self._attempts += 1
+            self._sink.begin_turn()
+            reply = await self._drive_on_a_sound_transport(adapter, turn)
+        except _ERROR_VALUES as error:  # from `connect`, or from a transport that has gone
+            return Err(error)
+        finally:
+            self._attempting = False
+        self._note_reply(reply)
+        return reply
+
+    def _can_keep_lease(self, adapter: Adapter, turn: Turn[Any]) -> bool:
+        link = None if self._lease is None else self._lease.link
+        fits = link is None or (link.usable and link.fits(adapter, turn.options))
+        return turn.is_repair and fits
+
+    async def _drive_on_a_sound_transport(
+        self, adapter: Adapter, turn: Turn[Any]
+    ) -> Result[Reply, AnyError]:
+        new_transports = 0
+        while True:
+            lease = await self._lease_for(adapter, turn.options) if adapter._connects else None
+            is_new = lease is not None and lease.link.turns == 1
+            new_transports += is_new
+            try:
+                return await self._drive_once(adapter, turn, lease, is_new=is_new)
+            except StaleTransport as stale:
+                if lease is None or self._sink.agent_has_spoken:
+                    misuse = "StaleTransport is valid only on a transport, and before any event"
+                    raise RuntimeError(misuse) from stale
+                lease.stale = True
+                if new_transports == _MOST_NEW_TRANSPORTS:
+                    message = f"even a new transport is stale: {stale}"
+                    raise BackendFailed(adapter.tag, message, "launch") from stale
+                logger.debug("%s: replacing a transport: %s", adapter.tag, stale)
+            await self._end_attempt()
+
+    async def _lease_for(self, adapter: Adapter, options: RunOptions) -> _Lease:
+        assert self._nursery is not None
+        if self._lease is None:
+            link = await self._source.lease(adapter, options, self._nursery)
+            link.enter()
+        else:
+            link = self._lease.link
+        link.turns += 1
+        self._lease = _Lease(link)
+        return self._lease
+
+    async def _drive_once(
+        self, adapter: Adapter, turn: Turn[Any], lease: _Lease | None, *, is_new: bool
+    ) -> Result[Reply, AnyError]:
+        first_cleanup = len(self._cleanups)
+        try:
+            if lease is None:
+                await trio.lowlevel.checkpoint_if_cancelled()
+                return await _drive(adapter, attrs.evolve(turn, backend=adapter.tag))
+            link = lease.link
+            await self._wait_until_ready(link, is_new=is_new)
+            turn = attrs.evolve(
+                turn, backend=adapter.tag, transport=link.transport, transport_is_new=is_new
+            )
+            with link.serving():
+                await trio.lowlevel.checkpoint_if_cancelled()
+                reply = await _drive(adapter, turn)
+            lease.answered = not self._state.stopping.aborted
+            return reply
+        finally:
+            self._adapter_cleanups.append(slice(first_cleanup, len(self._cleanups)))
+
+    async def _wait_until_ready(self, link: Link, *, is_new: bool) -> None:
+        try:
+            with self._deadlines.excusing(link.queue_time):
+                await link.wait_until_ready()
+        except Exception as error:
+            if is_new:
+                raise
+            # It has died since it was leased, or another run's options kept it from starting.
+            raise StaleTransport("it closed before the turn") from error
+
+    def _note_reply(self, reply: Result[Reply, AnyError]) -> None:
+        if (answer := reply.ok()) is not None:
+            self._state.note_session(answer.session_id)
+            self._reported_denials += answer.denials
+            if answer.usage is not None:
+                self._state.note_usage(answer.usage)
+
+    # Cleanup
+
+    async def _end_attempt(self) -> None:
+        """Clean up after the adapter in the middle of a run, and leave the wrappers' cleanups."""
+        cleanups: list[Cleanup] = []
+        while self._adapter_cleanups:
+            span = self._adapter_cleanups.pop()
+            cleanups[:0] = self._cleanups[span]
+            del self._cleanups[span]
+        if cleanups or self._lease is not None:
+            await self._clean_up(cleanups)
+            await trio.lowlevel.checkpoint_if_cancelled()
+
+    async def _clean_up(self, cleanups: list[Cleanup]) -> None:
+        seconds = self._options.timeouts.cleanup
+        with trio.CancelScope(shield=True, relative_deadline=seconds) as budget:
+            # Each is called even when time is up, and gets as far as its first checkpoint.
+            while cleanups:
+                await self._call_cleanup(cleanups.pop(), budget)
+            if self._lease is not None:
+                await self._call_cleanup(self._release_lease, budget)
+
+    async def _call_cleanup(self, cleanup: Cleanup, budget: trio.CancelScope) -> None:
+        try:
+            with trio.CancelScope(shield=True, deadline=budget.deadline):
+                await cleanup()
+        except Exception as error:
+            self._state.fail_cleanup(error)
+        except BaseException as error:  # noqa: ASYNC103  # an interrupt is raised after cleanup
+            self._note_exception(error)
+        if budget.cancel_called and not self._state.cleanup_failed:
+            seconds = self._options.timeouts.cleanup
+            message = f"cleanup took longer than Timeouts.cleanup ({seconds:g} s)"
+            self._state.fail_cleanup(trio.TooSlowError(message))
+
+    async def _release_lease(self) -> None:
+        lease, self._lease = self._lease, None
+        assert lease is not None
+        troubled = self._seems_frozen(lease) or lease.stale or self._state.cleanup_failed
+        lease.link.leave()
+        await self._source.release(lease.link, self._state.session_id, healthy=not troubled)
+
+    def _seems_frozen(self, lease: _Lease) -> bool:
+        """Whether the transport has had its time to start on a prompt, and shown no sign of life.
+
+        Callers with deadlines of their own may each give up sooner, so their waits are added up.
+        """
+        silent = not (lease.answered or self._sink.agent_has_spoken)
+        seconds = lease.link.note_silence(trio.current_time() - lease.began if silent else None)
+        return silent and (self._timed_out or seconds >= self._options.timeouts.startup)
+
+    def _note_exception(self, raised: BaseException) -> None:
+        error = _without_cancellations(raised)
+        if error is None:
+            return  # a task in the turn's nursery crashed, and the nursery is about to say how
+        if isinstance(error, _ERROR_VALUES):
+            self._state.fail(error)
+        elif isinstance(error, Exception):
+            self._state.crash("the adapter", error)
+        else:
+            self._interrupt = self._interrupt or error
+            self._state.request_cancel(f"interrupted by {type(error).__name__}")
+
+    # For the conversation and the observers
+
+    def _report_events(self, events: Sequence[Event]) -> None:
+        self._reporter.report(RunEvents(self.conversation, events), self._state.run_id)
+
+    def _report_messages(self, turn: Turn[Any], messages: Sequence[Any]) -> None:
+        self._reporter.report(RunMessages(turn, messages), self._state.run_id)
 
     def _is_inside(self) -> bool:
+        """Whether the current task is one that this run waits for."""
         nursery = trio.lowlevel.current_task().parent_nursery
         while nursery is not None and nursery is not self._nursery:
             nursery = nursery.parent_task.parent_nursery
@@ -132,187 +438,14 @@ def owner_reason(error: BaseException) -> str:
     return f"interrupted by {type(error).__name__}"
 
 
-@attrs.define(eq=False)
-class Driver:
-    """Reports all that happens to `state`. The owner's cancellation reaches it only that way."""
-
-    _source: Source
-    _request: Request
-    _options: RunOptions
-    _state: RunState
-    _recorder: Recorder
-    _deadlines: Deadlines
-    _wire_taps: Sequence[Callable[[Turn[Any], Sequence[Any]], None]]
-
-    _cleanups: list[Cleanup] = attrs.field(init=False, factory=list)
-    _reported_denials: list[Denial] = attrs.field(init=False, factory=list)
-    _link: Link | None = attrs.field(init=False, default=None)
-    _leave_place: Callable[[], None] | None = attrs.field(init=False, default=None)
-    _fatal: BaseException | None = attrs.field(init=False, default=None)
-
-    @trio.lowlevel.enable_ki_protection
-    async def work(self, transports: trio.Nursery) -> None:
-        """Raises nothing but a KeyboardInterrupt or its like, and that only after cleanup."""
-        try:
-            with trio.CancelScope(shield=True):
-                await self._work(transports)
-        except BaseException as error:  # noqa: ASYNC103  # from a task in the turn's nursery
-            self._blame(error)
-        finally:
-            if self._leave_place is not None:
-                self._leave_place()
-        if self._fatal is not None:
-            raise self._fatal
-
-    async def _work(self, transports: trio.Nursery) -> None:
-        async with open_plain_nursery() as nursery:
-            try:
-                with self._state.stopping.scope():
-                    await self._converse(nursery, transports)
-            except BaseException as error:  # noqa: ASYNC103  # `work` raises what is fatal
-                self._blame(error)
-            finally:
-                self._state.stopping._abort(None)
-                self._deadlines.stop()
-                await self._clean_up()  # noqa: ASYNC102  # it shields itself
-                nursery.cancel_scope.cancel()
-
-    async def _converse(self, nursery: trio.Nursery, transports: trio.Nursery) -> None:
-        await trio.lowlevel.checkpoint_if_cancelled()
-        self._leave_place = await self._source.admit()
-        self._deadlines.start()
-        options = self._source.adapt(self._options)
-        if images := await self._request.load_images():
-            options = attrs.evolve(options, images=images)
-        callbacks = Callbacks(self._request, self._state, self._deadlines, nursery)
-        turn = Turn(
-            self._request.prompt,
-            options,
-            None,
-            nursery,
-            self._state.signal,
-            self._recorder,
-            self._deadlines,
-            callbacks,
-            self._cleanups,
-            self._wire_taps,
-        )
-        answer = await self._validate(turn, await self._first_turn(turn, transports))
-        if isinstance(answer, Err):
-            self._state.fail(answer.err_value)
-        else:
-            self._succeed(*answer.ok_value, callbacks.denials)
-
-    async def _first_turn(self, turn: Turn[Any], nursery: trio.Nursery) -> Result[Reply, AnyError]:
-        if not self._source.connects:
-            return await self._drive(turn)
-        while True:
-            self._link = link = await self._source.lease(turn.options, nursery)
-            reused = link.turns > 0
-            link.turns += 1
-            reply = await self._drive(turn)
-            # It died while idle, and nobody had noticed yet. The prompt never reached an agent.
-            if not (reused and _crashed(reply) and not self._deadlines.past_startup):
-                return reply
-            await self._release_link(healthy=False)
-
-    async def _drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
-        try:
-            if (link := self._link) is not None:
-                await link.wait_until_ready()
-                turn = attrs.evolve(turn, transport=link.transport)
-            with nullcontext() if link is None else link.serving():
-                await trio.lowlevel.checkpoint_if_cancelled()
-                reply = await _call_adapter(self._source.adapter, turn)
-        except _ERROR_VALUES as error:
-            return Err(error)
-        if isinstance(reply, Ok):
-            self._note(reply.ok_value)
-        return reply
-
-    def _note(self, reply: Reply) -> None:
-        self._state.session_id = reply.session_id or self._state.session_id
-        self._reported_denials += reply.denials
-        if reply.usage is not None:
-            self._recorder.set_usage(reply.usage)
-
-    async def _validate(
-        self, turn: Turn[Any], reply: Result[Reply, AnyError], *, may_repair: bool = True
-    ) -> Result[tuple[str, Any], AnyError]:
-        if isinstance(reply, Err):
-            return reply
-        if (schema := turn.options.schema) is None:
-            return Ok((reply.ok_value.output, None))
-        if schema.is_slow_to_validate(reply.ok_value):
-            checked = await in_thread(schema.validate, reply.ok_value)
-        else:
-            checked = schema.validate(reply.ok_value)
-        if isinstance(checked, Ok):
-            return Ok((reply.ok_value.output, checked.ok_value))
-        # Without the context, a repair would have to do the work again, or make an answer up.
-        session_id = self._state.session_id
-        if not may_repair or session_id is None or "resume" not in self._source.adapter.supports:
-            return checked
-        self._recorder.begin_next_turn()
-        options = attrs.evolve(turn.options, resume=session_id, fork=False, images=())
-        repair = attrs.evolve(turn, prompt=schema.repair_prompt(checked.err_value), options=options)
-        return await self._validate(repair, await self._drive(repair), may_repair=False)
-
-    def _succeed(self, output: str, structured: Any, our_denials: Sequence[Denial]) -> None:
-        state = self._state
-        denials = _without_echoes(our_denials, self._reported_denials)
-        usage = state.usage or Usage()
-        state.succeed(
-            BackendResult(state.tag, state.session_id, output, structured, usage, denials)
-        )
-
-    def _blame(self, raised: BaseException) -> None:
-        error = _essence(raised)
-        if error is None:
-            return  # a task in the turn's nursery crashed, and the nursery is about to say how
-        if isinstance(error, _ERROR_VALUES):
-            self._state.fail(error)
-        elif isinstance(error, Exception):
-            self._state.crash("the adapter", error)
-        else:
-            self._fatal = self._fatal or error
-            self._state.request_cancel(f"interrupted by {type(error).__name__}")
-
-    async def _clean_up(self) -> None:
-        seconds = self._options.timeouts.cleanup
-        with trio.CancelScope(shield=True, relative_deadline=seconds) as budget:
-            # Each is called even when time is up, and gets as far as its first checkpoint.
-            while self._cleanups:
-                await self._attempt(self._cleanups.pop(), budget)
-            if self._link is not None:
-                healthy = not self._state.cleanup_failed
-                await self._attempt(lambda: self._release_link(healthy=healthy), budget)
-
-    async def _attempt(self, cleanup: Cleanup, budget: trio.CancelScope) -> None:
-        try:
-            with trio.CancelScope(shield=True, deadline=budget.deadline):
-                await cleanup()
-        except Exception as error:
-            self._state.fail_cleanup(error)
-        except BaseException as error:  # noqa: ASYNC103  # `work` raises what is fatal
-            self._blame(error)
-        if budget.cancel_called and not self._state.cleanup_failed:
-            seconds = self._options.timeouts.cleanup
-            message = f"cleanup took longer than Timeouts.cleanup ({seconds:g} s)"
-            self._state.fail_cleanup(trio.TooSlowError(message))
-
-    async def _release_link(self, *, healthy: bool) -> None:
-        link, self._link = self._link, None
-        assert link is not None
-        await self._source.release(link, self._state.session_id, healthy=healthy)
-
-
-_ERROR_VALUES: tuple[type[AnyError], ...] = get_args(AnyError)
-
-
 @trio.lowlevel.disable_ki_protection
-async def _call_adapter(adapter: Adapter, turn: Turn[Any]) -> Result[Reply, AnyError]:
-    match reply := await adapter.drive(turn):
+async def _drive(backend: Adapter, turn: Turn[Any]) -> Result[Reply, AnyError]:
+    """Call `drive`, which is not our code, and check what it gives."""
+    try:
+        reply = await backend.drive(turn)
+    except _ERROR_VALUES as raised:
+        return Err(raised)
+    match reply:
         case Ok(Reply(output=str(), session_id=str() | None, usage=Usage() | None)):
             return reply
         case Err(error) if isinstance(error, _ERROR_VALUES):
@@ -320,7 +453,7 @@ async def _call_adapter(adapter: Adapter, turn: Turn[Any]) -> Result[Reply, AnyE
     raise TypeError(f"drive must return Ok(Reply(...)) or Err(an OrcaError), not {reply!r:.200}")
 
 
-def _essence(error: BaseException) -> BaseException | None:
+def _without_cancellations(error: BaseException) -> BaseException | None:
     """What is left without cancellations, and without the groups of the adapter's nurseries."""
     left = BaseExceptionGroup("", [error]).split(trio.Cancelled)[1]
     while isinstance(left, BaseExceptionGroup) and len(left.exceptions) == 1:
@@ -328,8 +461,8 @@ def _essence(error: BaseException) -> BaseException | None:
     return left
 
 
-def _crashed(reply: Result[Reply, AnyError]) -> bool:
-    return isinstance(error := reply.err(), BackendFailed) and error.kind == "crashed"
+def _failed_as(reply: Result[Reply, AnyError], kind: str) -> bool:
+    return isinstance(error := reply.err(), BackendFailed) and error.kind == kind
 
 
 def _without_echoes(ours: Sequence[Denial], reported: Iterable[Denial]) -> tuple[Denial, ...]:

@@ -17,7 +17,11 @@ def check_reason(reason: object) -> None:
 
 @final
 class AbortSignal:
-    """Tells that cancellation was requested. It aborts at most once, and never resets."""
+    """Tells that cancellation was requested. It aborts at most once, and never resets.
+
+    Each `Conversation` has one, which a timeout leaves alone. To cancel runs with a signal of your
+    own, take it from an `AbortController`.
+    """
 
     def __init__(self) -> None:
         self._event = trio.Event()
@@ -44,7 +48,12 @@ class AbortSignal:
     @contextmanager
     @trio.lowlevel.enable_ki_protection
     def scope(self) -> Iterator[trio.CancelScope]:
-        """A cancel scope that the abort cancels; at once, if it has already happened."""
+        """Enter a cancel scope that the abort cancels: at once, if it has already happened.
+
+        Example:
+            with convo.signal.scope():
+                await upload_artifacts()
+        """
         with trio.CancelScope() as scope:
             stop_listening = self._listen(scope.cancel)
             try:
@@ -73,7 +82,13 @@ class AbortSignal:
 
 @final
 class AbortController:
-    """Owns an `AbortSignal`, for passing to any number of runs as `signal=`."""
+    """Owns an `AbortSignal`, to pass to any number of runs and loops as `signal=`.
+
+    Example:
+        stop = AbortController()
+        convo = agent.start_soon(nursery, "Tidy the docs.", signal=stop.signal)
+        stop.abort("shutting down")
+    """
 
     def __init__(self) -> None:
         self._signal = AbortSignal()
@@ -84,6 +99,10 @@ class AbortController:
         return self._signal
 
     def abort(self, reason: str | None = None) -> None:
-        """Abort the signal. Only the first call has any effect."""
+        """Abort the signal, which cancels all that was given it. Only the first call counts.
+
+        Args:
+            reason: Why. It becomes the `reason` of each `Cancelled`.
+        """
         check_reason(reason)
         self._signal._abort(reason)

@@ -1,4 +1,9 @@
-"""Where a run gets its transport: a new one each time, or the one that its session keeps."""
+"""Where a run gets its transport: a new one each time, or the one that its session keeps.
+
+Sources form a chain. A session takes its transport from the source of the backend that opened it,
+which is a pool or the cold source. A run enrols with the whole chain, so that the end of any block
+in it cancels the run.
+"""
 
 from __future__ import annotations
 
@@ -12,18 +17,20 @@ import trio
 from .._logs import log_error
 from .._tasks import open_plain_nursery
 from .._values.errors import UnsupportedFeature
+from .._values.outcomes import Success
 from .adapter import Adapter, unsupported
 from .link import Link
 from .options import Options, RunOptions
 from .state import RunState
 
+_BlockSourceT = TypeVar("_BlockSourceT", bound="BlockSource")
+
+# Some CLIs could change these between turns, but then a session would differ by backend.
+_FIXED_BY_A_SESSION = frozenset(Options.__annotations__) - {"timeouts", "limits", "model", "effort"}
+
 
 class Source:
-    """Gives each run a transport of its own, and closes it afterwards."""
-
-    def __init__(self, adapter: Adapter) -> None:
-        self.adapter = adapter
-        self.connects = getattr(adapter.connect, "__func__", None) is not Adapter.connect
+    """The cold source: gives each run a transport of its own, and closes it afterwards."""
 
     def check_open(self) -> None:
         """Raise if the block that it belongs to has ended."""
@@ -42,16 +49,20 @@ class Source:
         """The options that the adapter should see. Raises `UnsupportedFeature`."""
         return options
 
+    def start_over(self) -> bool:
+        """The context to resume does not exist. Forget it, if no finished turn is lost by that."""
+        return False
+
     async def admit(self) -> Callable[[], None] | None:
         """Wait for a place. If there was one to take, returns how to give it back."""
         return None
 
-    async def lease(self, options: RunOptions, nursery: trio.Nursery) -> Link:
+    async def lease(self, adapter: Adapter, options: RunOptions, nursery: trio.Nursery) -> Link:
         """A link, perhaps still connecting. One that only this caller uses lives in `nursery`."""
-        return Link(self.adapter, options, nursery)
+        return Link(adapter, options, nursery)
 
     async def release(self, link: Link, session_id: str | None, *, healthy: bool) -> None:
-        """Undo `lease`. A link that is not healthy is closed before this returns."""
+        """Undo `lease`. A link that is not healthy is closed, unless others still hold it."""
         await link.close()
 
 
@@ -61,7 +72,6 @@ class BlockSource(Source):
     name: str
 
     def __init__(self, parent: Source, nursery: trio.Nursery) -> None:
-        super().__init__(parent.adapter)
         self._parent = parent
         self._nursery = nursery
         self._runs: set[RunState] = set()
@@ -93,14 +103,17 @@ class BlockSource(Source):
             raise trio.TooSlowError(f"closing the {self.name} took longer than {seconds:g} s")
 
     async def _end_runs(self) -> None:
-        for run in list(self._runs):
+        runs = list(self._runs)
+        for run in runs:
             run.request_cancel(f"the {self.name}'s block ended")
         interrupt = None
-        while self._runs:
-            try:
-                await next(iter(self._runs)).settled.wait()
-            except KeyboardInterrupt as error:  # no shield stops it, and the runs need their links
-                interrupt = error
+        for run in runs:
+            while run.outcome is None:
+                try:
+                    await run.wait_until_settled()
+                except KeyboardInterrupt as error:
+                    # No shield stops a Ctrl-C. It is held back, as the runs still need their links.
+                    interrupt = error
         if interrupt is not None:
             raise interrupt
 
@@ -108,43 +121,22 @@ class BlockSource(Source):
         raise NotImplementedError
 
 
-S = TypeVar("S", bound=BlockSource)
-
-
-@asynccontextmanager
-@trio.lowlevel.enable_ki_protection
-async def open_source(make: Callable[[trio.Nursery], S], options: RunOptions) -> AsyncIterator[S]:
-    """The block of a session or a warm backend."""
-    await trio.lowlevel.checkpoint()
-    async with open_plain_nursery() as nursery:
-        source, cleanup = make(nursery), options.timeouts.cleanup
-        try:
-            yield source
-        except BaseException:
-            try:
-                await source.close(cleanup)  # noqa: ASYNC102  # it shields itself
-            except Exception as error:  # it must not replace the block's own exception
-                log_error(f"closing the {source.name} failed", error, options.environ)
-            raise
-        await source.close(cleanup)
-
-
-# Some CLIs could change these between turns, but then a session would differ by backend.
-_IDENTITY = frozenset(Options.__annotations__) - {"timeouts", "limits", "model", "effort"}
-
-
 class SessionSource(BlockSource):
     """Resumes each turn from the one before, and reconnects if the transport has gone."""
 
     name = "session"
 
-    def __init__(self, parent: Source, options: RunOptions, nursery: trio.Nursery) -> None:
+    def __init__(
+        self, parent: Source, adapter: Adapter, options: RunOptions, nursery: trio.Nursery
+    ) -> None:
         super().__init__(parent, nursery)
+        self._adapter = adapter
         self._options = options
         self._id = None if options.fork else options.resume
+        self._has_history = self._id is not None
         self._link: Link | None = None
-        fixed = _IDENTITY | ({"model", "effort"} & self.adapter.fixed_at_launch)
-        self._fixed = fixed if self.connects else frozenset()
+        fixed = _FIXED_BY_A_SESSION | ({"model", "effort"} & adapter.fixed_at_launch)
+        self._fixed = fixed if adapter._connects else frozenset()
 
     @property
     def id(self) -> str | None:
@@ -158,12 +150,13 @@ class SessionSource(BlockSource):
 
     def withdraw(self, run: RunState) -> None:
         self._id = self.id
+        self._has_history |= isinstance(run.outcome, Success)
         super().withdraw(run)
 
     def adapt(self, options: RunOptions) -> RunOptions:
         for name in ("resume", "fork"):
-            if getattr(self._options, name) and name not in self.adapter.supports:
-                raise unsupported(self.adapter, name)
+            if getattr(self._options, name) and name not in self._adapter.supports:
+                raise unsupported(self._adapter, name)
         changed = options.differences(self._options, self._fixed)
         if options.resume not in (None, self._id):
             changed.append("resume")
@@ -176,19 +169,26 @@ class SessionSource(BlockSource):
             return attrs.evolve(options, resume=self._options.resume, fork=self._options.fork)
         return attrs.evolve(options, resume=self._id)
 
+    def start_over(self) -> bool:
+        # An agent may announce its session before it has saved it, and die in between.
+        if self._id is None or self._has_history:
+            return False
+        self._id = None
+        return True
+
     async def admit(self) -> Callable[[], None] | None:
         return await self._parent.admit()
 
-    async def lease(self, options: RunOptions, nursery: trio.Nursery) -> Link:
-        if self._link is not None and not (self._link.usable and self._link.fits(options)):
+    async def lease(self, adapter: Adapter, options: RunOptions, nursery: trio.Nursery) -> Link:
+        if self._link is not None and not (self._link.usable and self._link.fits(adapter, options)):
             await self._close_links()
         if self._link is None:
-            self._link = await self._parent.lease(options, self._nursery)
+            self._link = await self._parent.lease(adapter, options, self._nursery)
         return self._link
 
     async def release(self, link: Link, session_id: str | None, *, healthy: bool) -> None:
         # With no id there is no context to keep, and no telling what the transport holds.
-        unnamed = self.id is None and "resume" in self.adapter.supports
+        unnamed = self.id is None and "resume" in self._adapter.supports
         if unnamed or not (healthy and link.working):
             self._link = None
             await self._parent.release(link, self.id, healthy=healthy)
@@ -197,3 +197,23 @@ class SessionSource(BlockSource):
         link, self._link = self._link, None
         if link is not None:
             await self._parent.release(link, self.id, healthy=True)
+
+
+@asynccontextmanager
+@trio.lowlevel.enable_ki_protection
+async def open_source(
+    make: Callable[[trio.Nursery], _BlockSourceT], options: RunOptions
+) -> AsyncIterator[_BlockSourceT]:
+    """The block of a session or a warm backend."""
+    await trio.lowlevel.checkpoint()
+    async with open_plain_nursery() as nursery:
+        source, cleanup = make(nursery), options.timeouts.cleanup
+        try:
+            yield source
+        except BaseException:
+            try:
+                await source.close(cleanup)  # noqa: ASYNC102  # it shields itself
+            except Exception as error:  # it must not replace the block's own exception
+                log_error(f"closing the {source.name} failed", error, options.environ)
+            raise
+        await source.close(cleanup)

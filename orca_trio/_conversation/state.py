@@ -12,12 +12,15 @@ counts. `publish` is called once, when cleanup is over, and ranks them:
 
 There are two signals. `stopping` aborts on any of the first three facts, and ends the driver and
 its handlers. `signal` is the user's, and aborts only on a request to cancel.
+
+Only this module changes a run's state. Everybody else reports a fact, and reads properties.
 """
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Final
 
 import trio
 
@@ -32,13 +35,15 @@ class RunState:
     """The facts about one run, and the outcome that follows from them."""
 
     def __init__(self, tag: str, options: RunOptions) -> None:
-        self.tag = tag
-        self.signal = AbortSignal()
-        self.stopping = AbortSignal()
-        self.settled = trio.Event()
-        self.outcome: Outcome[Any] | None = None
-        self.usage: Usage | None = None
-        self.session_id: str | None = None
+        self.tag: Final = tag
+        self.run_id: Final = os.urandom(8).hex()
+        self.signal: Final = AbortSignal()
+        self.stopping: Final = AbortSignal()
+        self._settled = trio.Event()
+        self._outcome: Outcome[Any] | None = None
+        self._session_id: str | None = None
+        self._usage: Usage | None = None
+        self._usage_of_earlier_turns: Usage | None = None
         self._options = options
         self._result: BackendResult[Any] | None = None
         self._failure: AnyError | None = None
@@ -46,26 +51,59 @@ class RunState:
         self._cancellers = 0
 
     @property
+    def outcome(self) -> Outcome[Any] | None:
+        """None until the run is settled."""
+        return self._outcome
+
+    @property
+    def session_id(self) -> str | None:
+        """The latest that was reported."""
+        return self._session_id
+
+    @property
+    def usage(self) -> Usage | None:
+        """The sum over the run's turns."""
+        return self._usage
+
+    @property
     def cleanup_failed(self) -> bool:
         """Whether any cleanup so far has failed."""
         return self._cleanup_error is not None
+
+    def note_session(self, session_id: str | None) -> None:
+        """Record the context that the agent is in, if it has named one."""
+        self._session_id = session_id or self._session_id
+
+    def note_usage(self, of_this_turn: Usage) -> Usage:
+        """Record the current turn's total, and return the run's."""
+        earlier = self._usage_of_earlier_turns
+        self._usage = of_this_turn if earlier is None else earlier + of_this_turn
+        return self._usage
+
+    def begin_next_turn(self) -> None:
+        """Count what follows on top of what the run has used so far."""
+        self._usage_of_earlier_turns = self._usage
+
+    def stop(self) -> None:
+        """End the driver and its handlers."""
+        self.stopping._abort(None)
 
     def request_cancel(self, reason: str | None) -> None:
         """Abort the signal and stop the driver, unless the outcome is already out."""
         if self.outcome is None:
             self.signal._abort(reason)
-            self.stopping._abort(None)
+            self.stop()
 
     def succeed(self, result: BackendResult[Any]) -> None:
         """Record the driver's valid reply."""
         self._result = result
-        self.stopping._abort(None)
+        self.stop()
 
     def fail(self, error: AnyError) -> None:
         """Record a failure and stop the driver. The signal is not touched."""
         if self._failure is None:
             self._failure = error
-        self.stopping._abort(None)
+        self.stop()
 
     def crash(self, culprit: str, error: Exception) -> None:
         """Record a bug in an adapter or a handler as a failure."""
@@ -79,21 +117,28 @@ class RunState:
             self._cleanup_error = error
         else:
             self._log("a further cleanup failed", error)
+        self.stop()
 
     def publish(self) -> None:
         """Settle the run."""
         assert self.outcome is None
-        self.outcome = self._rank()
+        self._outcome = self._rank()
         if self._cleanup_error is not None and not self._cancellers:
             self._log("cleanup failed", self._cleanup_error)
-        self.settled.set()
+        self._settled.set()
+
+    async def wait_until_settled(self) -> Outcome[Any]:
+        """Wait for `publish`."""
+        await self._settled.wait()
+        assert self._outcome is not None
+        return self._outcome
 
     async def cancel(self, reason: str | None) -> None:
         """Request cancellation and wait for it. Raises what a failed cleanup raised."""
         self.request_cancel(reason)
         self._cancellers += 1
         try:
-            await self.settled.wait()
+            await self._settled.wait()
         finally:
             self._cancellers -= 1
         if self._cleanup_error is not None and self.signal.aborted:

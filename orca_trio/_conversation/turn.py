@@ -1,15 +1,15 @@
-"""An adapter's view of the run that it drives, and what becomes of the events it emits."""
+"""An adapter's view of the run that it drives, and what becomes of the events that it emits."""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias, final, overload
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, Unpack, final, overload
 
 import attrs
 import trio
 
 from .._logs import logger, redact
-from .._values.errors import BackendFailed
+from .._values.errors import AnyError, BackendFailed, Result
 from .._values.events import (
     Event,
     Notice,
@@ -21,45 +21,187 @@ from .._values.events import (
     ToolResult,
     UsageUpdate,
 )
-from .._values.outcomes import Usage
+from .._values.outcomes import Reply
 from .._values.requests import Allow, ApprovalRequest, Deny, Question
 from .._values.tools import ToolOutput
 from .callbacks import Callbacks
 from .deadlines import Deadlines
 from .log import EventLog
-from .options import RunOptions
+from .options import RunOptions, SessionOptions, merge_options, parse_options, parse_text
+from .request import resolve_options
 from .signal import AbortSignal
 from .state import RunState
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    TransportT = TypeVar("TransportT", covariant=True, default=Any)
+else:
+    from typing import TypeVar
+
+    TransportT = TypeVar("TransportT", covariant=True)
+
+Cleanup: TypeAlias = Callable[[], Awaitable[object]]
 
 _bytes_held = str.__sizeof__  # unlike encoding the text, this costs nothing
 _SMALL_EVENT_BYTES = 64
 
 
-class Recorder:
-    """The write side of one run's log."""
+@final
+@attrs.frozen(eq=False, repr=False, kw_only=True)
+class Turn(Generic[TransportT]):
+    """One prompt to answer, and the means to report on it. The runtime makes these for `drive`.
+
+    A run has one turn, and a second if its answer has to be repaired to fit a schema.
+    """
+
+    prompt: str
+    """The text for the agent."""
+    options: RunOptions
+    """The run's options, merged and checked."""
+    run_id: str
+    """The `run_id` of its `Conversation`. A repair has the same as the turn before it."""
+    is_repair: bool = False
+    """Whether it asks again for an answer that did not fit `options.schema`."""
+    backend: str
+    """The `tag` to name in errors."""
+    transport: TransportT = None  # type: ignore[assignment]  # it is None without `connect`
+    """What `connect` gave. It is None for an adapter without one, and in a `Wrapper`."""
+    transport_is_new: bool = False
+    """Whether the transport was opened for this very turn, and so holds nothing from earlier."""
+    nursery: trio.Nursery
+    """For tasks that must outlive a cancelled `drive`. It is cancelled when cleanup ends."""
+    signal: AbortSignal
+    """The signal of its `Conversation`, which aborts on a request to cancel."""
+    _given: Mapping[str, Any]
+    _sink: EventSink
+    _callbacks: Callbacks
+    _cleanups: list[Cleanup]
+    _pass_to: Callable[[Any, Turn[Any]], Awaitable[Result[Reply, AnyError]]]
+    _report_messages: Callable[[Turn[Any], Sequence[Any]], None] | None
+    """None if nobody observes the run, so that its wire messages need not be collected."""
+
+    def emit(self, event: Event) -> None:
+        """Add an event to the log. Never blocks.
+
+        The first event that is no `Notice` ends `Timeouts.startup`, and each restarts
+        `Timeouts.idle`. A `UsageUpdate` gives the total of this turn so far.
+
+        Raises:
+            TypeError: If this is no event.
+        """
+        self._sink.take((event,))
+
+    def emit_all(self, events: Iterable[Event]) -> None:
+        """Add several events, for little more than the cost of one."""
+        self._sink.take(events)
+
+    def note_progress(self) -> None:
+        """Restart `Timeouts.idle`, for real work that has no event. Not for heartbeats."""
+        self._sink.note_progress()
+
+    def on_cleanup(self, cleanup: Cleanup) -> None:
+        """Have `cleanup()` awaited when the run ends, however it ends.
+
+        Cleanups run last in first out, shielded from cancellation, and together within
+        `Timeouts.cleanup`. One that raises or overruns fails the run with `kind="cleanup"`.
+
+        Raises:
+            TypeError: If `cleanup` cannot be called.
+        """
+        if not callable(cleanup):
+            raise TypeError(f"on_cleanup takes an async function, not {type(cleanup).__name__}")
+        self._cleanups.append(cleanup)
+
+    @overload
+    async def ask(self, request: ApprovalRequest) -> Allow | Deny: ...
+    @overload
+    async def ask(self, request: Question) -> str | None: ...
+    async def ask(self, request: ApprovalRequest | Question) -> Allow | Deny | str | None:
+        """Put a request to the caller's handler. `Timeouts.idle` is paused meanwhile.
+
+        A run can have handlers only if the adapter's `supports` names them.
+
+        Returns:
+            `Allow` or `Deny` for an `ApprovalRequest`, and text for a `Question`. With nobody to
+            ask, or once the run is stopping, `Deny` or None. A `Deny` is added to the result's
+            `denials`.
+        """
+        if isinstance(request, ApprovalRequest):
+            return await self._callbacks.approve(request)
+        if isinstance(request, Question):
+            return await self._callbacks.answer(request)
+        raise TypeError(f"ask takes an ApprovalRequest or a Question, not {type(request).__name__}")
+
+    async def call_tool(self, name: str, arguments: object) -> ToolOutput:
+        """Run one of `options.tools`, in a task of this run, whichever task asks.
+
+        Args:
+            name: The tool's name.
+            arguments: The agent's arguments, as JSON data.
+
+        Returns:
+            What to tell the agent. An unknown name, wrong arguments and an exception in the tool
+            each give an output with `is_error`, and the run goes on.
+        """
+        return await self._callbacks.call_tool(self.options.tools, name, arguments)
+
+    def replace(self, prompt: str | None = None, **options: Unpack[SessionOptions]) -> Turn[Any]:
+        """A copy with another prompt or other options, for a `Wrapper` to pass on.
+
+        Args:
+            prompt: The new prompt. None keeps the present one.
+            **options: Laid over the turn's own, as a run's are over its backend's. One that the
+                wrapped backend cannot honour gives `UnsupportedFeature` when the turn is passed on.
+
+        Raises:
+            TypeError: For an unknown option, or for `timeouts` or `limits`, which are the run's.
+            ValueError: For a value that a run would refuse too.
+        """
+        changes = parse_options(options, SessionOptions)
+        if changes.keys() & {"timeouts", "limits"}:
+            raise TypeError("timeouts and limits belong to the whole run; give them to the wrapper")
+        given = merge_options(self._given, changes)
+        resolved = resolve_options(given)
+        changed = {name: getattr(resolved, name) for name in changes if hasattr(resolved, name)}
+        return attrs.evolve(
+            self,
+            prompt=self.prompt if prompt is None else parse_text("prompt", prompt),
+            options=attrs.evolve(self.options, **changed),
+            given=given,
+        )
+
+
+class EventSink:
+    """Takes a run's events: logs them, and tells the state and the timeouts what follows."""
 
     def __init__(
-        self, state: RunState, log: EventLog, deadlines: Deadlines, options: RunOptions
+        self,
+        state: RunState,
+        log: EventLog,
+        deadlines: Deadlines,
+        options: RunOptions,
+        report: Callable[[Sequence[Event]], None] | None,
     ) -> None:
-        self.listeners: list[Callable[[Sequence[Event]], None]] = []
+        self.agent_has_spoken = False
+        """Whether there has been an event that is no `Notice` since `begin_turn`."""
         self._state = state
         self._log = log
         self._deadlines = deadlines
         self._options = options
+        self._report = report
         self._bytes_left = options.limits.event_bytes
-        self._earlier_turns: Usage | None = None
+        self._started = False
+        self._started_in_an_earlier_turn = False
 
-    def begin_next_turn(self) -> None:
-        """Count what follows on top of what the run has used so far."""
-        self._earlier_turns = self._state.usage or Usage()
+    def begin_turn(self) -> None:
+        """What follows comes from another turn, or another attempt at one."""
+        self.agent_has_spoken = False
+        self._started_in_an_earlier_turn = self._started
+        self._state.begin_next_turn()
+        self._deadlines.forget_tool_calls()
 
-    def set_usage(self, of_this_turn: Usage) -> Usage:
-        """Update the run's total, and return it."""
-        earlier = self._earlier_turns
-        self._state.usage = of_this_turn if earlier is None else earlier + of_this_turn
-        return self._state.usage
-
-    def record(self, events: Iterable[Event]) -> None:
+    def take(self, events: Iterable[Event]) -> None:
         """Take a batch. This is on the path of every token, so deltas get the short way."""
         if self._log.closed:
             logger.warning("%s emitted events after its outcome; they are lost", self._state.tag)
@@ -77,14 +219,19 @@ class Recorder:
                 batch.append(kept)
                 latest = latest if isinstance(kept, Notice) else kept
         if latest is not None:
+            self.agent_has_spoken = True
             self._deadlines.note_progress(type(latest).__name__)
         self._bytes_left -= size
         if self._bytes_left < 0:
             self._overflow()
         elif batch:
             self._log.extend(batch)
-            for listener in self.listeners:
-                listener(batch)
+            if self._report is not None:
+                self._report(batch)
+
+    def note_progress(self) -> None:
+        """Take a sign of work that has no event."""
+        self._deadlines.note_progress(None)
 
     def _overflow(self) -> None:
         limit = self._options.limits.event_bytes
@@ -92,16 +239,18 @@ class Recorder:
         self._state.fail(BackendFailed(self._state.tag, message, "limit"))
 
     def _account_for(self, event: Event) -> Event | None:
+        """The event as it is to be logged, or None if it is to be left out."""
         match event:
             case Started(session_id, parent_id=None):
-                self._state.session_id = session_id
-                return event if self._earlier_turns is None else None  # a run starts once
+                self._state.note_session(session_id)
+                self._started = self.agent_has_spoken = True
+                return None if self._started_in_an_earlier_turn else event  # a run starts once
             case ToolCall():
                 self._deadlines.pause_idle(event.id)
             case ToolResult():
                 self._deadlines.resume_idle(event.id)
             case UsageUpdate(usage):
-                return attrs.evolve(event, usage=self.set_usage(usage))
+                return attrs.evolve(event, usage=self._state.note_usage(usage))
             case Notice() | Retrying():
                 return attrs.evolve(event, message=redact(event.message, self._options.environ))
             case _ if not isinstance(event, Event):
@@ -116,72 +265,3 @@ def _size(event: Event) -> int:
         case ToolCall():
             return sum(_bytes_held(str(value)) for value in (event.name, *event.input.values()))
     return _SMALL_EVENT_BYTES
-
-
-if TYPE_CHECKING:
-    from typing_extensions import TypeVar
-
-    TransportT = TypeVar("TransportT", covariant=True, default=Any)
-else:
-    from typing import TypeVar
-
-    TransportT = TypeVar("TransportT", covariant=True)
-
-Cleanup: TypeAlias = Callable[[], Awaitable[object]]
-
-
-@final
-@attrs.frozen(eq=False, repr=False)
-class Turn(Generic[TransportT]):
-    """One prompt to answer, and the means to report on it. The runtime makes these."""
-
-    prompt: str
-    options: RunOptions
-    transport: TransportT
-    """What `connect` gave, or None for an adapter without one."""
-    nursery: trio.Nursery
-    """For tasks that must outlive a cancelled `drive`. It is cancelled when cleanup ends."""
-    signal: AbortSignal
-    _recorder: Recorder
-    _deadlines: Deadlines
-    _callbacks: Callbacks
-    _cleanups: list[Cleanup]
-    _wire_taps: Sequence[Callable[[Turn[Any], Sequence[Any]], None]]
-
-    def emit(self, event: Event) -> None:
-        """Add an event to the log. Never blocks."""
-        self._recorder.record((event,))
-
-    def emit_all(self, events: Iterable[Event]) -> None:
-        """Add several, for little more than the cost of one."""
-        self._recorder.record(events)
-
-    def note_progress(self) -> None:
-        """Restart the idle timeout, for real work that has no event. Not for heartbeats."""
-        self._deadlines.note_progress(None)
-
-    def on_cleanup(self, cleanup: Cleanup) -> None:
-        """Await `cleanup()` when the run ends, however it ends: shielded, and last in first out."""
-        if not callable(cleanup):
-            raise TypeError(f"on_cleanup takes an async function, not {type(cleanup).__name__}")
-        self._cleanups.append(cleanup)
-
-    @overload
-    async def ask(self, request: ApprovalRequest) -> Allow | Deny: ...
-    @overload
-    async def ask(self, request: Question) -> str | None: ...
-    async def ask(self, request: ApprovalRequest | Question) -> Allow | Deny | str | None:
-        """Put a request to the caller's handler. With nobody to ask, gives `Deny` or None."""
-        if isinstance(request, ApprovalRequest):
-            return await self._callbacks.approve(request)
-        if isinstance(request, Question):
-            return await self._callbacks.answer(request)
-        raise TypeError(f"ask takes an ApprovalRequest or a Question, not {type(request).__name__}")
-
-    async def call_tool(self, name: str, arguments: object) -> ToolOutput:
-        """Run one of `options.tools` with the agent's JSON arguments."""
-        return await self._callbacks.call_tool(name, arguments)
-
-    def _trace(self, messages: Sequence[Any]) -> None:
-        for tap in self._wire_taps:
-            tap(self, messages)

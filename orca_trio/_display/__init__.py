@@ -8,7 +8,7 @@ from typing import final
 
 import trio
 
-from .._conversation.watchers import current_watchers, watching
+from .._conversation.records import current_reporter, observing
 from .board import Board
 from .screens import Painter
 
@@ -59,8 +59,8 @@ class ProgressBlock:
             raise RuntimeError("a block of show_progress() can be entered only once")
         self._watch = ExitStack()
         board = _shared.join(self._board)
-        if board not in current_watchers():
-            self._watch.enter_context(watching(board))
+        if board not in current_reporter().observers:
+            self._watch.enter_context(observing(board))
 
     @trio.lowlevel.enable_ki_protection
     def __exit__(self, *_: object) -> None:

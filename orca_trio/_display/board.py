@@ -10,13 +10,23 @@ import itertools
 import time
 from collections import Counter, deque
 from collections.abc import Sequence
-from contextvars import ContextVar
 from typing import Any
 
 import attrs
 
 from .._conversation.conversation import Conversation
-from .._flows.progress import FlowWatcher, StageEnding, StopReason
+from .._conversation.records import (
+    CycleEnded,
+    LoopStopped,
+    Record,
+    RunEnded,
+    RunEvents,
+    RunStarted,
+    Section,
+    SectionStarted,
+    StageEnded,
+    StopReason,
+)
 from .._values.events import Event, Notice, Retrying, TextDelta, ThinkingDelta, ToolCall, ToolResult
 from .._values.outcomes import Cancelled, Failed, Outcome, Usage
 from .text import BAD, CYCLE, GOOD, NEUTRAL, STAGE, WARNING, joined, one_line, spending, styled
@@ -51,10 +61,7 @@ class Agent(Row):
     open_calls: dict[str, str] = attrs.Factory(dict)
 
 
-_enclosing: ContextVar[tuple[Row, ...]] = ContextVar("orca_trio.display", default=())
-
-
-class Board(FlowWatcher):
+class Board:
     """Keeps what the display shows. Without `endings`, telling how runs end is the caller's job."""
 
     def __init__(self, *, endings: bool = True, live: bool = True) -> None:
@@ -99,15 +106,36 @@ class Board(FlowWatcher):
         if self._outcomes.total() + len(self._agents) > 1:
             self._tell(styled(self.totals(), "bold"))
 
-    def started(self, conversation: Conversation[Any], prompt: str) -> None:
+    def __call__(self, record: Record) -> None:
+        match record.what:
+            case RunEvents(conversation, events):
+                self._on_events(conversation, events)
+            case RunStarted(conversation, prompt):
+                self._on_run_start(record.path, conversation, prompt)
+            case RunEnded(conversation):
+                self._on_run_end(conversation)
+            case SectionStarted():
+                self._enter(record.path)
+            case StageEnded(ending):
+                self._leave(record.path[-1], _STAGE_MARKS[ending], ending)
+            case CycleEnded(None):
+                self._leave(record.path[-1], BAD, "did not finish")
+            case CycleEnded(remaining):
+                self._leave(record.path[-1], CYCLE, f"ended, {remaining:g} left")
+            case LoopStopped(name, reason, iterations):
+                self._on_loop_stop(name, reason, iterations)
+
+    def _on_run_start(
+        self, path: Sequence[Section], conversation: Conversation[Any], prompt: str
+    ) -> None:
         title = f"{one_line(conversation.backend, 20)} #{next(self._agent_numbers)}"
-        agent = Agent(self._next_place(), STAGE, title, conversation, one_line(prompt))
+        agent = Agent(self._next_place(path), STAGE, title, conversation, one_line(prompt))
         self._agents[conversation] = agent
         self._add(conversation, agent)
         if not self.live:
             self._tell(f"{STAGE} {title} started: {agent.prompt}")
 
-    def saw(self, conversation: Conversation[Any], events: Sequence[Event]) -> None:
+    def _on_events(self, conversation: Conversation[Any], events: Sequence[Event]) -> None:
         agent = self._agents[conversation]
         for event in events:
             if type(event) is TextDelta:
@@ -117,7 +145,7 @@ class Board(FlowWatcher):
             else:
                 self._note(agent, event)
 
-    def ended(self, conversation: Conversation[Any]) -> None:
+    def _on_run_end(self, conversation: Conversation[Any]) -> None:
         agent, outcome = self._agents[conversation], conversation.outcome
         assert outcome is not None
         if self._endings and (isinstance(outcome, Failed) or self._tells_details):
@@ -128,22 +156,7 @@ class Board(FlowWatcher):
         self._outcomes[outcome.type] += 1
         self._spent += outcome.usage or Usage()
 
-    def stage_started(self, name: str) -> None:
-        self._enter(STAGE, one_line(name))
-
-    def stage_ended(self, name: str, ending: StageEnding) -> None:
-        self._leave(_STAGE_MARKS[ending], ending)
-
-    def cycle_started(self, loop: str, iteration: int) -> None:
-        self._enter(CYCLE, f"{one_line(loop)} cycle {iteration}")
-
-    def cycle_ended(self, loop: str, iteration: int, remaining: float | None) -> None:
-        if remaining is None:
-            self._leave(BAD, "did not finish")
-        else:
-            self._leave(CYCLE, f"ended, {remaining:g} left")
-
-    def loop_stopped(self, loop: str, reason: StopReason | None, iterations: int) -> None:
+    def _on_loop_stop(self, loop: str, reason: StopReason | None, iterations: int) -> None:
         mark = GOOD if reason == "converged" else BAD
         cycles = f"{iterations} cycle{'' if iterations == 1 else 's'}"
         self._tell(f"{mark} {one_line(loop)} stopped after {cycles}: {reason or 'failed'}")
@@ -178,21 +191,23 @@ class Board(FlowWatcher):
         self._crowded = bool(self.rows)
         self.rows[key] = row
 
-    def _next_place(self) -> tuple[int, ...]:
-        outer = (row.place[-1] for row in _enclosing.get() if row in self.rows)
+    def _next_place(self, path: Sequence[Section]) -> tuple[int, ...]:
+        outer = (self.rows[section].place[-1] for section in path if section in self.rows)
         return (*outer, next(self._serials))
 
-    def _enter(self, mark: str, title: str) -> None:
-        row = Row(self._next_place(), mark, title)
-        self._add(row, row)
-        _enclosing.set((*_enclosing.get(), row))
+    def _enter(self, path: Sequence[Section]) -> None:
+        section = path[-1]
+        if section.iteration is None:
+            parts = (part for each in path for part in (each.name, each.iteration) if part)
+            mark, title = STAGE, one_line("/".join(map(str, parts)))
+        else:
+            mark, title = CYCLE, f"{one_line(section.name)} cycle {section.iteration}"
+        self._add(section, Row(self._next_place(path), mark, title))
         if not self.live:
             self._tell(f"{mark} {title} started")
 
-    def _leave(self, mark: str, ending: str) -> None:
-        *outer, row = _enclosing.get()
-        _enclosing.set(tuple(outer))
-        del self.rows[row]
+    def _leave(self, section: Section, mark: str, ending: str) -> None:
+        row = self.rows.pop(section)
         self._tell(f"{mark} {row.title} {ending}  {styled(spending(row.seconds, None), 'dim')}")
 
     def _tell(self, line: str) -> None:

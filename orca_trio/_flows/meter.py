@@ -20,11 +20,10 @@ from typing import Any, Literal
 import attrs
 import trio
 
-from .._conversation.adapter import Adapter
 from .._conversation.conversation import Conversation
-from .._conversation.watchers import Watcher, current_watchers
+from .._conversation.records import Record, RunEnded, RunEvents, RunStarted, current_reporter
 from .._values.arguments import require_positive
-from .._values.errors import AnyError, UnsupportedFeature
+from .._values.errors import UnsupportedFeature
 from .._values.events import Event, Notice, ToolCall, ToolResult, UsageUpdate
 from .._values.outcomes import Success, Usage
 
@@ -74,7 +73,7 @@ class Spent:
         return self.known_cost * (self.usage.total / self.priced_tokens)
 
 
-class Meter(Watcher):
+class Meter:
     """Takes constant time for each event, however many runs there are."""
 
     def __init__(self, owner: str, budget: Budget, earlier: Spent | None = None) -> None:
@@ -108,17 +107,26 @@ class Meter(Watcher):
             self._patient = False
             self._stop_all()
 
-    def refusal(self, adapter: Adapter) -> AnyError | None:
-        if self._budget.cost_budget is not None and not adapter.reports_cost:
-            return _unenforceable(f"the {adapter.tag} backend reports no cost")
-        return self._unpriced
+    def __call__(self, record: Record) -> None:
+        match record.what:
+            case RunEvents(conversation, events):
+                self._on_events(conversation, events)
+            case RunStarted() as started:
+                self._on_start(started)
+            case RunEnded(conversation):
+                self._on_end(conversation)
 
-    def started(self, conversation: Conversation[Any], prompt: str) -> None:
+    def _on_start(self, started: RunStarted) -> None:
+        conversation = started.conversation
         self._running[conversation] = Spent()
-        if self._unpriced is None:  # else it is refused, which a cancellation would outrank
+        if self._budget.cost_budget is not None and not started.reports_cost:
+            started.refuse(_unenforceable(f"the {conversation.backend} backend reports no cost"))
+        if self._unpriced is not None:  # refused and not cancelled, so that the caller learns why
+            started.refuse(self._unpriced)
+        else:
             self._stop(conversation)
 
-    def saw(self, conversation: Conversation[Any], events: Sequence[Event]) -> None:
+    def _on_events(self, conversation: Conversation[Any], events: Sequence[Event]) -> None:
         if self.is_bounded:
             self._endings.saw(conversation, events)
         if self._count(conversation):
@@ -126,7 +134,7 @@ class Meter(Watcher):
         if self.exhausted is not None:
             self._stop_unless_ending(conversation)
 
-    def ended(self, conversation: Conversation[Any]) -> None:
+    def _on_end(self, conversation: Conversation[Any]) -> None:
         self._count(conversation)
         self._endings.forget(conversation)
         last = self._running.pop(conversation)
@@ -185,7 +193,7 @@ class Meter(Watcher):
 
 def current_meters() -> list[Meter]:
     """Those in force, outermost first."""
-    return [watcher for watcher in current_watchers() if isinstance(watcher, Meter)]
+    return [each for each in current_reporter().observers if isinstance(each, Meter)]
 
 
 def _unenforceable(cause: str) -> UnsupportedFeature:

@@ -8,7 +8,7 @@ from typing import Any
 
 import trio
 
-from .._conversation.watchers import watching
+from .._conversation.records import observing
 from .._logs import logger
 from .._stores.store import StateStore
 from .._tasks import open_plain_nursery
@@ -69,7 +69,7 @@ async def open_meter(
 @asynccontextmanager
 async def metering(meter: Meter) -> AsyncIterator[None]:
     """Meter the runs in the block. A save that fails here is logged; `save_meter` tells of one."""
-    with watching(meter):
+    with observing(meter):
         if not (meter.is_bounded or isinstance(meter, SavedMeter)):
             yield
             return

@@ -14,6 +14,7 @@ import msgspec
 import trio
 
 from .._conversation.backend import Backend
+from .._conversation.records import Section, StageEnded, StageEnding, in_section
 from .._stores.store import StateStore
 from .._values.arguments import require_function, require_text
 from .._values.errors import AnyError, Err, Ok, Result
@@ -21,7 +22,6 @@ from .._values.outcomes import BackendResult, Cancelled, Failed, Success
 from .._values.shapes import shape_of
 from .flows import Scope, current_scope, inside
 from .metering import save_meters
-from .progress import StageEnding, flow_watchers
 from .verdicts import succeeded
 
 T = TypeVar("T")
@@ -60,34 +60,24 @@ async def stage(
         with inside(Scope(outer.store, path)):
             return await fn(*args)
 
-    ending: StageEnding = "failed"
-    _begin(outer, path)
-    try:
-        if outer.store is None:
-            value, skipped = await work(), False
-        else:
-            declared = Returns.of(return_annotation(fn) if returns is _ABSENT else returns)
-            value, skipped = await _once(outer.store, outer.key("stage", name), declared, work)
-        if succeeded(value):
-            ending = "skipped" if skipped else "done"
-        return value
-    finally:
-        _end(outer, path, ending)
-
-
-def _begin(outer: Scope, path: tuple[str, ...]) -> None:
     if path in outer.stages:
         raise ValueError(f"the stage name {'/'.join(path)!r} is used twice in one flow")
     outer.stages.add(path)
-    for watcher in flow_watchers():
-        watcher.stage_started("/".join(path))
-
-
-def _end(outer: Scope, path: tuple[str, ...], ending: StageEnding) -> None:
-    if ending == "failed":
-        outer.stages.remove(path)  # it may be tried again
-    for watcher in flow_watchers():
-        watcher.stage_ended("/".join(path), ending)
+    ending: StageEnding = "failed"
+    with in_section(Section(name)) as reporter:
+        try:
+            if outer.store is None:
+                value, skipped = await work(), False
+            else:
+                declared = Returns.of(return_annotation(fn) if returns is _ABSENT else returns)
+                value, skipped = await _once(outer.store, outer.key("stage", name), declared, work)
+            if succeeded(value):
+                ending = "skipped" if skipped else "done"
+            return value
+        finally:
+            if ending == "failed":
+                outer.stages.remove(path)  # it may be tried again
+            reporter.report(StageEnded(ending))
 
 
 async def _once(

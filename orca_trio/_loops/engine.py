@@ -18,11 +18,18 @@ import trio
 from msgspec.structs import replace
 
 from .._conversation.backend import Backend
+from .._conversation.records import (
+    CycleEnded,
+    LoopStopped,
+    Section,
+    StopReason,
+    current_reporter,
+    in_section,
+)
 from .._conversation.signal import AbortSignal
 from .._flows.flows import current_scope, inside
 from .._flows.meter import Budget, Meter, current_meters, optional_bound
 from .._flows.metering import metering, open_meter, save_meter
-from .._flows.progress import StopReason, flow_watchers
 from .._stores.store import StateStore
 from .._values.arguments import require_count
 from .._values.errors import AnyError, BackendFailed, Err, Ok, Result
@@ -66,7 +73,6 @@ class Engine:
         self._signal = signal
         self._on_cycle = on_cycle
         self._scope = current_scope()
-        self._watchers = flow_watchers()
         self._journal = Journal(store, self._scope.key("loop", plan.name))
         self._agents = [step for step in plan.steps if isinstance(step, Reason)]
         self._detector = StuckDetector(step.cwd for step in self._agents)
@@ -84,8 +90,7 @@ class Engine:
             reason = result.ok_value.stop_reason if isinstance(result, Ok) else None
             return result
         finally:
-            for watcher in self._watchers:
-                watcher.loop_stopped(self._plan.name, reason, self._iterations)
+            current_reporter().report(LoopStopped(self._plan.name, reason, self._iterations))
 
     async def _resume(self, initial: Any) -> Result[LoopOutcome[Any], AnyError]:
         name, budget = self._plan.name, Budget(self._plan.token_budget)
@@ -161,18 +166,16 @@ class Engine:
 
     async def _reported_cycle(self, meter: Meter, steps: Sequence[Step | Reason]) -> Halt | None:
         name, iteration, remaining = self._plan.name, self._iterations + 1, None
-        for watcher in self._watchers:
-            watcher.cycle_started(name, iteration)
-        try:
-            with inside(self._scope.beneath(name, str(iteration))):
-                if (halt := await self._take(steps, meter, iteration)) is not None:
+        with in_section(Section(name, iteration)) as reporter:
+            try:
+                with inside(self._scope.beneath(name, str(iteration))):
+                    if (halt := await self._take(steps, meter, iteration)) is not None:
+                        return halt
+                if (halt := await self._measure()) is not None:
                     return halt
-            if (halt := await self._measure()) is not None:
-                return halt
-            remaining = self._reading.remaining
-        finally:
-            for watcher in self._watchers:
-                watcher.cycle_ended(name, iteration, remaining)
+                remaining = self._reading.remaining
+            finally:
+                reporter.report(CycleEnded(remaining))
         if self._on_cycle is None:
             return None
         answer = await call(self._on_cycle, self._cycle(self._state, iteration, meter))

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import attrs
 import msgspec
 
-from .._conversation.backend import Backend, Session
+from .._conversation.backend import Backend
 from .._conversation.options import TurnOptions, parse_text
 from .._conversation.signal import AbortSignal
 from .._flows.fanning import fan_out
@@ -137,7 +137,7 @@ def _check(reviewers: Sequence[Backend], concerns: Sequence[str], base: str | No
         raise ValueError("concerns must not be empty, or every change would pass")
     for concern in concerns:
         parse_text("each concern", concern)
-    if len(concerns) > 1 and any(isinstance(reviewer, Session) for reviewer in reviewers):
+    if len(concerns) > 1 and any(reviewer._in_session for reviewer in reviewers):
         raise ValueError("a session takes one turn at a time; pass a backend as the reviewer")
     if base is not None:
         parse_text("base", base)

@@ -10,7 +10,7 @@ import attrs
 import msgspec
 
 from .._conversation.backend import Backend
-from .._flows.progress import StopReason
+from .._conversation.records import StopReason
 from .._flows.verdicts import Attempt
 from .._values.ambient import StrPath
 from .._values.errors import AnyError, Err, Ok, Result

@@ -12,22 +12,30 @@ from typing import TypeAlias
 import attrs
 
 StrPath: TypeAlias = str | os.PathLike[str]
+"""A path, as text or as a `pathlib.Path`."""
+
+# A deleted directory has no name any more. Nothing can exist or be made beneath this one, so
+# whatever needs the directory fails in its usual way, with an error that quotes the cause.
+_DELETED = Path(os.devnull, "the current directory has been deleted")
 
 
 @attrs.frozen
-class _Place:
+class _Surroundings:
     directory: Path | None = None
     mirrors: tuple[tuple[Path, Path], ...] = ()
 
 
-_place = ContextVar("orca_trio.place", default=_Place())  # noqa: B039  # it is immutable
+_place = ContextVar("orca_trio.place", default=_Surroundings())  # noqa: B039  # it is immutable
 
 
 def resolve_directory(path: StrPath | None = None) -> Path:
     """Make `path` absolute against the ambient directory, which is also what None means."""
     place = _place.get()
-    base = place.directory or Path()
-    resolved = (base / (path or "")).absolute()
+    resolved = (place.directory or Path()) / (path or "")
+    try:
+        resolved = resolved.absolute()
+    except FileNotFoundError:
+        return _DELETED / resolved
     for original, copy in place.mirrors:
         real = resolved.resolve()
         if real.is_relative_to(original) and not real.is_relative_to(copy):
@@ -39,7 +47,7 @@ def resolve_directory(path: StrPath | None = None) -> Path:
 def working_in(directory: Path, *, mirror: tuple[Path, Path] | None = None) -> Iterator[None]:
     """Set the ambient directory. `mirror` maps the real paths of a checkout to a copy of it."""
     mirrors = _place.get().mirrors
-    token = _place.set(_Place(directory, (*mirrors, mirror) if mirror else mirrors))
+    token = _place.set(_Surroundings(directory, (*mirrors, mirror) if mirror else mirrors))
     try:
         yield
     finally:

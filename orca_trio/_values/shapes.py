@@ -36,6 +36,8 @@ class Shape(Generic[T]):
             return Ok(self._decoder.decode(data))
         except UNREADABLE as error:
             return Err(_issues(error))
+        except Exception as error:  # the type's own checks may raise anything, as `assert` does
+            return Err((f"$: {type(error).__name__}: {error}",))
 
 
 def shape_of(annotation: Any) -> Shape[Any]:

@@ -26,8 +26,8 @@ class Feed(Generic[T]):
         self.translator = translator
         self.held = False
         """While true, events wait for `flush`, so that a whole read costs one emit."""
-        self._tapped = bool(turn._wire_taps)
-        self._heard: list[Any] = []
+        self._report_messages = turn._report_messages
+        self._unreported: list[Any] = []
         self._error: AnyError | None = None
         self._bug: Exception | None = None
         self._broken = False
@@ -43,8 +43,8 @@ class Feed(Generic[T]):
         """Translate several."""
         if self._closed:
             return
-        if self._tapped:
-            self._heard += messages
+        if self._report_messages is not None:
+            self._unreported += messages
         try:
             self.translator.feed_all(messages)
         except Exception as error:  # it is this turn's failure, not that of a shared reader
@@ -66,9 +66,9 @@ class Feed(Generic[T]):
         """Hand over what the translator has produced."""
         translator = self.translator
         if not self._closed:
-            if self._heard:
-                heard, self._heard = self._heard, []
-                self.turn._trace(heard)
+            if self._unreported and self._report_messages is not None:
+                messages, self._unreported = self._unreported, []
+                self._report_messages(self.turn, messages)
             if translator.events:
                 self.turn.emit_all(translator.events)
             if translator.progressed:

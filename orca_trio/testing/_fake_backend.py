@@ -16,7 +16,7 @@ import trio
 import trio.testing
 
 from .._conversation.backend import Backend
-from .._conversation.options import ADAPTER_OPTIONS, Options, RunOptions
+from .._conversation.options import Options, RunOptions, all_but
 from .._conversation.turn import Turn
 from .._process.child import SpawnError, spawn
 from .._values.errors import AnyError, BackendFailed, Err, Ok, Result
@@ -275,7 +275,14 @@ class FakeBackend(Backend):
     or a function from the `FakeCall` to any of those. A function in last place goes on serving.
     """
 
-    supports = ADAPTER_OPTIONS
+    supports = frozenset(
+        {
+            *("cwd", "env", "inherit_env", "command", "extra_args", "keep_daemons"),
+            *("model", "effort", "system_prompt", "images", "resume", "fork"),
+            *("access", "tools", "on_approval", "on_question"),
+        }
+    )
+    fixed_at_launch = all_but("images", "schema", "limits", "on_approval", "on_question")
 
     def __init__(
         self, *replies: _Reply, usage: Usage = _USAGE, tag: str = "fake", **options: Unpack[Options]
@@ -314,14 +321,14 @@ class FakeBackend(Backend):
         context.prompts.append(turn.prompt)
         # A schema's repair turn is the runtime's idea. Unless the script foresaw it, the agent
         # stands by its answer, so that the run fails for that and not for a lack of replies.
-        unforeseen_repair = context.run is turn.signal and not self._replies
+        unforeseen_repair = turn.is_repair and not self._replies
         reply = context.answer if unforeseen_repair else self._next_reply()
         turn.emit(Started(context.id))
         script = reply(call) if callable(reply) else reply
         items = _items(await script if inspect.isawaitable(script) else script)
         result = await Performance(self.tag, turn, self.usage).play(items)
         if isinstance(result, Ok):
-            context.run, context.answer = turn.signal, result.ok_value.output
+            context.answer = result.ok_value.output
         return result
 
     def _context_for(self, options: RunOptions) -> _Context:
@@ -351,7 +358,6 @@ class FakeBackend(Backend):
 class _Context:
     id: str
     prompts: list[str]
-    run: object = None
     answer: str = ""
 
 

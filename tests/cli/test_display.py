@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from rich.cells import cell_len
 
 from orca_trio import BackendFailed, ToolCall, Usage, flow, loop, show_progress, stage, times
-from orca_trio._conversation.watchers import watching
+from orca_trio._conversation.records import observing
 from orca_trio._display.board import Board
 from orca_trio._display.frame import MOST_LINES, draw_frame
 from orca_trio._display.text import harmless, unstyled
@@ -77,7 +77,7 @@ async def test_plain_lines_tell_stages_cycles_agents_and_totals(capsys):
 
 async def test_a_frame_puts_agents_beneath_their_own_stage():
     board = Board()
-    with watching(board):
+    with observing(board):
         async with trio.open_nursery() as nursery:
             for name in ("first", "second"):
                 nursery.start_soon(stage, name, busy(f"make {name}").run, "go")
@@ -93,7 +93,7 @@ async def test_a_frame_puts_agents_beneath_their_own_stage():
 
 async def test_a_frame_of_a_thousand_agents_fits_any_terminal():
     board, agent = Board(), busy(f"{HOSTILE} {'宽' * 300}")
-    with watching(board):
+    with observing(board):
         async with trio.open_nursery() as nursery:
             for _ in range(1000):
                 agent.start_soon(nursery, f"{HOSTILE} {'宽' * 300}")

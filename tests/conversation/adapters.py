@@ -20,7 +20,7 @@ class Driven(Backend):
     """Drives with the function that it is given. If that returns nothing, the answer is "done"."""
 
     tag = "driven"
-    supports = frozenset({"env", "tools"})
+    supports = frozenset({"env", "tools", "on_approval", "on_question"})
 
     def __init__(self, function, **options):
         super().__init__(**options)

@@ -8,7 +8,7 @@ import signal
 import pytest
 import trio
 
-from orca_trio import BackendFailed, Cancelled, Err, Failed, Notice, Ok, TextDelta, Timeouts
+from orca_trio import BackendFailed, Cancelled, Err, Failed, Notice, Ok, TextDelta
 from orca_trio.adapter import Reply
 from orca_trio.testing import FakeBackend, Say
 from tests.conversation.adapters import Connected, Driven, Echo
@@ -90,11 +90,12 @@ async def test_a_transport_that_is_closed_under_a_turn_fails_it_at_once(autojump
         turn.emit(TextDelta("working"))
         if turn.prompt == "bystander":
             await trio.sleep_forever()
-        turn.on_cleanup(trio.sleep_forever)
+        await trio.sleep(2)
+        turn.transport.cancel_scope.cancel()
 
-    async with Connected(drive, timeouts=Timeouts(cleanup=2)).warm() as warm:
+    async with Connected(drive).warm() as warm:
         bystander = warm.start_soon(nursery, "bystander")
-        failure_of(await warm.run("culprit"), "cleanup")
+        await warm.run("culprit")
         failure_of(await bystander.await_result(), "crashed")
     assert trio.current_time() == 2
 

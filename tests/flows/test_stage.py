@@ -24,8 +24,7 @@ from orca_trio import (
     flow,
     stage,
 )
-from orca_trio._conversation.watchers import watching
-from orca_trio._flows.progress import FlowWatcher
+from orca_trio._conversation.records import StageEnded, observing
 from orca_trio.testing import Answer, FakeBackend
 from tests.flows.support import Memory
 
@@ -166,15 +165,12 @@ async def test_a_value_that_does_not_fit_its_type_is_an_error(store):
 
 
 async def test_watchers_hear_how_each_stage_ends(store):
-    class Listener(FlowWatcher):
-        def stage_started(self, name):
-            heard.append(name)
-
-        def stage_ended(self, name, ending):
-            heard.append(ending)
+    def listen(record):
+        ended = isinstance(record.what, StageEnded)
+        heard.append(record.what.ending if ended else record.path[-1].name)
 
     heard = []
-    with watching(Listener()):
+    with observing(listen):
         await in_flow(store, "s", give, Cancelled(), returns=int)
         await in_flow(store, "s", give, 1, returns=int)
         await in_flow(store, "s", never, returns=int)

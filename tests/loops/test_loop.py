@@ -22,8 +22,7 @@ from orca_trio import (
     or_throw,
     times,
 )
-from orca_trio._conversation.watchers import watching
-from orca_trio._flows.progress import FlowWatcher
+from orca_trio._conversation.records import CycleEnded, LoopStopped, SectionStarted, observing
 from orca_trio.testing import Answer, Delay, FakeBackend, Stall
 
 TEN = Usage(input=10)
@@ -190,14 +189,18 @@ async def test_a_session_keeps_its_context_over_cycles():
 
 
 async def test_watchers_hear_of_every_cycle_and_stop():
-    class Listener(FlowWatcher):
-        def cycle_started(self, *facts):
-            heard.append(facts)
-
-        cycle_ended = loop_stopped = cycle_started
+    def listen(record):
+        cycle = [fact for section in record.path for fact in (section.name, section.iteration)]
+        match record.what:
+            case SectionStarted():
+                heard.append((*cycle,))
+            case CycleEnded(remaining):
+                heard.append((*cycle, remaining))
+            case LoopStopped(name, reason, iterations):
+                heard.append((name, reason, iterations))
 
     heard = []
-    with watching(Listener()):
+    with observing(listen):
         await COUNTING.until(times(1)).run(0)
         await loop("x").step("fail", lambda _: Err(NothingToCommit())).until(times(1)).run()
     assert heard[:3] == [("count", 1), ("count", 1, 0), ("count", "converged", 1)]

@@ -25,7 +25,7 @@ class AcpBackend(TranslatingBackend):
     fixed_at_launch = frozenset(
         {"cwd", "env", "inherit_env", "command", "extra_args", "keep_daemons", "model", "effort"}
     )
-    supports = fixed_at_launch | {"access", "resume", "fork", "images"}
+    supports = fixed_at_launch | {"access", "resume", "fork", "images", "on_approval"}
 
     def connect(self, options: RunOptions) -> AbstractAsyncContextManager[AcpClient]:
         return AcpClient(Program(self.tag, self.tag), options).connected()

@@ -8,7 +8,7 @@ from typing import Unpack
 import attrs
 
 from ..._conversation.backend import Backend
-from ..._conversation.options import ADAPTER_OPTIONS, Options, RunOptions
+from ..._conversation.options import Options, RunOptions, all_but
 from ..._wire.agent import Program, TranslatingBackend
 from .process import ClaudeProcess
 from .translator import ClaudeTranslator
@@ -22,10 +22,16 @@ class ClaudeBackend(TranslatingBackend):
     """One process for each conversation; a warm one is cleared between conversations."""
 
     tag = PROGRAM.tag
-    supports = ADAPTER_OPTIONS
+    supports = frozenset(
+        {
+            *("cwd", "env", "inherit_env", "command", "extra_args", "keep_daemons"),
+            *("model", "effort", "system_prompt", "images", "resume", "fork"),
+            *("access", "tools", "on_approval", "on_question"),
+        }
+    )
     reports_cost = True
     translator = ClaudeTranslator
-    fixed_at_launch = ADAPTER_OPTIONS - {"images"} | {"schema", "limits"}
+    fixed_at_launch = all_but("images", "on_approval", "on_question")
 
     def connect(self, options: RunOptions) -> AbstractAsyncContextManager[ClaudeProcess]:
         return ClaudeProcess(attrs.evolve(PROGRAM, tag=self.tag), options).connected()

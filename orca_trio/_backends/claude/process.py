@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Self
 
+from ..._conversation.adapter import StaleTransport
 from ..._conversation.turn import Turn
 from ..._tasks import in_thread
 from ..._values.errors import AnyError, BackendFailed, Result
@@ -47,7 +48,7 @@ class ClaudeProcess(AgentProcess):
         feed = self.follow(turn, translator, self._stop_turn)
         self._prompt_id = None
         # Even a process that has never had a turn is stale: it read CLAUDE.md when it started.
-        if turn.options.resume is None and turn.options is not self.options:
+        if turn.options.resume is None and not turn.transport_is_new:
             await self._clear(feed)
         self._prompt_id = self._say(_content(turn), as_text=True)
         feed.push(Message(TURN, user_message_uuid=self._prompt_id))
@@ -92,20 +93,15 @@ class ClaudeProcess(AgentProcess):
     async def _clear(self, feed: Feed[ClaudeTranslator]) -> None:
         self._clearing = self._say("/clear", as_text=False)
         if await self._stamp() != self._launched_with:
-            raise self._retire("its configuration has changed")
+            raise StaleTransport("Claude's configuration has changed")
         await feed.until(lambda: self._clearing is None)
+        if self._launched_with is None:
+            raise StaleTransport("Claude could not be cleared")
 
     def _on_cleared(self, result: Message) -> None:
         if self._clearing is not None and result.is_error:
-            self._retire("it could not be cleared")
-        else:
-            self._clearing = None
-
-    def _retire(self, reason: str) -> BackendFailed:
-        # The runtime starts another process for a turn that finds this one dead.
-        error = BackendFailed(self.program.tag, f"Claude cannot be reused: {reason}", "crashed")
-        self.fail(error)
-        return error
+            self._launched_with = None
+        self._clearing = None
 
     def _say(self, content: object, *, as_text: bool) -> str:
         id = str(uuid.uuid4())

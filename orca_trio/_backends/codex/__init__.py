@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from typing import Unpack
 
 from ..._conversation.backend import Backend
-from ..._conversation.options import ADAPTER_OPTIONS, Options, RunOptions
+from ..._conversation.options import Options, RunOptions
 from ..._wire.agent import Program, TranslatingBackend
 from .process import AppServer
 from .translator import CodexTranslator
@@ -21,7 +21,13 @@ class CodexBackend(TranslatingBackend):
     """One server holds many threads, and reads the configuration of each from its own `cwd`."""
 
     tag = PROGRAM.tag
-    supports = ADAPTER_OPTIONS
+    supports = frozenset(
+        {
+            *("cwd", "env", "inherit_env", "command", "extra_args", "keep_daemons"),
+            *("model", "effort", "system_prompt", "images", "resume", "fork"),
+            *("access", "tools", "on_approval", "on_question"),
+        }
+    )
     translator = CodexTranslator
     fixed_at_launch = frozenset(
         {"command", "extra_args", "env", "inherit_env", "keep_daemons", "limits"}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from ..._conversation.backend import Backend
 from ..._conversation.link import Link
-from ..._conversation.options import ADAPTER_OPTIONS, Options, RunOptions
+from ..._conversation.options import Options, RunOptions
 from ..._conversation.turn import Turn
 from ..._values.errors import AnyError, Result
 from ..._values.outcomes import Reply
@@ -27,7 +27,13 @@ class OpenCodeBackend(TranslatingBackend):
     """One server holds any number of conversations, in any number of directories."""
 
     tag = PROGRAM.tag
-    supports = ADAPTER_OPTIONS
+    supports = frozenset(
+        {
+            *("cwd", "env", "inherit_env", "command", "extra_args", "keep_daemons"),
+            *("model", "effort", "system_prompt", "images", "resume", "fork"),
+            *("access", "tools", "on_approval", "on_question"),
+        }
+    )
     reports_cost = True
     translator = OpenCodeTranslator
     fixed_at_launch = frozenset(

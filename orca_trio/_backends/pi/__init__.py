@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import Unpack
 
 from ..._conversation.backend import Backend
-from ..._conversation.options import ADAPTER_OPTIONS, Options, RunOptions
+from ..._conversation.options import Options, RunOptions
 from ..._wire.agent import Program, TranslatingBackend
 from .launch import launch_arguments
 from .process import PiProcess
@@ -21,7 +21,13 @@ class PiBackend(TranslatingBackend):
     """One process serves one conversation at a time."""
 
     tag = PROGRAM.tag
-    supports = ADAPTER_OPTIONS
+    supports = frozenset(
+        {
+            *("cwd", "env", "inherit_env", "command", "extra_args", "keep_daemons"),
+            *("model", "effort", "system_prompt", "images", "resume", "fork"),
+            *("access", "tools", "on_approval", "on_question"),
+        }
+    )
     reports_cost = True
     translator = PiTranslator
     # The extension sets the rest for each turn.

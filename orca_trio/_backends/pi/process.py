@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import trio
 
+from ..._conversation.adapter import StaleTransport
 from ..._conversation.options import RunOptions
 from ..._conversation.turn import Turn
 from ..._values.errors import AnyError, BackendFailed, FailureKind, Result, UnsupportedFeature
@@ -88,8 +89,7 @@ class PiProcess(AgentProcess):
                 message = f"Pi has no session {options.resume!r}"
                 raise describe_failure(self.program.tag, message, kind="session_not_found")
         elif used and dig(await self._request("new_session"), "cancelled") is not False:
-            # As a crash, this makes the runtime try again on a new process.
-            raise self._give_up("an extension kept Pi from starting a new session", "crashed")
+            raise StaleTransport("an extension kept Pi from starting a new session")
 
     async def _require_extension(self) -> None:
         # Without it, our commands would go to the model as prompts, with nothing on guard.

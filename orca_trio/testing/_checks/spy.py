@@ -12,9 +12,9 @@ import attrs
 import psutil
 import trio
 
-from ..._conversation.backend import Backend
+from ..._conversation.backend import Backend, Wrapper
 from ..._conversation.conversation import Conversation
-from ..._conversation.options import merge_options
+from ..._conversation.sources import BlockSource
 from ..._conversation.turn import Cleanup, Turn
 from ..._values.errors import AnyError, Result
 from ..._values.events import Event
@@ -72,18 +72,14 @@ class Journal:
         return self.entered and self.ended_at is None
 
 
-class Spy(Backend):
+class Spy(Wrapper):
     """The same backend, with a journal for each prompt."""
 
     def __init__(self, inner: Backend, env: Mapping[str, str] | None = None) -> None:
-        if not isinstance(inner, Backend) or inner._shared_source is not None:
+        if not isinstance(inner, Backend) or isinstance(inner._source, BlockSource):
             raise TypeError(f"make_backend must give a backend, not warm or a session: {inner!r}")
+        super().__init__(inner, env=env)
         self.journals: defaultdict[str, Journal] = defaultdict(Journal)
-        self._inner = inner
-        self._given = merge_options(inner._given, {"env": env} if env else {})
-        for name in ("tag", "supports", "reports_cost", "fixed_at_launch", "shares_transport"):
-            setattr(self, name, getattr(inner, name))
-        self.connect = inner.connect  # type: ignore[method-assign]
 
     async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
         journal = self.journals[turn.prompt]
@@ -92,8 +88,8 @@ class Spy(Backend):
         tap: Any = _Tap(turn, journal)
         try:
             with journal.ctrl_c:
-                tapped = attrs.evolve(turn, recorder=tap, deadlines=tap, cleanups=tap)
-                journal.ending = reply = await self._inner.drive(tapped)
+                tapped = attrs.evolve(turn, sink=tap, cleanups=tap)
+                journal.ending = reply = await super().drive(tapped)
                 journal.returned_though_cancelled = trio.current_effective_deadline() < 0
                 return reply
             raise KeyboardInterrupt
@@ -107,17 +103,17 @@ class Spy(Backend):
 
 @attrs.frozen
 class _Tap:
-    """Takes the place of the three things that a `Turn` reports to."""
+    """Takes the place of the two things that a `Turn` reports to."""
 
     _turn: Turn[Any]
     _journal: Journal
 
-    def record(self, events: Iterable[Event]) -> None:
+    def take(self, events: Iterable[Event]) -> None:
         if batch := tuple(events):
             self._note(batch)
             self._turn.emit_all(batch)
 
-    def note_progress(self, _: None) -> None:
+    def note_progress(self) -> None:
         self._note(())
         self._turn.note_progress()
 

@@ -14,13 +14,12 @@ from typing import Any
 import msgspec
 import trio
 
-from ..._conversation.conversation import Conversation
+from ..._conversation.records import Record, RunEnded, RunEvents, RunMessages, RunStarted, observing
 from ..._conversation.turn import Turn
-from ..._conversation.watchers import Watcher, watching
 from ..._files import file_error, make_folders
 from ..._values.ambient import StrPath
 from ..._values.errors import FileSystemError, StructuredOutputValidationFailed
-from ..._values.events import Event, Notice
+from ..._values.events import Notice
 from ..._values.outcomes import Failed, Outcome, Success
 from .replayer import replay
 from .scrubbing import Scrubber, secrets_in
@@ -38,7 +37,7 @@ async def record(path: StrPath) -> AsyncIterator[None]:
     Raises `FileSystemError`.
     """
     file = await trio.to_thread.run_sync(_prepare, Path(path))  # before any tokens are spent
-    with watching(recorder := _Recorder()):
+    with observing(recorder := _Recorder()):
         try:
             yield
         finally:
@@ -51,18 +50,20 @@ async def record(path: StrPath) -> AsyncIterator[None]:
 class _Take:
     """One run, as it is heard."""
 
-    def __init__(self, conversation: Conversation[Any], prompt: str) -> None:
-        self.options = conversation._state._options
-        self.run = RecordedRun(backend=conversation.backend, turns=[RecordedTurn(prompt=prompt)])
+    def __init__(self, started: RunStarted) -> None:
+        self.conversation = started.conversation
+        self.options = started.options
+        turns = [RecordedTurn(prompt=started.prompt)]
+        self.run = RecordedRun(backend=started.conversation.backend, turns=turns)
         self._began = trio.current_time()
         self._turn: Turn[Any] | None = None
 
     def hear(self, turn: Turn[Any], messages: list[msgspec.Raw]) -> None:
         turns = self.run.turns
-        if turn.prompt != turns[-1].prompt:
+        if turn.is_repair and len(turns) == 1:
             turns.append(RecordedTurn(prompt=turn.prompt))
         elif self._turn not in (None, turn):  # a dead process was replaced, and the turn repeated
-            turns[-1] = RecordedTurn(prompt=turn.prompt)
+            turns[-1] = RecordedTurn(prompt=turns[-1].prompt)
         self._turn, latest = turn, turns[-1]
         latest.resume, latest.fork = turn.options.resume, turn.options.fork
         (latest.after_cancel if turn.signal.aborted else latest.messages).extend(messages)
@@ -83,41 +84,36 @@ class _Take:
                 self.run.cancelled_after = round(trio.current_time() - self._began, 1)
 
 
-class _Recorder(Watcher):
+class _Recorder:
     def __init__(self) -> None:
         self.problem: Exception | None = None
         self._takes: list[_Take] = []
-        self._live: dict[Conversation[Any], _Take] = {}
+        self._live: dict[str | None, _Take] = {}
         self._stopped = False
 
-    def started(self, conversation: Conversation[Any], prompt: str) -> None:
-        # A run that the runtime has refused already will be refused in a replay too.
-        if not self._stopped and not conversation._state.stopping.aborted:
-            self._live[conversation] = take = _Take(conversation, prompt)
-            self._takes.append(take)
-
-    def heard(self, conversation: Conversation[Any], turn: Turn[Any], wire: Sequence[Any]) -> None:
-        if (take := self._live.get(conversation)) is not None:
-            try:  # encoded at once, because a tool's input is handed on and may be changed
-                take.hear(turn, _encoded(conversation.backend, wire))
-            except (TypeError, ValueError, RecursionError) as error:
-                self.problem = error
-
-    def saw(self, conversation: Conversation[Any], events: Sequence[Event]) -> None:
-        if (take := self._live.get(conversation)) is not None:
-            for event in events:
-                if isinstance(event, Notice):
-                    take.notice(event.message)
-
-    def ended(self, conversation: Conversation[Any]) -> None:
-        if (take := self._live.pop(conversation, None)) is not None:
-            take.finish(conversation.outcome)
+    def __call__(self, record: Record) -> None:
+        take = self._live.get(record.run_id)
+        match record.what:
+            # A run that the runtime has refused already will be refused in a replay too.
+            case RunStarted(run) as started if not (self._stopped or run._state.stopping.aborted):
+                self._live[record.run_id] = take = _Take(started)
+                self._takes.append(take)
+            case RunMessages(turn, messages) if take is not None:
+                try:  # encoded at once, because a tool's input is handed on and may be changed
+                    take.hear(turn, _encoded(turn.backend, messages))
+                except (TypeError, ValueError, RecursionError) as error:
+                    self.problem = error
+            case RunEvents(_, events) if take is not None:
+                for notice in (event for event in events if isinstance(event, Notice)):
+                    take.notice(notice.message)
+            case RunEnded() if take is not None:
+                self._live.pop(record.run_id).finish(take.conversation.outcome)
 
     def stop(self) -> list[_Take]:
-        """Hear no more. A run that outlives the block is saved as if it were cancelled now."""
+        """Record no more. A run that outlives the block is saved as if it were cancelled now."""
         self._stopped = True
-        for conversation in list(self._live):
-            self.ended(conversation)
+        while self._live:
+            self._live.popitem()[1].finish(None)
         return self._takes
 
 

@@ -13,8 +13,7 @@ import attrs
 import msgspec
 import trio
 
-from ..._conversation.backend import Backend
-from ..._conversation.signal import AbortSignal
+from ..._conversation.backend import Backend, Wrapper
 from ..._conversation.turn import Turn
 from ..._values.ambient import StrPath
 from ..._values.errors import AnyError, BackendFailed, Err, Ok, Result
@@ -56,18 +55,19 @@ def _runs_of(backend: TranslatingBackend, path: Path) -> list[RecordedRun]:
     return sorted(runs, key=lambda run: run.cancelled_after is not None and not _was_heard(run))
 
 
-class _Replay(Backend):
+class _Replay(Wrapper):
+    """Answers every turn by itself, so the backend inside it is never started."""
+
     def __init__(self, path: Path, like: TranslatingBackend, runs: list[RecordedRun]) -> None:
-        self.tag, self.supports, self.reports_cost = like.tag, like.supports, like.reports_cost
-        self._given = like._given
+        super().__init__(like)
         self._translator = like.translator
         self._path = path
         self._unplayed = runs
-        self._playing: dict[AbortSignal, RecordedRun] = {}  # a run's turns share its signal
+        self._playing: dict[str, RecordedRun] = {}  # by run id
 
     async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
         scrubber = Scrubber(turn.options, secrets_in([os.environ, turn.options.environ]))
-        is_repair = turn.signal in self._playing
+        is_repair = turn.is_repair
         run = self._repairing(turn, scrubber) if is_repair else self._claim(turn, scrubber)
         run = msgspec.convert(scrubber.restore(msgspec.to_builtins(run)), RecordedRun)
         recorded = run.turns[is_repair]
@@ -88,16 +88,16 @@ class _Replay(Backend):
         if (run := next((run for run in alike if _same_session(run, turn)), None)) is None:
             raise self._mismatch(self._why_none(alike, turn, scrubber))
         self._unplayed.remove(run)
-        self._playing[turn.signal] = run
+        self._playing[turn.run_id] = run
 
         async def forget() -> None:
-            del self._playing[turn.signal]
+            del self._playing[turn.run_id]
 
         turn.on_cleanup(forget)
         return run
 
     def _repairing(self, turn: Turn[Any], scrubber: Scrubber) -> RecordedRun:
-        run = self._playing[turn.signal]
+        run = self._playing[turn.run_id]
         if len(run.turns) < 2:
             raise self._mismatch(f"the recorded answer needed no repair, but now: {turn.prompt}")
         if not _same_prompt(run.turns[1], turn, scrubber):

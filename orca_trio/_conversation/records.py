@@ -1,0 +1,164 @@
+"""The stream of records: all that happens beneath a block, for whoever observes that block.
+
+Runs, stages and loops each report to the observers that were in force when they began. A record
+says when, inside which stages and cycles, in which run, and what happened. Budgets, the display and
+recordings read this stream and nothing else.
+
+Whatever is reported as started is reported as ended, however it ends. An observer is called at
+once, in the task that reports, so it must be quick and must not raise.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+
+from .._values.errors import AnyError
+from .._values.events import Event
+from .conversation import Conversation
+from .options import RunOptions
+from .turn import Turn
+
+StageEnding: TypeAlias = Literal["done", "skipped", "failed"]
+StopReason: TypeAlias = Literal[
+    "converged", "unfixable", "stuck", "timeout", "ceiling", "budget_exhausted", "cancelled"
+]
+"""Why a loop stopped. Only `"converged"` means that it reached its goal."""
+
+
+class Section(msgspec.Struct, frozen=True, eq=False):
+    """One stage, or one cycle of a loop. Two that have the same name are still two sections."""
+
+    name: str
+    iteration: int | None = None
+    """None for a stage. Cycles count from 1, and a resumed loop carries on from its saved count."""
+
+
+class RunStarted(msgspec.Struct, frozen=True):
+    """Nothing has been spawned yet, and nothing will be if the run is cancelled or refused now."""
+
+    conversation: Conversation[Any]
+    prompt: str
+    options: RunOptions
+    reports_cost: bool
+    refuse: Callable[[AnyError], None]
+
+
+class RunEvents(msgspec.Struct, frozen=True):
+    """A batch of events. `Backend.run` reports them too, though it keeps none."""
+
+    conversation: Conversation[Any]
+    events: Sequence[Event]
+
+
+class RunMessages(msgspec.Struct, frozen=True):
+    """The wire messages that a turn's translator was fed."""
+
+    turn: Turn[Any]
+    messages: Sequence[Any]
+
+
+class RunEnded(msgspec.Struct, frozen=True):
+    """The outcome is set, and nobody who waits for it has woken yet."""
+
+    conversation: Conversation[Any]
+
+
+class SectionStarted(msgspec.Struct, frozen=True):
+    """The last section of the record's path has begun. A stage may yet be skipped."""
+
+
+class StageEnded(msgspec.Struct, frozen=True):
+    """`skipped` means that its result was saved earlier, and `failed` includes cancellation."""
+
+    ending: StageEnding
+
+
+class CycleEnded(msgspec.Struct, frozen=True):
+    """`remaining` is the loop's measure, or None if the cycle did not finish."""
+
+    remaining: float | None
+
+
+class LoopStopped(msgspec.Struct, frozen=True):
+    """`reason` is None after an error. A loop may stop without having begun a cycle."""
+
+    name: str
+    reason: StopReason | None
+    iterations: int
+
+
+Happening: TypeAlias = (
+    RunStarted
+    | RunEvents
+    | RunMessages
+    | RunEnded
+    | SectionStarted
+    | StageEnded
+    | CycleEnded
+    | LoopStopped
+)
+
+
+class Record(msgspec.Struct, frozen=True):
+    """One thing that happened."""
+
+    time: float
+    """Seconds since the epoch."""
+    path: tuple[Section, ...]
+    """The stages and cycles around it, outermost first."""
+    run_id: str | None
+    what: Happening
+
+
+Observer: TypeAlias = Callable[[Record], object]
+
+
+class Reporter(msgspec.Struct, frozen=True):
+    """A position among the stages and cycles, and those who observe it, outermost first."""
+
+    observers: tuple[Observer, ...] = ()
+    path: tuple[Section, ...] = ()
+
+    def report(self, what: Happening, run_id: str | None = None) -> None:
+        """Give every observer a record."""
+        record = Record(time.time(), self.path, run_id, what)
+        for observer in self.observers:
+            observer(record)
+
+
+_reporter = ContextVar("orca_trio.reporter", default=Reporter())  # noqa: B039  # it is immutable
+
+
+def current_reporter() -> Reporter:
+    """The reporter for the current task."""
+    return _reporter.get()
+
+
+def observing(observer: Observer) -> AbstractContextManager[Reporter]:
+    """Give `observer` the records of all that starts in this block, or in tasks started from it."""
+    outer = current_reporter()
+    return _reporting_to(Reporter((*outer.observers, observer), outer.path))
+
+
+@contextmanager
+def in_section(section: Section) -> Iterator[Reporter]:
+    """Report that a section has started, and add it to the path. The caller reports its end."""
+    outer = current_reporter()
+    with _reporting_to(Reporter(outer.observers, (*outer.path, section))) as reporter:
+        reporter.report(SectionStarted())
+        yield reporter
+
+
+@contextmanager
+def _reporting_to(reporter: Reporter) -> Iterator[Reporter]:
+    token = _reporter.set(reporter)
+    try:
+        yield reporter
+    finally:
+        _reporter.reset(token)
