@@ -1,4 +1,13 @@
-"""One supervised child process, from spawn to the last of its descendants."""
+"""One supervised child process, from spawn to the last of its descendants.
+
+`spawn` waits for descriptors, tells the guardian, and starts the program in a session of its own.
+From then on one task watches the child, shielded from cancellation, and takes it through three
+states. It is *running* until the process exits. It has *exited* once its last output has been
+delivered and its pipes are closed. It is *swept* once all its descendants are dead too.
+
+`Child.stop` only hastens the first step: it closes stdin, then sends SIGTERM, then SIGKILL, and
+waits for the watcher to finish. The `spawn` block always ends with it, so nothing outlives it.
+"""
 
 from __future__ import annotations
 
@@ -9,25 +18,35 @@ import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar, TypeVarTuple
 
 import trio
 
-from .._tasks import open_plain_nursery
+from .._tasks import in_thread, open_plain_nursery
 from .._values.errors import UnsupportedFeature
-from .descendants import CONVERSATION_VARIABLE, MARKS_VARIABLE, Family, Process, open_table
-from .guardian import Guardian, guard
-from .pipes import Input, Output
+from . import guardian
+from .descendants import (
+    CONVERSATION_VARIABLE,
+    MARKS_VARIABLE,
+    Family,
+    Process,
+    format_identity,
+    open_table,
+)
+from .descriptors import Lease, OutOfDescriptors, Rank, using_reserve
+from .pipes import Descriptor, Input, Output, fork_guard
 
 T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 # With the grace for an interrupt, these add up to less than two seconds.
 EOF_GRACE_SECONDS = 0.7
 _TERM_GRACE_SECONDS = 0.4
 _HANG_UP_GRACE_SECONDS = 1.0
+_POLL_SECONDS = 0.01
 
-# A host at its limits has no descriptor to read the process table with, or no thread to do it in.
-_CANNOT_SCAN = (OSError, RuntimeError)
+# Three pipes, `Popen`'s pipe for errors, and the guardian's socket. A running child keeps four.
+_DESCRIPTORS_TO_START = 9
 
 _Pipes: TypeAlias = tuple[Input, Output, Output]
 
@@ -45,20 +64,18 @@ class Child:
 
     def __init__(
         self,
-        process: trio.Process,
+        process: subprocess.Popen[bytes],
         pipes: _Pipes,
         family: Family,
-        guardian: Guardian,
         nursery: trio.Nursery,
     ) -> None:
         self._process = process
         self._stdin, self._stdout, self._stderr = pipes
         self._family = family
-        self._guardian = guardian
         self._nursery = nursery
         self._exited = trio.Event()
         self._swept = trio.Event()
-        self._survivors: list[int] = []
+        self._unkillable: ChildProcessError | None = None
 
     @property
     def pid(self) -> int:
@@ -117,8 +134,8 @@ class Child:
             For `kill_commands`, the processes of the commands that began since that moment and
             are still running. MCP servers and the daemons of finished commands are not among them.
         """
-        with suppress(*_CANNOT_SCAN):  # the mark still finds all but those that dropped it
-            return await _off_loop(lambda: self._family.remember(commands_since))
+        with suppress(OSError):  # the mark still finds all but those that dropped it
+            return await _SCANS.run(using_reserve, lambda: self._family.remember(commands_since))
         return []
 
     async def kill_commands(self, listed: Sequence[Process]) -> None:
@@ -128,7 +145,7 @@ class Child:
             ChildProcessError: Something would not die.
         """
         if listed:
-            _require_none(await _off_loop(lambda: self._family.kill_listed(listed)))
+            await self._kill("listed", *(format_identity(row.identity) for row in listed))
 
     async def kill_marked(self, mark: str) -> None:
         """Kill what one conversation left running, and wait until it has gone.
@@ -140,20 +157,34 @@ class Child:
         Raises:
             ChildProcessError: Something would not die.
         """
-        _require_none(await _off_loop(lambda: self._family.kill_marked(mark)))
+        await self._kill("marked", mark)
 
     async def kill_leftovers(self) -> None:
-        """Kill what finished tool calls left running, and let the child go on if it can."""
+        """Kill what tool calls left running, but not the child or its helpers, and wait for it.
+
+        Call it only when no conversation is using the child. If the process table cannot be read,
+        the child is stopped too, which gives its descriptors back to a host that needs them.
+
+        Raises:
+            ChildProcessError: Something would not die.
+        """
         try:
-            survivors = await _off_loop(self._family.kill_leftovers)
-        except _CANNOT_SCAN:
+            survivors = await _SCANS.run(using_reserve, lambda: self._family.carry_out("leftovers"))
+        except OSError:
             await self.stop()
         else:
             _require_none(survivors)
 
     @trio.lowlevel.enable_ki_protection
     async def stop(self, eof_grace: float = EOF_GRACE_SECONDS) -> None:
-        """Close stdin, then SIGTERM, then SIGKILL, then sweep. Cancellation only hurries it."""
+        """Close stdin, then SIGTERM, then SIGKILL, then sweep. Cancellation only hurries it.
+
+        Args:
+            eof_grace: How many seconds the child has to exit by itself once stdin is closed.
+
+        Raises:
+            ChildProcessError: A descendant would not die.
+        """
         try:
             with trio.CancelScope(shield=True):
                 if self.running:
@@ -164,7 +195,11 @@ class Child:
         finally:
             with trio.CancelScope(shield=True):
                 await self._force_exit()
-        _require_none(self._survivors)
+        if self._unkillable is not None:
+            raise self._unkillable
+
+    async def _kill(self, *order: str) -> None:
+        await _SCANS.run(_carry_out, self._family, order)
 
     async def _force_exit(self) -> None:
         self._signal_group(signal.SIGTERM)
@@ -196,7 +231,7 @@ class Child:
         async with open_plain_nursery() as readers:
             for output in outputs:
                 readers.start_soon(output.pump)
-            await self._process.wait()
+            await _wait_for_exit(self._process)
             for output in outputs:
                 output.drain()
                 output.close()
@@ -205,20 +240,14 @@ class Child:
         try:
             if self.running:  # an output callback raised, so nobody is listening any more
                 self._signal_group(signal.SIGKILL)
-                await self._process.wait()
+                await _wait_for_exit(self._process)
             self._stdin.close()
             self._exited.set()
-            self._survivors = await self._kill_family()
+            await self._kill("all")
+        except ChildProcessError as error:
+            self._unkillable = error
         finally:
             self._swept.set()
-
-    async def _kill_family(self) -> list[int]:
-        try:
-            return await _off_loop(self._family.kill_all)
-        except _CANNOT_SCAN:
-            if await self._guardian.let_go():  # it has descriptors of its own
-                return []
-            raise
 
 
 @asynccontextmanager
@@ -233,26 +262,44 @@ async def spawn(
     keep_daemons: bool = False,
     eof_grace: float = EOF_GRACE_SECONDS,
     needs_exit_code: bool = True,
+    is_idle: Callable[[], bool] | None = None,
 ) -> AsyncIterator[Child]:
     """Run a program in a session of its own. When the block ends, so has all that it started.
 
-    Raises `SpawnError`, or `UnsupportedFeature` on Windows.
+    If descriptors are short, this first waits its turn for them.
+
+    Args:
+        argv: The program and its arguments. No shell is involved.
+        cwd: The directory to run it in.
+        env: Its whole environment, to which the marks and `PWD` are added.
+        on_stdout: Called with each piece of stdout as it is read. It must not block.
+        on_stderr: The same for stderr.
+        keep_daemons: Spare the descendants that have lost their line of parents to the child.
+        eof_grace: How many seconds it has, as the block ends, to exit once stdin is closed.
+        needs_exit_code: Refuse to start in a host that cannot learn exit codes.
+        is_idle: For an agent, which may stay for ever: whether it has no work at present, so that
+            nobody should wait for its descriptors. None means a command, which ends by itself.
+
+    Raises:
+        SpawnError: The program could not be started.
+        UnsupportedFeature: This is Windows.
+        ChildProcessError: As the block ended, a descendant would not die.
     """
     _check_host(needs_exit_code=needs_exit_code)
-    mark = os.urandom(12).hex()
+    family = Family(os.urandom(12).hex(), keep_daemons=keep_daemons)
+    lease = Lease(_DESCRIPTORS_TO_START, Rank.AGENT if is_idle else Rank.COMMAND, is_idle)
     async with AsyncExitStack() as stack:
+        stack.callback(lease.release)
         try:
-            async with _limited(_SPAWNS, 8):
-                guardian = await stack.enter_async_context(guard(mark, keep_daemons=keep_daemons))
-                pipes = _open_pipes(stack, on_stdout, on_stderr)
-                process = await _open_process(argv, cwd, _marked(env, cwd, mark), pipes)
-        except OSError as error:
+            await lease.acquire()
+            stack.push_async_callback(_stop_guarding, family)
+            pipes = _open_pipes(stack, on_stdout, on_stderr)
+            process = await _SPAWNS.run(_start, argv, cwd, env, pipes, family)
+        except (OSError, ValueError, subprocess.SubprocessError) as error:
             raise _explain(error, argv[0], cwd) from error
-        started = _start_time(process.pid)
-        guardian.name_child(process.pid, started)
+        lease.opened()
         async with open_plain_nursery() as nursery:
-            family = Family(mark, process.pid, started, keep_daemons=keep_daemons)
-            child = Child(process, pipes, family, guardian, nursery)
+            child = Child(process, pipes, family, nursery)
             nursery.start_soon(child._watch)
             try:
                 yield child
@@ -271,42 +318,35 @@ def _check_host(*, needs_exit_code: bool) -> None:
         )
 
 
-def _start_time(pid: int) -> float:
-    # The child is running by now, so nothing may fail. Without this, it is known by its mark.
-    with suppress(OSError):
-        if row := open_table().describe(pid):
-            return row.started
-    return 0.0
-
-
 def _open_pipes(
     stack: AsyncExitStack, on_stdout: Callable[[bytes], None], on_stderr: Callable[[bytes], None]
 ) -> _Pipes:
-    stack.callback((stdin := Input()).close)
-    stack.callback((stdout := Output(on_stdout)).close)
-    stack.callback((stderr := Output(on_stderr)).close)
+    stack.callback((stdin := using_reserve(Input)).close)
+    stack.callback((stdout := using_reserve(lambda: Output(on_stdout))).close)
+    stack.callback((stderr := using_reserve(lambda: Output(on_stderr))).close)
     return stdin, stdout, stderr
 
 
-async def _open_process(
-    argv: Sequence[str], cwd: Path, env: Mapping[str, str], pipes: _Pipes
-) -> trio.Process:
-    stdin, stdout, stderr = pipes
-    try:
-        return await trio.lowlevel.open_process(
-            argv,
-            cwd=cwd,
-            env=env,
-            stdin=stdin.theirs,
-            stdout=stdout.theirs,
-            stderr=stderr.theirs,
-            start_new_session=True,
-        )
-    except (ValueError, subprocess.SubprocessError) as error:
-        raise SpawnError(f"cannot start {argv[0]!r}: {error}") from error
-    finally:
-        for pipe in pipes:
-            pipe.close_theirs()
+def _start(
+    argv: Sequence[str], cwd: Path, env: Mapping[str, str], pipes: _Pipes, family: Family
+) -> subprocess.Popen[bytes]:
+    streams, env = [pipe.theirs for pipe in pipes], _marked(env, cwd, family.mark)
+    guardian.guard(family)
+    process = using_reserve(lambda: fork_guard.popen(argv, streams, cwd=cwd, env=env))
+    for stream in streams:
+        stream.close()
+    # The child is running by now, so nothing may fail. Without these, it is known by its mark.
+    with suppress(OSError):
+        using_reserve(lambda: family.adopt_root(process.pid))
+    with suppress(OSError):
+        guardian.guard(family)
+    return process
+
+
+@trio.lowlevel.enable_ki_protection
+async def _stop_guarding(family: Family) -> None:
+    with trio.CancelScope(shield=True):
+        await _RELEASES.run(guardian.release, family)
 
 
 def _marked(env: Mapping[str, str], cwd: Path, mark: str) -> dict[str, str]:
@@ -317,7 +357,9 @@ def _marked(env: Mapping[str, str], cwd: Path, mark: str) -> dict[str, str]:
     return {**env, "PWD": str(cwd), MARKS_VARIABLE: marks}
 
 
-def _explain(error: OSError, program: str, cwd: Path) -> SpawnError:
+def _explain(error: Exception, program: str, cwd: Path) -> SpawnError:
+    if isinstance(error, OutOfDescriptors) or not isinstance(error, OSError):
+        return SpawnError(f"cannot start {program!r}: {error}")
     if error.filename is not None and Path(error.filename) == cwd:
         return SpawnError(f"cannot work in the directory {str(cwd)!r}: {error.strerror}")
     if isinstance(error, FileNotFoundError):
@@ -327,25 +369,69 @@ def _explain(error: OSError, program: str, cwd: Path) -> SpawnError:
     return SpawnError(f"cannot start {program!r}: {error.strerror}")
 
 
-async def _off_loop(scan: Callable[[], T]) -> T:
-    # A limiter of its own: cleanup must not queue behind the application's threads.
-    return await trio.to_thread.run_sync(scan, limiter=_limited(_SCANS, 2))
-
-
-_Limiter: TypeAlias = trio.lowlevel.RunVar[trio.CapacityLimiter]
-_SCANS: _Limiter = trio.lowlevel.RunVar("orca_trio.scans")
-_SPAWNS: _Limiter = trio.lowlevel.RunVar("orca_trio.spawns")
-
-
-def _limited(limiter: _Limiter, threads: int) -> trio.CapacityLimiter:
-    # More threads would be no faster, and each costs memory.
+async def _wait_for_exit(process: subprocess.Popen[bytes]) -> None:
     try:
-        return limiter.get()
-    except LookupError:
-        limiter.set(trio.CapacityLimiter(threads))
-        return limiter.get()
+        pidfd = using_reserve(lambda: _open_pidfd(process.pid))
+    except OSError:
+        with suppress(RuntimeError):  # no thread could be started, which leaves polling
+            await in_thread(process.wait, abandon_on_cancel=True)
+        while process.poll() is None:  # noqa: ASYNC110
+            await trio.sleep(_POLL_SECONDS)
+        return
+    try:
+        # Once the child is reaped its id is free, so the descriptor could be another process's.
+        if process.poll() is None:
+            await trio.lowlevel.wait_readable(pidfd.number)
+            process.wait()
+    finally:
+        trio.lowlevel.notify_closing(pidfd.number)
+        pidfd.close()
+
+
+def _open_pidfd(pid: int) -> Descriptor:
+    if not hasattr(os, "pidfd_open"):
+        raise OSError("only Linux has a descriptor that tells of a process's exit")
+    with fork_guard.lock:
+        return Descriptor(os.pidfd_open(pid))
+
+
+def _carry_out(family: Family, order: Sequence[str]) -> None:
+    try:
+        survivors = using_reserve(lambda: family.carry_out(*order))
+    except OSError as error:
+        with suppress(OSError):
+            if guardian.sweep_for_host(family, *order):
+                return
+        raise ChildProcessError(
+            f"what a child left running could not be killed: {error}"
+        ) from error
+    _require_none(survivors)
 
 
 def _require_none(survivors: Sequence[int]) -> None:
     if survivors:
         raise ChildProcessError(f"these processes could not be killed: {survivors}")
+
+
+class _Workers:
+    """A few threads for one kind of blocking work, which never waits for the application's."""
+
+    def __init__(self, name: str, threads: int) -> None:
+        self._limiter = trio.lowlevel.RunVar[trio.CapacityLimiter](f"orca_trio.{name}")
+        self._threads = threads
+
+    async def run(self, function: Callable[[*Args], T], *args: *Args) -> T:
+        try:
+            limiter = self._limiter.get()
+        except LookupError:
+            self._limiter.set(limiter := trio.CapacityLimiter(self._threads))
+        with suppress(RuntimeError):
+            return await trio.to_thread.run_sync(function, *args, limiter=limiter)
+        # The host can start no more threads. Holding up its loop is better than leaking a process.
+        return function(*args)
+
+
+# More threads would be no faster, and each costs memory.
+_SPAWNS = _Workers("spawns", 8)
+_SCANS = _Workers("scans", 2)
+_RELEASES = _Workers("releases", 1)

@@ -4,12 +4,17 @@ A process is provably ours if its environment carries the spawn's unique mark, i
 session that the child was given, or if it descends from a process that is ours. Processes are
 named by id and start time together, so a recycled id is never signalled.
 
-The guardian runs this file as a script when the host cannot sweep. That is why it imports nothing
-from the package, and as little as it can from anywhere.
+Killing goes in rounds: list the table, choose, send SIGKILL, wait, and list again, until a round
+finds nothing. A `Family` remembers its members between listings, because the death of a parent
+takes away the proof that its children are ours.
+
+The guardian runs this module's code as a script when the host cannot sweep. That is why it imports
+nothing from the package, and as little as it can from anywhere.
 """
 
 from __future__ import annotations
 
+import errno
 import os
 import signal
 import sys
@@ -17,6 +22,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cache
 from typing import ClassVar, NamedTuple
 
 MARKS_VARIABLE = "ORCA_TRIO_MARKS"
@@ -25,9 +31,15 @@ MARKS_VARIABLE = "ORCA_TRIO_MARKS"
 CONVERSATION_VARIABLE = "ORCA_TRIO_CONVERSATION"
 """A shared server sets this for each conversation's commands, to one word that no other uses."""
 
+FAMILY_VARIABLE_PREFIX = "ORCA_TRIO_FAMILY_"
+"""The guardian has one such variable for each family that it guards."""
+
 _MARKED_VARIABLES = (MARKS_VARIABLE, CONVERSATION_VARIABLE)
 _MARKED_ENTRIES = tuple(f"{name}=".encode() for name in _MARKED_VARIABLES)
 _PATIENCE_SECONDS = 5.0
+_NO_ROOT = -1
+
+_Identity = tuple[int, float]
 
 
 class Process(NamedTuple):
@@ -40,7 +52,7 @@ class Process(NamedTuple):
     zombie: bool
 
     @property
-    def identity(self) -> tuple[int, float]:
+    def identity(self) -> _Identity:
         """What tells it from a later process that is given the same id."""
         return self.pid, self.started
 
@@ -61,6 +73,7 @@ class ProcTable:
         return time.clock_gettime_ns(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK") // 10**9
 
     def since(self, started: float) -> list[Process]:
+        """The processes that started at that time or later."""
         with os.scandir("/proc") as entries:
             keys = [(entry.name, entry.inode()) for entry in entries if entry.name.isdigit()]
         known = ProcTable._starts
@@ -72,6 +85,7 @@ class ProcTable:
         return [row for row in rows.values() if row.started >= started]
 
     def describe(self, pid: int) -> Process | None:
+        """The process with that id, unless it has gone or is hidden from us."""
         try:
             descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
             try:
@@ -84,18 +98,21 @@ class ProcTable:
         zombie = fields[0] in b"ZX" and int(fields[17]) <= 1
         return Process(pid, int(fields[19]), int(fields[1]), int(fields[3]), zombie)
 
-    def carries(self, pid: int, mark: str) -> bool:
+    def marks(self, pid: int) -> set[str]:
+        """The marks in the environment that the process was started with."""
         try:
             with open(f"/proc/{pid}/environ", "rb", buffering=0) as file:
                 entries = file.read().split(b"\0")
         except (FileNotFoundError, ProcessLookupError, PermissionError):
-            return False
-        marked = (entry for entry in entries if entry.startswith(_MARKED_ENTRIES))
-        return any(mark.encode() in entry.partition(b"=")[2].split() for entry in marked)
+            return set()
+        values = (
+            entry.partition(b"=")[2] for entry in entries if entry.startswith(_MARKED_ENTRIES)
+        )
+        return set(os.fsdecode(b" ".join(values)).split())
 
 
 class PortableTable:
-    """The table on other systems."""
+    """The table on other systems, read through psutil."""
 
     def __init__(self) -> None:
         import psutil
@@ -110,10 +127,12 @@ class PortableTable:
         return time.time()
 
     def since(self, started: float) -> list[Process]:
+        """The processes that started at that time or later."""
         rows = map(self.describe, self._psutil.pids())
         return [row for row in rows if row and row.started >= started]
 
     def describe(self, pid: int) -> Process | None:
+        """The process with that id, unless it has gone or is hidden from us."""
         try:
             found = self._psutil.Process(pid)
             zombie = found.status() == self._psutil.STATUS_ZOMBIE
@@ -121,12 +140,15 @@ class PortableTable:
         except (self._psutil.Error, ProcessLookupError, PermissionError):
             return None
 
-    def carries(self, pid: int, mark: str) -> bool:
+    def marks(self, pid: int) -> set[str]:
+        """The marks in the environment that the process was started with."""
         try:
             environ = self._psutil.Process(pid).environ()
-        except (self._psutil.Error, OSError):
-            return False
-        return any(mark in environ.get(name, "").split() for name in _MARKED_VARIABLES)
+        except (self._psutil.Error, OSError) as error:
+            if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
+                raise  # the answer is unknown, which is not the same as no
+            return set()
+        return {mark for name in _MARKED_VARIABLES for mark in environ.get(name, "").split()}
 
 
 def open_table() -> ProcTable | PortableTable:
@@ -135,15 +157,60 @@ def open_table() -> ProcTable | PortableTable:
 
 
 class Family:
-    """One spawned child and its descendants. Every method blocks."""
+    """One spawned child, which is its root, and the child's descendants.
 
-    def __init__(self, mark: str, root: int, started: float, *, keep_daemons: bool) -> None:
+    The methods block. Those that kill wait for the processes to go, and return the ids of any
+    that would not. They raise `OSError` if the table cannot be read.
+    """
+
+    def __init__(self, mark: str, *, keep_daemons: bool) -> None:
+        self.mark = mark
         self._table = open_table()
-        self._mark = mark
-        self._root = root
-        self._started = started
         self._keep_daemons = keep_daemons
-        self._known: set[tuple[int, float]] = {(root, started)}
+        self._root = _NO_ROOT
+        self._started = 0.0
+        self._known: set[_Identity] = set()
+
+    @classmethod
+    def from_description(cls, description: str) -> Family:
+        """The family that `describe` was called on, in another process."""
+        mark, daemons, root = description.split(",")
+        pid, started = _parse_identity(root)
+        # A host that died in the middle of spawning never named the root. The mark still finds it.
+        family = cls(mark, keep_daemons=daemons == "keep" and pid != _NO_ROOT)
+        family._set_root(pid, started)
+        return family
+
+    def describe(self) -> str:
+        """One word that tells the guardian all that it needs."""
+        daemons = "keep" if self._keep_daemons else "kill"
+        return f"{self.mark},{daemons},{format_identity((self._root, self._started))}"
+
+    def adopt_root(self, pid: int) -> None:
+        """Name the child, as soon as it has been started."""
+        self._set_root(pid, 0.0)  # if its start time cannot be read, it is known by its mark
+        if row := self._table.describe(pid):
+            self._set_root(pid, row.started)
+
+    def _set_root(self, pid: int, started: float) -> None:
+        self._root, self._started = pid, started
+        self._known = {(pid, started)}
+
+    def carry_out(self, order: str, *details: str) -> list[int]:
+        """Kill what an order names. Orders are words, so that the guardian can be given them.
+
+        The orders are `all`, `leftovers`, `marked` with a conversation's mark, and `listed` with
+        the `format_identity` of each process that `remember` returned.
+        """
+        if order == "all":
+            return self._kill(self._members)
+        if order == "listed":
+            return self._kill_commands(map(_parse_identity, details), lambda _: [])
+        if self._keep_daemons:
+            return []
+        if order == "marked":
+            return self._kill_commands([], lambda rows: self._marked_leftovers(rows, *details))
+        return self._kill(self._leftovers)
 
     def remember(self, commands_since: float | None = None) -> list[Process]:
         """List the members now: once a parent dies, nothing may tie its children to us.
@@ -163,29 +230,26 @@ class Family:
         ]
         return self._whole_commands(commands, candidates)
 
-    def kill_all(self) -> list[int]:
-        """Kill every member, and return the ids of any that would not die."""
-        return self._kill(self._members)
+    @staticmethod
+    def kill_together(families: list[Family]) -> list[int]:
+        """Kill several families with one reading of the table a round, however many they are."""
+        eldest = min(families, key=lambda family: family._started)
 
-    def kill_leftovers(self) -> list[int]:
-        """Kill what tools left running, but not the child itself or the helpers it relies on."""
-        return [] if self._keep_daemons else self._kill(self._leftovers)
+        def choose(candidates: list[Process]) -> list[Process]:
+            marks = cache(eldest._table.marks)
+            chosen: list[Process] = []
+            for family in families:
+                young = [row for row in candidates if row.started >= family._started]
+                chosen += family._members(young, marks)
+            return chosen
 
-    def kill_marked(self, mark: str) -> list[int]:
-        """Kill the leftovers that also carry `mark`, and the rest of their commands."""
+        return eldest._kill(choose)
 
-        def marked(candidates: list[Process]) -> list[Process]:
-            leftovers = self._leftovers(candidates)
-            return [row for row in leftovers if self._table.carries(row.pid, mark)]
+    def _marked_leftovers(self, candidates: list[Process], mark: str) -> list[Process]:
+        return [row for row in self._leftovers(candidates) if mark in self._table.marks(row.pid)]
 
-        return [] if self._keep_daemons else self._kill_commands([], marked)
-
-    def kill_listed(self, listed: Iterable[Process]) -> list[int]:
-        """Kill the commands that `remember` returned, and what they have started since."""
-        return self._kill_commands(listed, lambda _: [])
-
-    def _kill_commands(self, listed: Iterable[Process], find_more: _Choice) -> list[int]:
-        doomed = {row.identity for row in listed}
+    def _kill_commands(self, listed: Iterable[_Identity], find_more: _Choice) -> list[int]:
+        doomed = set(listed)
 
         def choose(candidates: list[Process]) -> list[Process]:
             found = [row for row in candidates if row.identity in doomed] + find_more(candidates)
@@ -218,22 +282,23 @@ class Family:
                 with suppress(ChildProcessError):
                     os.waitpid(row.pid, os.WNOHANG)
 
-    def _members(self, candidates: list[Process]) -> list[Process]:
-        # A daemon is what has lost its line of parents, so sparing them means trusting only that.
+    def _members(
+        self, candidates: list[Process], marks: Callable[[int], set[str]] | None = None
+    ) -> list[Process]:
+        marks = marks or self._table.marks
+        # If another process has the root's id, then the session of that name is not ours either.
         recycled = any(row.pid == self._root and row.started != self._started for row in candidates)
         session = None if recycled else self._root
+        # To spare daemons, the mark and the session are ignored: only parentage counts.
         proven = [
             row
             for row in candidates
             if row.identity in self._known
-            or (not self._keep_daemons and self._is_marked(row, session))
+            or (not self._keep_daemons and (row.session == session or self.mark in marks(row.pid)))
         ]
         members = _with_descendants(proven, candidates)
         self._known = {row.identity for row in members}
         return members
-
-    def _is_marked(self, row: Process, session: int | None) -> bool:
-        return row.session == session or self._table.carries(row.pid, self._mark)
 
     def _leftovers(self, candidates: list[Process]) -> list[Process]:
         members = self._members(candidates)
@@ -280,12 +345,24 @@ def _with_descendants(roots: Iterable[Process], candidates: Iterable[Process]) -
     return list(dict.fromkeys(found))
 
 
-def _sweep_as_guardian(mark: str, mode: str, root: str = "-1", started: str = "0") -> int:
-    # The root is missing if the host died in the middle of spawning; the mark still finds it.
-    keep_daemons = mode == "keep" and root != "-1"
-    family = Family(mark, int(root), float(started), keep_daemons=keep_daemons)
-    return 1 if family.kill_all() else 0
+def format_identity(identity: _Identity) -> str:
+    """A process's id and start time, as one word."""
+    return f"{identity[0]}:{identity[1]}"
+
+
+def _parse_identity(word: str) -> _Identity:
+    pid, started = word.split(":")
+    return int(pid), float(started)
+
+
+def _sweep_as_guardian(arguments: list[str]) -> bool:
+    """Carry out the host's order or, given none, kill every family. True if anything survived."""
+    if arguments:
+        return bool(Family.from_description(arguments[0]).carry_out(*arguments[1:]))
+    guarded = (text for name, text in os.environ.items() if name.startswith(FAMILY_VARIABLE_PREFIX))
+    families = [Family.from_description(text) for text in guarded]
+    return bool(families and Family.kill_together(families))
 
 
 if __name__ == "__main__":
-    sys.exit(_sweep_as_guardian(*sys.argv[1:]))
+    sys.exit(_sweep_as_guardian(sys.argv[1:]))

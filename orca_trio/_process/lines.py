@@ -1,4 +1,7 @@
-"""Bytes to lines, and the bounded tail of a stream."""
+"""What to do with a child's output as it arrives: cut it into lines, or keep only its end.
+
+Both keep a bounded amount in memory, however much the child writes.
+"""
 
 from __future__ import annotations
 
@@ -24,9 +27,13 @@ class LineFramer:
         self._partial = bytearray()
 
     def feed(self, data: bytes) -> list[Line]:
-        """The lines that `data` completes, without their LF. Raises `LineTooLong`."""
+        """The lines that `data` completes, without their LF.
+
+        Raises:
+            LineTooLong: A line, finished or not, is longer than the limit.
+        """
         may_overflow = len(self._partial) + len(data) > self._limit
-        lines: list[Line] = data.split(b"\n")  # type: ignore[assignment]  # nobody else has it
+        lines: list[Line] = data.split(b"\n")  # type: ignore[assignment]  # a fresh list is safe
         rest = lines.pop()
         if lines and self._partial:
             self._partial += lines[0]
@@ -59,12 +66,12 @@ class Tail:
         """How many bytes came before what is kept."""
 
     def feed(self, data: bytes) -> None:
-        """Take the next bytes."""
+        """Add the next bytes, and drop the oldest if that passes the limit."""
         self._data += data
         if (excess := len(self._data) - self._limit) > 0:
             del self._data[:excess]
             self.dropped += excess
 
     def text(self) -> str:
-        """What is kept."""
+        """What is kept, as UTF-8, with a replacement character for anything that is not."""
         return self._data.decode(errors="replace")

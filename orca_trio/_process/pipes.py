@@ -1,7 +1,12 @@
-"""The host's ends of a child's pipes.
+"""The host's ends of a child's pipes, and how they are kept from forks of the host.
 
 Data goes straight from `os.read` to a callback. There is no channel and no cancel scope per read,
 because this is the path that every token takes.
+
+A pipe ends only when every copy of its writing end is closed, and a fork of the host that does not
+exec, such as a `multiprocessing` worker, gets a copy of everything. So each of our descriptors is a
+`Descriptor`, which a fork closes at once. `subprocess.Popen` has a pipe of its own that we cannot
+reach, so a fork also waits for the moment that it takes to finish the spawns in progress.
 """
 
 from __future__ import annotations
@@ -9,15 +14,106 @@ from __future__ import annotations
 import os
 import select
 import signal
+import subprocess
 import sys
+import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import trio
 
 _READ_BYTES = 65536
 _LARGEST_PIPE_BYTES = 1024 * 1024
+_FORK_PATIENCE_SECONDS = 5.0  # a spawn can be stuck for ever, as on a dead network drive
+
+
+class Descriptor:
+    """An open descriptor that forks do not keep. Open and wrap it under `fork_guard.lock`."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        """The descriptor itself, or -1 once it is closed."""
+        fork_guard.descriptors.add(self)
+
+    def close(self) -> None:
+        """Close it, unless it is closed already."""
+        with fork_guard.lock:
+            if self.number >= 0:
+                number, self.number = self.number, -1
+                fork_guard.descriptors.discard(self)
+                os.close(number)
+
+
+class ForkGuard:
+    """Keeps forks of the host apart from spawns, and closes our descriptors in each fork."""
+
+    def __init__(self) -> None:
+        self.descriptors: set[Descriptor] = set()
+        self._reset()
+
+    def popen(
+        self,
+        argv: Sequence[str],
+        streams: Sequence[Descriptor],
+        *,
+        cwd: Path | str,
+        env: Mapping[str, str],
+    ) -> subprocess.Popen[bytes]:
+        """Start a program on the three standard `streams`, while no fork can happen. It blocks.
+
+        The program gets a session of its own, out of reach of Ctrl-C and of a kill that is aimed
+        at the host's process group.
+        """
+        stdin, stdout, stderr = (stream.number for stream in streams)
+        with self.lock:
+            self.lock.wait_for(lambda: not self._forks)
+            self._spawns += 1
+        try:
+            return subprocess.Popen(
+                argv,
+                stdin=stdin,
+                stdout=stdout,
+                stderr=stderr,
+                cwd=cwd,
+                env=env,
+                start_new_session=True,
+            )
+        finally:
+            with self.lock:
+                self._spawns -= 1
+                self.lock.notify_all()
+
+    def _reset(self) -> None:
+        self.lock = threading.Condition()
+        """No fork happens while this is held. It is reentrant, and only ever held briefly."""
+        self._spawns = 0
+        self._forks = 0
+
+    def _before_fork(self) -> None:
+        self.lock.acquire()
+        self._forks += 1
+        self.lock.wait_for(lambda: not self._spawns, _FORK_PATIENCE_SECONDS)
+
+    def _after_fork_in_host(self) -> None:
+        self._forks -= 1
+        self.lock.notify_all()
+        self.lock.release()
+
+    def _after_fork_in_copy(self) -> None:
+        self._reset()
+        for descriptor in list(self.descriptors):
+            descriptor.close()
+
+
+fork_guard = ForkGuard()
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=fork_guard._before_fork,
+        after_in_parent=fork_guard._after_fork_in_host,
+        after_in_child=fork_guard._after_fork_in_copy,
+    )
 
 
 def write_to_pipe(descriptor: int, data: bytes | memoryview) -> int:
@@ -34,25 +130,21 @@ def write_to_pipe(descriptor: int, data: bytes | memoryview) -> int:
 
 
 class _Pipe:
-    def __init__(self, ours: int, theirs: int) -> None:
-        os.set_blocking(ours, False)
-        self._ours = ours
-        self.theirs = theirs
-        self.closed = trio.Event()
+    """Both ends of a pipe. Close `theirs` once the child has its own copy."""
 
-    def close_theirs(self) -> None:
-        """Call once the child has its own copy."""
-        if self.theirs >= 0:
-            os.close(self.theirs)
-            self.theirs = -1
+    def __init__(self, *, we_read: bool) -> None:
+        with fork_guard.lock:
+            reading, writing = map(Descriptor, os.pipe())
+        self._ours, self.theirs = (reading, writing) if we_read else (writing, reading)
+        os.set_blocking(self._ours.number, False)
+        self.closed = trio.Event()
 
     def close(self) -> None:
         """Close both ends, and end the task that serves this pipe."""
-        self.close_theirs()
-        if self._ours >= 0:
-            trio.lowlevel.notify_closing(self._ours)
-            os.close(self._ours)
-            self._ours = -1
+        self.theirs.close()
+        if self._ours.number >= 0:
+            trio.lowlevel.notify_closing(self._ours.number)
+            self._ours.close()
             self.closed.set()
 
 
@@ -60,15 +152,15 @@ class Output(_Pipe):
     """A child's stdout or stderr."""
 
     def __init__(self, on_data: Callable[[bytes], None]) -> None:
-        super().__init__(*os.pipe())
+        super().__init__(we_read=True)
         self._on_data = on_data
 
     @trio.lowlevel.enable_ki_protection
     async def pump(self) -> None:
         """Deliver data until the pipe closes."""
         try:
-            while self._ours >= 0:
-                await trio.lowlevel.wait_readable(self._ours)
+            while self._ours.number >= 0:
+                await trio.lowlevel.wait_readable(self._ours.number)
                 self._read()
         except trio.ClosedResourceError:
             pass
@@ -83,10 +175,10 @@ class Output(_Pipe):
             left -= count
 
     def _read(self) -> int:
-        if self._ours < 0:
+        if self._ours.number < 0:
             return 0
         try:
-            data = os.read(self._ours, _READ_BYTES)
+            data = os.read(self._ours.number, _READ_BYTES)
         except BlockingIOError:
             return 0
         if data:
@@ -100,8 +192,7 @@ class Input(_Pipe):
     """A child's stdin. Sending never waits, so a cancellation cannot leave half a message."""
 
     def __init__(self) -> None:
-        theirs, ours = os.pipe()
-        super().__init__(ours, theirs)
+        super().__init__(we_read=False)
         self._backlog: deque[memoryview] = deque()
         self._closing = False
         self._written = 0
@@ -111,18 +202,20 @@ class Input(_Pipe):
 
     def most_read(self) -> int:
         """How many bytes the child has read, at the most."""
-        return self._written - (self._unread() if self._ours >= 0 else self._unread_at_close)
+        return self._written - (self._unread() if self._ours.number >= 0 else self._unread_at_close)
 
     def close(self) -> None:
         """Close the pipe, having noted how much of it will never be read."""
         # While there is a reader, what is in the pipe may be read after we have closed our end.
-        if self._ours >= 0 and self._has_no_reader():
+        if self._ours.number >= 0 and self._has_no_reader():
             self._unread_at_close = self._unread()
         super().close()
 
     def _has_no_reader(self) -> bool:
         poller = select.poll()
-        poller.register(self._ours, 0)  # an error or a hang-up is reported without being asked for
+        poller.register(
+            self._ours.number, 0
+        )  # an error or a hang-up is reported without being asked for
         return bool(poller.poll(0))
 
     def _unread(self) -> int:
@@ -132,14 +225,14 @@ class Input(_Pipe):
             import termios
 
             with suppress(OSError):
-                count = fcntl.ioctl(self._ours, termios.FIONREAD, bytes(4))
+                count = fcntl.ioctl(self._ours.number, termios.FIONREAD, bytes(4))
                 return int.from_bytes(count, sys.byteorder)
         return 0
 
     def send(self, data: bytes, nursery: trio.Nursery) -> None:
         """Write what fits now, and the rest from a task in `nursery`."""
         self.sent += len(data)
-        if self._ours < 0 or self._closing:
+        if self._ours.number < 0 or self._closing:
             return
         self._backlog.append(memoryview(data))
         if len(self._backlog) == 1:
@@ -156,8 +249,8 @@ class Input(_Pipe):
     @trio.lowlevel.enable_ki_protection
     async def _flush(self) -> None:
         try:
-            while self._backlog and self._ours >= 0:
-                await trio.lowlevel.wait_writable(self._ours)
+            while self._backlog and self._ours.number >= 0:
+                await trio.lowlevel.wait_writable(self._ours.number)
                 self._write()
         except trio.ClosedResourceError:
             return
@@ -166,8 +259,8 @@ class Input(_Pipe):
 
     def _write(self) -> None:
         try:
-            while self._backlog and self._ours >= 0:
-                count = write_to_pipe(self._ours, self._backlog[0])
+            while self._backlog and self._ours.number >= 0:
+                count = write_to_pipe(self._ours.number, self._backlog[0])
                 self._written += count
                 rest = self._backlog[0][count:]
                 if rest.nbytes:

@@ -1,10 +1,14 @@
+import errno
 import os
+import resource
 import sys
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
 
 from orca_trio._process import descendants
+from orca_trio._process.child import spawn
 from orca_trio.testing import FakeClaude
 from tests.support import processes_with, until
 
@@ -18,6 +22,10 @@ class Lab:
 
     def agent(self, *steps, **options):
         return FakeClaude(*steps, **self.options, **options)
+
+    def spawn(self, *argv, **options):
+        env = {**os.environ, **self.options["env"]}
+        return spawn(argv, cwd=self.folder, env=env, on_stdout=len, on_stderr=len, **options)
 
     def running(self):
         return processes_with("LAB", str(self.folder))
@@ -46,3 +54,33 @@ def table(request, monkeypatch):
     chosen = getattr(descendants, request.param)
     monkeypatch.setattr(descendants, "open_table", chosen)
     monkeypatch.setattr("orca_trio._process.child.open_table", chosen)
+
+
+@pytest.fixture
+def exhaust(monkeypatch):
+    """Makes the process table as unreadable as it is to a host with no descriptor to spare."""
+
+    def refuse(*arguments):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    table = type(descendants.open_table())
+    return lambda: [monkeypatch.setattr(table, name, refuse) for name in ("since", "describe")]
+
+
+@contextmanager
+def only_free(count):
+    """Lowers `ulimit -n`, and holds all the descriptors but `count`. It yields those it holds."""
+    limits, held = resource.getrlimit(resource.RLIMIT_NOFILE), []
+    highest = max(map(int, os.listdir("/dev/fd")))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (highest + 1 + count, limits[1]))
+    try:
+        with suppress(OSError):
+            while True:
+                held.append(os.open(os.devnull, os.O_RDONLY))
+        for _ in range(count):
+            os.close(held.pop())
+        yield held
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        for descriptor in held:
+            os.close(descriptor)

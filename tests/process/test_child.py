@@ -9,8 +9,8 @@ from contextlib import asynccontextmanager
 import pytest
 import trio
 
-from orca_trio._process.child import spawn
 from orca_trio._process.descendants import CONVERSATION_VARIABLE
+from tests.process.conftest import only_free
 from tests.support import is_alive, until
 
 # Like an agent, it runs each line in a session of its own, and keeps a helper in its own session.
@@ -29,14 +29,9 @@ DAEMON = f"{sys.executable} -c " + shlex.quote(
 )
 
 
-def start(lab, *argv, **options):
-    env = {**os.environ, **lab.options["env"]}
-    return spawn(argv, cwd=lab.folder, env=env, on_stdout=len, on_stderr=len, **options)
-
-
 @asynccontextmanager
 async def serving(lab, **options):
-    async with start(lab, sys.executable, "-c", SERVER, CONVERSATION_VARIABLE, **options) as child:
+    async with lab.spawn(sys.executable, "-c", SERVER, CONVERSATION_VARIABLE, **options) as child:
         helper = await lab.pid_in("helper")
         yield child
         assert child.running
@@ -92,7 +87,7 @@ async def test_only_the_commands_that_a_turn_is_running_are_killed(lab):
 @pytest.mark.parametrize("size", [1, 1_000_000])
 @pytest.mark.parametrize("sent", ["before its death", "after its death"])
 async def test_a_child_that_died_without_reading_is_known_not_to_have_read(lab, sent, size):
-    async with start(lab, "sh", "-c", "read -r _; echo $$ > ready; exec sleep 600") as child:
+    async with lab.spawn("sh", "-c", "read -r _; echo $$ > ready; exec sleep 600") as child:
         child.send(b"first\n")
         await lab.pid_in("ready")
         point = child.bytes_sent
@@ -108,9 +103,47 @@ async def test_a_child_that_died_without_reading_is_known_not_to_have_read(lab, 
 
 
 async def test_what_is_read_after_stdin_was_closed_counts_as_read(lab):
-    async with start(lab, "sh", "-c", "until [ -e go ]; do sleep 0.01; done; cat") as child:
+    async with lab.spawn("sh", "-c", "until [ -e go ]; do sleep 0.01; done; cat") as child:
         child.send(b"prompt\n")
         child.send_eof()
         await trio.Path(lab.folder / "go").touch()
         await child.wait()
         assert child.may_have_read(0)
+
+
+@pytest.mark.parametrize("shortage", ["real", "total"])
+async def test_a_conversation_is_swept_when_the_host_has_no_descriptor(lab, shortage, exhaust):
+    async with serving(lab) as child:
+        [ours] = await run(lab, child, "1", f"{DAEMON} ours", "ours")
+        [other] = await run(lab, child, "2", f"{DAEMON} other", "other")
+        [running] = await run(lab, child, "3", "echo $$ > running; exec sleep 600", "running")
+        listed = [row for row in await child.remember_descendants(0) if row.pid == running]
+        if shortage == "total":
+            exhaust()
+        with only_free(0):
+            await child.kill_marked("1")
+            await child.kill_commands(listed)
+        assert (is_alive(ours), is_alive(running), is_alive(other)) == (False, False, True)
+
+
+async def test_starting_and_stopping_do_not_wait_for_the_applications_threads(lab):
+    limiter = trio.to_thread.current_default_thread_limiter()
+    limiter.total_tokens = 1
+    async with limiter:
+        with trio.fail_after(30):
+            async with lab.spawn("sleep", "600", eof_grace=0) as child:
+                assert child.running
+    assert await child.wait() == -signal.SIGTERM
+
+
+@pytest.mark.parametrize("threads", [True, False])
+async def test_an_exit_is_noticed_without_a_pidfd(lab, monkeypatch, threads):
+    def refuse(*arguments, **options):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.delattr(os, "pidfd_open", raising=False)
+    if not threads:
+        monkeypatch.setattr(trio.to_thread, "run_sync", refuse)
+        monkeypatch.setattr("threading.Thread.start", refuse)
+    async with lab.spawn("sh", "-c", "sleep 600 & exit 3") as child:
+        assert await child.wait() == 3

@@ -1,6 +1,5 @@
 """Hosts that are set up oddly, or are short of something."""
 
-import errno
 import os
 import sys
 from contextlib import nullcontext
@@ -58,17 +57,6 @@ async def main():
 trio.run(main)
 """)
     assert printed == "3 []"
-
-
-@pytest.fixture
-def exhaust(monkeypatch):
-    """Makes the process table as unreadable as it is to a host with no descriptor to spare."""
-
-    def refuse(*arguments):
-        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-
-    table = type(descendants.open_table())
-    return lambda: [monkeypatch.setattr(table, name, refuse) for name in ("since", "describe")]
 
 
 async def test_a_host_that_runs_out_of_descriptors_still_sweeps(tmp_path, exhaust):

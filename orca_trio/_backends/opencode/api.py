@@ -12,7 +12,7 @@ import attrs
 from ..._conversation.options import Limits
 from ..._values.errors import AnyError, BackendFailed
 from ..._wire.decoding import MessageDecoder, Stray, dig, listed
-from ..._wire.http import BodyTooLong, ConnectionLost, Exchange
+from ..._wire.http import BodyTooLong, ConnectionLost, Exchange, OutOfDescriptors
 from .launch import USERNAME
 
 TAG = "opencode"
@@ -56,7 +56,7 @@ class Api:
             with Exchange() as exchange:
                 status = await self.begin(exchange, method, target, body)
                 data = await exchange.read_all(limit)
-        except BodyTooLong as error:
+        except (BodyTooLong, OutOfDescriptors) as error:
             raise BackendFailed(TAG, str(error), "limit") from None
         except ConnectionLost as error:
             raise await self._explain_loss(error) from None

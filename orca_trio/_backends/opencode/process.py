@@ -21,7 +21,7 @@ from ..._wire.agent import AgentProcess, Program
 from ..._wire.decoding import EventStream, Stray, dig
 from ..._wire.failures import session_in_use
 from ..._wire.feed import Feed
-from ..._wire.http import LOOPBACK, ConnectionLost, Exchange
+from ..._wire.http import LOOPBACK, ConnectionLost, Exchange, OutOfDescriptors
 from . import launch
 from .api import TAG, Api, Response, refusal
 from .instances import Instances
@@ -160,6 +160,8 @@ class OpenCodeServer(AgentProcess):
                     await self._pump(exchange)
         except ConnectionLost as loss:
             self.fail(await self._explain_loss(loss))
+        except OutOfDescriptors as error:
+            self.fail(BackendFailed(TAG, str(error), "launch"))
 
     async def _pump(self, exchange: Exchange) -> None:
         stream = EventStream(self.options.limits.line_bytes)
