@@ -33,7 +33,7 @@ from .descendants import (
     format_identity,
     open_table,
 )
-from .descriptors import Lease, OutOfDescriptors, Rank, using_reserve
+from .descriptors import Allowance, OutOfDescriptors, Rank, using_reserve
 from .pipes import Descriptor, Input, Output, fork_guard
 
 T = TypeVar("T")
@@ -287,17 +287,17 @@ async def spawn(
     """
     _check_host(needs_exit_code=needs_exit_code)
     family = Family(os.urandom(12).hex(), keep_daemons=keep_daemons)
-    lease = Lease(_DESCRIPTORS_TO_START, Rank.AGENT if is_idle else Rank.COMMAND, is_idle)
+    allowance = Allowance(_DESCRIPTORS_TO_START, Rank.AGENT if is_idle else Rank.COMMAND, is_idle)
     async with AsyncExitStack() as stack:
-        stack.callback(lease.release)
+        stack.callback(allowance.release)
         try:
-            await lease.acquire()
+            await allowance.acquire()
             stack.push_async_callback(_stop_guarding, family)
             pipes = _open_pipes(stack, on_stdout, on_stderr)
             process = await _SPAWNS.run(_start, argv, cwd, env, pipes, family)
         except (OSError, ValueError, subprocess.SubprocessError) as error:
             raise _explain(error, argv[0], cwd) from error
-        lease.opened()
+        allowance.opened()
         async with open_plain_nursery() as nursery:
             child = Child(process, pipes, family, nursery)
             nursery.start_soon(child._watch)

@@ -1,20 +1,20 @@
 """Shares out the host's file descriptors, so that a low `ulimit -n` means waiting and not failure.
 
-Whatever needs descriptors, a child or a socket, first takes a `Lease`. A lease is granted when
-enough are free to leave some headroom as well; until then it waits, first come first served.
+Whatever needs descriptors, a child or a socket, first takes an `Allowance`. An allowance is granted
+when enough are free to leave some headroom as well; until then it waits, first come first served.
 The free descriptors are counted each time, because the application opens its own.
 
 One queue would deadlock, since what is running often needs something new before it can finish: an
-agent's tool runs git, say. So each lease has a rank, each rank has a queue, and a higher rank
-needs less headroom. Commands outrank agents, requests to a running server outrank both, and
-`nested` and `stopping` raise the rank of all that a task asks for.
+agent's tool runs git, say. So each allowance has a rank, each rank has a queue, and a higher rank
+needs less headroom. `Rank` gives the order, and `nested` and `stopping` raise the rank of all that
+a task asks for.
 
-A lease waits for as long as others of its rank or above are busy, since those will end without
-it. When none is, it may use the headroom. If that is not enough either, it is refused: after half
-a minute, or at once if the library holds nothing that could be given back.
+An allowance waits for as long as others of its rank or above are busy, since those will end without
+it. When none is, it may use the headroom. If that is not enough either, it is refused: after half a
+minute, or at once if the library holds nothing that could be given back.
 
-While any lease is held, so is a reserve of spare descriptors. Closing one makes room for a sweep or
-an abort request even when the application has taken everything else.
+While any allowance is held, so is a reserve of spare descriptors. Closing one makes room for a
+sweep or an abort request even when the application has taken everything else.
 
 All of this is shared by the host's threads, as the limit is. A forked host starts afresh.
 """
@@ -42,9 +42,10 @@ T = TypeVar("T")
 _RESERVE = 6
 _RESERVED_FOR_SWEEPS = 2
 _LEAST_HEADROOM = 16
-_HEADROOM_PER_LEASE = 3  # the files and sockets that a running agent may come to need
+_HEADROOM_PER_ALLOWANCE = 3  # the files and sockets that a running agent may come to need
 _MOST_HEADROOM = 128
-_STOPPING_RANKS = 100
+_NESTED_RANKS = 2  # a tool's agent must outrank the turn that is waiting for the tool
+_STOPPING_RANKS = 200
 _PATIENCE_SECONDS = 30.0
 _RECOUNT_SECONDS = 0.05  # nothing tells us when the application closes a descriptor
 
@@ -52,11 +53,13 @@ _added_rank = ContextVar("orca_trio.added_rank", default=0)
 
 
 class Rank(IntEnum):
-    """What a lease is for. Each of these may be needed before the one above it can finish."""
+    """What an allowance is for. Each of these may be needed before the one above it can finish."""
 
     AGENT = 0
-    COMMAND = 1
-    REQUEST = 2
+    TURN = 1
+    """A request that stays open for as long as an agent works on a prompt."""
+    COMMAND = 2
+    REQUEST = 3
 
 
 class OutOfDescriptors(OSError):
@@ -71,7 +74,7 @@ class OutOfDescriptors(OSError):
 
 def nested() -> AbstractContextManager[None]:
     """Mark code that a running agent may be waiting for, such as a tool: it goes first."""
-    return _raising_rank(1)
+    return _raising_rank(_NESTED_RANKS)
 
 
 def stopping() -> AbstractContextManager[None]:
@@ -79,7 +82,7 @@ def stopping() -> AbstractContextManager[None]:
     return _raising_rank(_STOPPING_RANKS)
 
 
-class Lease:
+class Allowance:
     """Leave to open `count` descriptors. `acquire` it, open them, say `opened`, and `release` it.
 
     `is_idle` tells whether the holder might keep its descriptors for ever, as an open session
@@ -122,14 +125,14 @@ class Lease:
 
     @trio.lowlevel.enable_ki_protection
     def release(self) -> None:
-        """Say that the descriptors are closed. Harmless if the lease was never granted."""
+        """Say that the descriptors are closed. Harmless if the allowance was never granted."""
         with fork_guard.lock:
             _host.held.discard(self)
             _host.unopened.discard(self)
             _host.adjust_reserve()
             _host.wake_queues()
 
-    async def _wait_in(self, queue: deque[Lease]) -> None:
+    async def _wait_in(self, queue: deque[Allowance]) -> None:
         while queue[0] is not self:
             await self._may_fit.wait()
         while True:
@@ -152,9 +155,9 @@ class Lease:
         return True
 
     def _headroom(self) -> int:
-        whole = min(_MOST_HEADROOM, _LEAST_HEADROOM + _HEADROOM_PER_LEASE * len(_host.held))
+        whole = min(_MOST_HEADROOM, _LEAST_HEADROOM + _HEADROOM_PER_ALLOWANCE * len(_host.held))
         if self._can_wait_for_others():
-            return whole // (1 + 2 * self._rank)
+            return whole // (1 + self._rank)
         # Idle sessions may wake up, and what they then ask for must still fit.
         return whole // 2 if _host.held and self._rank == Rank.AGENT else 0
 
@@ -200,18 +203,18 @@ def running_short() -> bool:
 
 
 class _Host:
-    """The leases and the reserve of this process. `fork_guard.lock` protects them."""
+    """The allowances and the reserve of this process. `fork_guard.lock` protects them."""
 
     def __init__(self) -> None:
-        self.held: set[Lease] = set()
-        self.unopened: set[Lease] = set()
-        self.queues: defaultdict[int, deque[Lease]] = defaultdict(deque)
+        self.held: set[Allowance] = set()
+        self.unopened: set[Allowance] = set()
+        self.queues: defaultdict[int, deque[Allowance]] = defaultdict(deque)
         self.last_hope: defaultdict[int, float] = defaultdict(float)
         """For each rank, when its queue last moved or had something to wait for."""
         self._spares: list[Descriptor] = []
 
     def available(self) -> int:
-        promised = sum(lease._count for lease in self.unopened)
+        promised = sum(allowance._count for allowance in self.unopened)
         return _count_free() + len(self._spares) - _RESERVED_FOR_SWEEPS - promised
 
     def wake_queues(self) -> None:

@@ -20,7 +20,7 @@ import msgspec
 import trio
 
 from .._conversation.options import Limits
-from .._process.descriptors import Lease, Rank, is_shortage, running_short, using_reserve
+from .._process.descriptors import Allowance, Rank, is_shortage, running_short, using_reserve
 from .._process.descriptors import OutOfDescriptors as OutOfDescriptors
 
 LOOPBACK = "127.0.0.1"
@@ -114,14 +114,21 @@ class _Connection:
 class Exchange(_Connection):
     """One request, on a connection of its own: a pooled one could close just as it is reused.
 
+    Args:
+        turn_queue: For a request that stays open for a whole turn. It gives way to the short
+            requests that running turns need, and waits for its socket inside this scope.
+            Cancelling the scope withdraws the request only if it is still waiting.
+
     Example:
         with Exchange() as exchange:
             status = await exchange.request(port, "GET", "/", {})
             body = await exchange.read_all()
     """
 
-    def __init__(self) -> None:
+    def __init__(self, turn_queue: trio.CancelScope | None = None) -> None:
         super().__init__(h11.CLIENT)
+        self._rank = Rank.REQUEST if turn_queue is None else Rank.TURN
+        self._queue = turn_queue or trio.CancelScope()
         self._cleanups = ExitStack()
 
     def __enter__(self) -> Exchange:
@@ -162,12 +169,15 @@ class Exchange(_Connection):
     @trio.lowlevel.enable_ki_protection
     async def _open_socket(self) -> None:
         # A response that has begun may be a stream with no end, so nobody should wait for it.
-        lease = Lease(1, Rank.REQUEST, lambda: self._http.their_state is h11.SEND_BODY)
-        self._cleanups.callback(lease.release)
-        await lease.acquire()
+        allowance = Allowance(1, self._rank, lambda: self._http.their_state is h11.SEND_BODY)
+        self._cleanups.callback(allowance.release)
+        with self._queue:
+            await allowance.acquire()
+        if self._queue.cancelled_caught:
+            raise OutOfDescriptors
         self._stream = trio.SocketStream(using_reserve(trio.socket.socket))
         self._cleanups.callback(self._hang_up)
-        lease.opened()
+        allowance.opened()
 
 
 @attrs.frozen

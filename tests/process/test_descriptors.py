@@ -10,7 +10,7 @@ import trio.testing
 from orca_trio import command
 from orca_trio._process import descriptors
 from orca_trio._process.child import SpawnError
-from orca_trio._process.descriptors import Lease, OutOfDescriptors, Rank, nested, stopping
+from orca_trio._process.descriptors import Allowance, OutOfDescriptors, Rank, nested, stopping
 from orca_trio._tasks import QueueTime
 from orca_trio._wire.http import Exchange, serve
 from orca_trio.testing import FakeClaude, Say
@@ -99,14 +99,14 @@ async def test_the_queue_is_fair_cancellable_and_not_timed(mock_clock):
     async def job(name):
         clocks[name] = QueueTime()
         clocks[name].adopt_task()
-        lease = Lease(20, Rank.AGENT)
+        allowance = Allowance(20, Rank.AGENT)
         with trio.CancelScope() as scopes[name]:
-            await lease.acquire()
+            await allowance.acquire()
             served.append(name)
-        lease.release()
+        allowance.release()
 
     with only_free(30):
-        await (holder := Lease(20, Rank.AGENT)).acquire()
+        await (holder := Allowance(20, Rank.AGENT)).acquire()
         async with trio.open_nursery() as nursery:
             for name in "abcd":
                 nursery.start_soon(job, name)
@@ -136,8 +136,8 @@ async def test_idle_agents_are_not_waited_for_without_end(lab):
             assert (await command().run(["true"])).is_ok()
 
 
-async def status_from(port):
-    with Exchange() as exchange:
+async def status_from(port, turn_queue=None):
+    with Exchange(turn_queue) as exchange:
         return await exchange.request(port, "GET", "/", {})
 
 
@@ -165,7 +165,7 @@ async def test_requests_take_turns():
 async def test_at_the_limit_a_request_to_stop_goes_ahead_of_those_that_wait(lab, caplog):
     async with agent(lab), trio.open_nursery() as nursery:
         port = await serving(nursery)
-        await (slow_request := Lease(1, Rank.REQUEST)).acquire()
+        await (slow_request := Allowance(1, Rank.REQUEST)).acquire()
         slow_request.opened()
         with only_free(0) as held, trio.fail_after(10):
             nursery.start_soon(status_from, port)
@@ -192,3 +192,35 @@ async def test_a_request_with_no_descriptor_does_not_blame_the_server():
         with only_free(0), pytest.raises(OutOfDescriptors, match="ulimit -n"):
             await status_from(port)
         nursery.cancel_scope.cancel()
+
+
+async def test_turns_that_wait_for_a_socket_hold_up_nothing_and_can_be_withdrawn():
+    begun, may_end, last, results = [], trio.Event(), trio.CancelScope(), []
+
+    async def long_turn(request, client):
+        begun.append(request)
+        await may_end.wait()
+        await client.send_nothing(204)
+
+    async def turn(queue):
+        try:
+            results.append(await status_from(slow_port, queue))
+        except OutOfDescriptors:
+            results.append("withdrawn")
+
+    async with trio.open_nursery() as servers:
+        port = await serving(servers)
+        slow_port = int((await servers.start(serve, long_turn)).rpartition(":")[2])
+        with only_free(100), trio.fail_after(30):
+            async with trio.open_nursery() as turns:
+                for count in range(1, 101):
+                    turns.start_soon(turn, last if count == 100 else trio.CancelScope())
+                    await trio.testing.wait_all_tasks_blocked()
+                assert 0 < len(begun) < 50
+                assert await status_from(port) == 204
+                assert (await command().run(["true"])).is_ok()
+                last.cancel()
+                await until(lambda: results)
+                may_end.set()
+        servers.cancel_scope.cancel()
+    assert results == ["withdrawn"] + [204] * 99

@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 import attrs
+import trio
 
 from ..._conversation.options import Limits
 from ..._values.errors import AnyError, BackendFailed
@@ -49,11 +50,12 @@ class Api:
         directory: str,
         body: object = None,
         limit: int = Limits().line_bytes,
+        turn_queue: trio.CancelScope | None = None,
     ) -> Response:
         """Make a request about a directory. Any status is a response."""
         target = f"{path}?directory={quote(directory, safe='', errors='surrogateescape')}"
         try:
-            with Exchange() as exchange:
+            with Exchange(turn_queue) as exchange:
                 status = await self.begin(exchange, method, target, body)
                 data = await exchange.read_all(limit)
         except (BodyTooLong, OutOfDescriptors) as error:

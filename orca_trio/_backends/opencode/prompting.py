@@ -54,13 +54,16 @@ class Prompt:
     _instance: Instance
     _session_id: str
     _returned: trio.Event = attrs.Factory(trio.Event)
+    _queue: trio.CancelScope = attrs.Factory(trio.CancelScope)
 
     async def submit(self, feed: Feed[OpenCodeTranslator], body: dict[str, Any]) -> None:
         """Run this in the turn's nursery: an interrupt needs it to go on."""
         instance, path = self._instance, f"/session/{self._session_id}/message"
         limit = feed.turn.options.limits.line_bytes
         try:
-            response = await instance.api.send("POST", path, instance.directory, body, limit)
+            response = await instance.api.send(
+                "POST", path, instance.directory, body, limit, self._queue
+            )
         except BackendFailed as error:
             feed.fail(error)
             return
@@ -90,6 +93,7 @@ class Prompt:
 
     async def interrupt(self, feed: Feed[OpenCodeTranslator]) -> None:
         """Stop the agent. An abort that comes before the work has begun is lost, so repeat it."""
+        self._queue.cancel()  # a prompt that is still waiting for a socket is never sent
         while True:
             await self._instance.call("POST", f"/session/{self._session_id}/abort")
             with trio.move_on_after(_ABORT_INTERVAL_SECONDS):
