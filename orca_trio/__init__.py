@@ -1,6 +1,7 @@
 """Run coding agents under Trio's structured concurrency."""
 
 from ._backends import select_backend
+from ._backends.acp import acp
 from ._backends.claude import claude
 from ._backends.codex import codex
 from ._backends.opencode import opencode
@@ -83,10 +84,6 @@ from ._workspace import (
     gh,
     git,
 )
-
-# isort: split
-# Last, because it is written as an outsider's backend is: on the public names above.
-from ._backends.acp import acp
 
 __all__ = [
     "AbortController",

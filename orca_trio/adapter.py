@@ -1,45 +1,103 @@
-"""Everything needed to write a backend."""
+"""Everything needed to write a backend. The built-in ones are written on it too."""
 
 from ._conversation.adapter import StaleTransport, Transport
 from ._conversation.backend import Backend, Wrapper
-from ._conversation.options import Options, RunOptions, all_but
+from ._conversation.options import Limits, Options, RunOptions, all_but
 from ._conversation.turn import Turn
+from ._process.descendants import CONVERSATION_VARIABLE
+from ._values.errors import (
+    AnyError,
+    BackendFailed,
+    Err,
+    FailureKind,
+    Ok,
+    OrcaError,
+    Result,
+    UnsupportedFeature,
+)
+from ._values.events import (
+    Event,
+    Notice,
+    Retrying,
+    Started,
+    TextDelta,
+    ThinkingDelta,
+    ToolCall,
+    ToolResult,
+    UsageUpdate,
+)
 from ._values.images import Image
-from ._values.outcomes import Reply
+from ._values.outcomes import Reply, Usage
+from ._values.requests import Allow, ApprovalRequest, Denial, Deny, Question
 from ._values.schemas import Schema
 from ._values.tools import Tool, ToolOutput
-from ._wire.agent import AgentProcess, Program, TranslatingBackend
-from ._wire.decoding import amount, count, dig, listed, text_of
+from ._wire.agent import AgentProcess, TranslatingBackend
+from ._wire.decoding import amount, count, dig, listed, mapping, string, text_of
 from ._wire.failures import describe_failure
 from ._wire.feed import Feed
+from ._wire.mcp import ToolServer, answer_mcp, refuse_mcp
+from ._wire.program import PROCESS_OPTIONS, Program
 from ._wire.rpc import JsonRpcProcess, RpcError
-from ._wire.translator import Translator
+from ._wire.translator import ToolKind, Translator, tools_of_kind
 
 __all__ = [
+    "CONVERSATION_VARIABLE",
+    "PROCESS_OPTIONS",
     "AgentProcess",
+    "Allow",
+    "AnyError",
+    "ApprovalRequest",
     "Backend",
+    "BackendFailed",
+    "Denial",
+    "Deny",
+    "Err",
+    "Event",
+    "FailureKind",
     "Feed",
     "Image",
     "JsonRpcProcess",
+    "Limits",
+    "Notice",
+    "Ok",
     "Options",
+    "OrcaError",
     "Program",
+    "Question",
     "Reply",
+    "Result",
+    "Retrying",
     "RpcError",
     "RunOptions",
     "Schema",
     "StaleTransport",
+    "Started",
+    "TextDelta",
+    "ThinkingDelta",
     "Tool",
+    "ToolCall",
+    "ToolKind",
     "ToolOutput",
+    "ToolResult",
+    "ToolServer",
     "TranslatingBackend",
     "Translator",
     "Transport",
     "Turn",
+    "UnsupportedFeature",
+    "Usage",
+    "UsageUpdate",
     "Wrapper",
     "all_but",
     "amount",
+    "answer_mcp",
     "count",
     "describe_failure",
     "dig",
     "listed",
+    "mapping",
+    "refuse_mcp",
+    "string",
     "text_of",
+    "tools_of_kind",
 ]

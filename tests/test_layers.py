@@ -1,12 +1,16 @@
-"""Imports point downward, and `import orca_trio` stays light."""
+"""Imports point downward, backends keep to the seam, and `import orca_trio` stays light."""
 
 import ast
 import importlib.util
+import re
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
-import orca_trio
+import pytest
+
+import orca_trio.adapter
 
 PACKAGE = Path(orca_trio.__file__).parent
 LAYERS = [
@@ -23,27 +27,151 @@ LAYERS = [
     ["_cli"],
 ]
 HEIGHT = {part: height for height, layer in enumerate(LAYERS) for part in layer}
+TOP = "__init__"
+
+# All that a built-in backend may import from outside its folder, beside `orca_trio.adapter`.
+WIRE_HELPERS = {
+    "_conversation.callbacks": {"NOBODY_TO_ASK"},
+    "_logs": {"redact_error"},
+    "_tasks": {"in_thread"},
+    "_values.schemas": {"answer_json"},
+    "_values.shapes": {"UNREADABLE"},
+    "_wire.decoding": {"EventStream", "MessageDecoder", "Stray", "encode_message"},
+    "_wire.failures": {"kind_named_in", "session_in_use"},
+    "_wire.feed": {"ask_questions"},
+    "_wire.http": {"LOOPBACK", "BodyTooLong", "ConnectionLost", "Exchange"},
+    "_wire.mcp": {"SERVER_NAME"},
+    "_wire.program": {"cwd_as_text", "data_file"},
+    "_wire.stamps": {"Stamp", "home", "stamp_files"},
+}
+NOT_YET_ON_THE_SEAM = {"codex", "opencode"}
 
 
-def parts_imported_by(file):
-    package = ".".join(file.relative_to(PACKAGE.parent).parts[:-1])
-    for node in ast.walk(ast.parse(file.read_text())):
-        if isinstance(node, ast.ImportFrom):
+def sources():
+    """The text of each module, by its path inside the package."""
+    return {file.relative_to(PACKAGE): file.read_text() for file in PACKAGE.rglob("*.py")}
+
+
+def imports(path, source):
+    """The dotted name, inside the package, of all that a module imports from it anywhere."""
+    package = ".".join(("orca_trio", *path.parts[:-1]))
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
             module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            for name in (f"{module}.{alias.name}".split(".") for alias in node.names):
-                if name[0] == "orca_trio" and name[1] in HEIGHT:
-                    yield name[1]
+            names = [f"{module}.{alias.name}" for alias in node.names]
+        else:
+            continue
+        for top, _, inside in (name.partition(".") for name in names):
+            if top == "orca_trio":
+                yield inside
+
+
+def part_of(name):
+    first = name.partition(".")[0]
+    return first if first in HEIGHT else TOP
+
+
+def upward_imports(path, source):
+    if path.name in ("__init__.py", "__main__.py") and len(path.parts) == 1:
+        return []
+    own = path.parts[0].removesuffix(".py")
+    parts = {part_of(name) for name in imports(path, source)} - {own}
+    return sorted(part for part in parts if part == TOP or HEIGHT[part] >= HEIGHT[own])
+
+
+def imports_past_the_seam(path, source):
+    def allowed(name):
+        module, _, last = name.rpartition(".")
+        if module == "adapter":
+            return last in orca_trio.adapter.__all__
+        at_home = f"{name}.".startswith(f"_backends.{path.parts[1]}.")
+        return at_home or last in WIRE_HELPERS.get(module, ())
+
+    return [name for name in imports(path, source) if not allowed(name)]
+
+
+def borrowed_private_names(folder):
+    """The private attributes that a backend's modules use, and that are not theirs alone."""
+    nodes = [node for source in folder for node in ast.walk(ast.parse(source))]
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    own = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+    own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
+    own |= {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+    used = {node.attr for node in attributes if re.match(r"_[^_]", node.attr)}
+    return sorted(used - own)
+
+
+def backends():
+    found = defaultdict(dict)
+    for path, source in sources().items():
+        if path.parts[0] == "_backends" and len(path.parts) > 2:
+            found[path.parts[1]][path] = source
+    return found
 
 
 def test_imports_point_downward():
-    edges = {
-        (part, imported)
-        for file in PACKAGE.rglob("*.py")
-        if (part := file.relative_to(PACKAGE).parts[0].removesuffix(".py")) in HEIGHT
-        for imported in parts_imported_by(file)
+    found = {str(path): upward_imports(path, source) for path, source in sources().items()}
+    assert len(found) > 100
+    assert {path: parts for path, parts in found.items() if parts} == {}
+
+
+@pytest.mark.parametrize(
+    ("source", "parts"),
+    [
+        ("from .._process.child import Child", []),
+        ("from .feed import Feed", []),
+        ("import os, trio.testing", []),
+        ("from ..adapter import Turn", ["adapter"]),
+        ("from .. import _flows", ["_flows"]),
+        ("from orca_trio._loops.engine import Loop", ["_loops"]),
+        ("import orca_trio._stores.sqlite as sqlite", ["_stores"]),
+        ("def later():\n    from ..testing import Say", ["testing"]),
+        ("from .. import Ok", [TOP]),
+        ("from orca_trio import Ok", [TOP]),
+        ("import orca_trio", [TOP]),
+    ],
+)
+def test_an_upward_import_is_seen_however_it_is_written(source, parts):
+    assert upward_imports(Path("_wire/agent.py"), source) == parts
+
+
+def test_backends_keep_to_the_seam():
+    assert backends().keys() >= {"acp", "claude", "codex", "opencode", "pi"}
+    breaches = {
+        name: found
+        for name, folder in backends().items()
+        if (
+            found := [each for item in folder.items() for each in imports_past_the_seam(*item)]
+            + borrowed_private_names(folder.values())
+        )
     }
-    assert ("_wire", "_process") in edges
-    assert [(a, b) for a, b in edges if a != b and HEIGHT[b] >= HEIGHT[a]] == []
+    assert breaches.keys() == NOT_YET_ON_THE_SEAM, breaches
+
+
+@pytest.mark.parametrize(
+    ("source", "allowed"),
+    [
+        ("from ...adapter import Turn", True),
+        ("from . import launch", True),
+        ("from ..._wire.http import Exchange", True),
+        ("from ..._wire.http import serve", False),
+        ("from ..._wire import http", False),
+        ("from ..._conversation.turn import Turn", False),
+        ("from ..claude.launch import QUESTION_TOOL", False),
+        ("from .. import pilot", False),
+        ("import orca_trio._process.child", False),
+        ("def later():\n    from orca_trio import Ok", False),
+    ],
+)
+def test_an_import_past_the_seam_is_seen(source, allowed):
+    assert (imports_past_the_seam(Path("_backends/pi/process.py"), source) == []) is allowed
+
+
+def test_a_reach_into_the_seams_objects_is_seen():
+    source = "self._mine = turn._sink; self._child.stop(); self._mine.x; self.__class__"
+    assert borrowed_private_names([source]) == ["_child", "_sink"]
 
 
 def loaded_by(statement):
@@ -52,7 +180,7 @@ def loaded_by(statement):
 
 
 def test_the_package_loads_nothing_that_most_programs_do_not_need():
-    heavy = {"orca_trio.testing", "hypothesis", "rich", "jsonschema", "sqlite3", "psutil"}
+    heavy = {"orca_trio.testing", "hypothesis", "rich", "jsonschema", "sqlite3", "psutil", "h11"}
     assert heavy & loaded_by("import orca_trio") == set()
 
 

@@ -6,9 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Unpack
 
-from .._conversation.backend import Backend
-from .._conversation.options import Options
-from .._wire.agent import Program
+from ..adapter import Backend, Options, Program
 from . import claude, codex, opencode, pi
 
 __all__ = ["select_backend"]

@@ -14,7 +14,7 @@ import trio
 from .._backends import PROGRAMS
 from .._display.text import BAD, GOOD, NEUTRAL, WARNING, one_line
 from .._values.errors import Err
-from .._wire.agent import Program
+from .._wire.program import Program
 from .._workspace import command
 from .output import show
 

@@ -23,7 +23,7 @@ class LineFramer:
     """Splits on LF alone, since JSON text may hold any other separator. Linear in the input."""
 
     def __init__(self, limit: int) -> None:
-        self._limit = limit
+        self.limit = limit
         self._partial = bytearray()
 
     def feed(self, data: bytes) -> list[Line]:
@@ -32,7 +32,7 @@ class LineFramer:
         Raises:
             LineTooLong: A line, finished or not, is longer than the limit.
         """
-        may_overflow = len(self._partial) + len(data) > self._limit
+        may_overflow = len(self._partial) + len(data) > self.limit
         lines: list[Line] = data.split(b"\n")  # type: ignore[assignment]  # a fresh list is safe
         rest = lines.pop()
         if lines and self._partial:
@@ -51,9 +51,9 @@ class LineFramer:
 
     def _check(self, lines: list[Line]) -> None:
         for index, line in enumerate([*lines, self._partial]):
-            if len(line) > self._limit:
+            if len(line) > self.limit:
                 self._partial = bytearray()
-                raise LineTooLong(self._limit, lines[:index])
+                raise LineTooLong(self.limit, lines[:index])
 
 
 class Tail:

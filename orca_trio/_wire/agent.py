@@ -1,9 +1,21 @@
-"""An agent CLI's process, as a transport that speaks JSON lines, and the backend that runs it."""
+"""An agent CLI's process, as a transport that speaks JSON lines, and the backend that runs it.
+
+A process is running, and then it has failed, for good: it exited, closed its output, or was given
+up. The first failure is kept, and goes to all that waits on the process then or later. A running
+process can also be *retired*, which disturbs nobody, and only keeps later turns off it.
+
+One reader takes the process's output, and hands each message to `receive`. A turn gets messages
+from `follow` until its cleanup. If the agent is still at work by then, it is interrupted, and the
+commands that it was running are killed. An agent that cannot be interrupted is ended, so no agent
+ever works on for a run that has its outcome.
+
+A process that was kept for reuse may have died while it waited. If it is certain that it never saw
+the prompt, the turn raises `StaleTransport` and is repeated on a new process. In any doubt the run
+fails as `crashed`, so that no work is done twice.
+"""
 
 from __future__ import annotations
 
-import os
-import shutil
 import signal
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
@@ -11,68 +23,101 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, ClassVar, Self, TypeVar
 
 import attrs
-import msgspec
 import trio
 
-from .._conversation.adapter import Transport
+from .._conversation.adapter import StaleTransport, Transport
 from .._conversation.backend import Backend
-from .._conversation.options import RunOptions
+from .._conversation.options import Limits, RunOptions, lay_over_host
 from .._conversation.turn import Turn
 from .._logs import logger
 from .._process.child import EOF_GRACE_SECONDS, Child, SpawnError, spawn
+from .._process.descendants import Process, open_table
 from .._process.lines import Line, LineFramer, LineTooLong, Tail
-from .._tasks import open_plain_nursery
-from .._values.errors import AnyError, BackendFailed, OrcaError, Result
+from .._tasks import in_thread, open_plain_nursery
+from .._values.errors import AnyError, BackendFailed, Err, OrcaError, Result
 from .._values.outcomes import Reply
-from .decoding import MessageDecoder, Stray
-from .failures import describe_failure, kind_named_in
+from .decoding import MessageDecoder, Stray, encode_message
 from .feed import Feed, PendingRequests
+from .program import Program, cwd_as_text, explain_exit, explain_spawn
 from .translator import Translator
 
-
-@attrs.frozen
-class Program:
-    """An agent's executable, and what to tell a user who lacks it."""
-
-    tag: str
-    executable: str
-    package: str | None = None
-    """Its name on npm."""
-    tested_version: str | None = None
-
-    @property
-    def install_command(self) -> str | None:
-        """How to install or upgrade it."""
-        return self.package and f"npm install -g {self.package}"
-
-    def argv(self, options: RunOptions, args: Sequence[str]) -> list[str]:
-        """The whole command line: `command` or the executable, `args`, then `extra_args`."""
-        name, *prefix = options.command or (self.executable,)
-        if "PATH" not in options.environ and os.sep not in name:
-            name = shutil.which(name) or name  # as `inherit_env=False` alone should still find it
-        return [name, *prefix, *args, *options.extra_args]
-
-
 T = TypeVar("T", bound=Translator)
+R = TypeVar("R")
 
 _STDERR_BYTES = 8192
 _STRAY_LINES_KEPT = 20
 _STRAY_NOTICES_PER_TURN = 1000
+_IDLE_LINE_BYTES = Limits().line_bytes
 _INTERRUPT_GRACE_SECONDS = 1.0
 _SHARED_INTERRUPT_GRACE_SECONDS = 5.0  # giving up would fail the other conversations too
 
 
-class AgentProcess(Transport):
-    """Subclass it with a `receive`, enter `running` in `connect`, and `follow` each turn.
+class TranslatingBackend(Backend):
+    """A backend whose turns go through a `Translator`, and so can be recorded and replayed.
 
-    Once the process has gone, whatever waits on it raises a `BackendFailed` that says why.
+    Set `translator`, and have `connect` give a transport with an `async def drive(self, turn)`.
+    If that is an `AgentProcess`, one that died while it waited for reuse is replaced unnoticed.
+    """
+
+    translator: type[Translator]
+    """The class that a replay builds for each turn."""
+
+    async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
+        """Hand the turn to the transport's own `drive`, and return what that returns."""
+        reply: Result[Reply, AnyError]
+        if isinstance(process := turn.transport, AgentProcess):
+            if "cwd" not in self.fixed_at_launch:
+                cwd_as_text(turn.backend, turn.options)  # it will have to be sent in a message
+            reply = await process._take_turn(turn, shared=self.shares_transport)
+        else:
+            reply = await process.drive(turn)
+        return reply
+
+
+@attrs.define(eq=False)
+class _FollowedTurn:
+    """What a process keeps for a turn, from `follow` until the turn's cleanup."""
+
+    feed: Feed[Any]
+    interrupt: Callable[[Feed[Any]], Awaitable[object]] | None
+    mark: str | None
+    began: float
+    """By the process table's clock."""
+    sent_before: int
+    """How many bytes the process had been sent."""
+    overlapped: bool = False
+    """Whether another run's turn has been followed at the same time."""
+    decisions: set[trio.CancelScope] = attrs.Factory(set)
+
+
+class AgentProcess(Transport):
+    """An agent CLI that reads JSON lines on stdin, and writes them on stdout.
+
+    It takes care of spawning, framing, stderr, crashes and the sweep of descendants. Subclass it
+    with a `drive` that calls `follow` and then sends the prompt, and enter `running` in the
+    backend's `connect`. Once the process has gone, whatever waits on it gets a `BackendFailed`
+    that says why.
+
+    Args:
+        program: What to run.
+        options: Those that `connect` was given.
+
+    Example:
+        class MinnowProcess(AgentProcess):
+            async def drive(self, turn):
+                feed = self.follow(turn, MinnowTranslator.for_turn(turn))
+                self.send({"prompt": turn.prompt})
+                return await feed.result()
     """
 
     message_type: ClassVar[Any] = dict[str, Any]
-    """What each line of stdout is decoded as."""
+    """What each line of stdout is decoded as: a dict, or a msgspec Struct where speed counts."""
 
     eof_grace: ClassVar[float] = EOF_GRACE_SECONDS
-    """How long it may take to exit once stdin closes, before it is sent SIGTERM."""
+    """How many seconds it may take to exit once stdin closes, before it is sent SIGTERM."""
+
+    prompts_on_stdin: ClassVar[bool] = True
+    """Set this to False if prompts take another way, so that unread input proves nothing."""
 
     nursery: trio.Nursery
     """For tasks that live as long as the `running` block."""
@@ -81,11 +126,16 @@ class AgentProcess(Transport):
         self.program = program
         self.options = options
         self.requests = PendingRequests()
+        """Our requests to the agent that wait for a response."""
         self.feeds: list[Feed[Any]] = []
         """The turns being followed, oldest first."""
         self.spoke = False
         """Whether it has sent any protocol. If it exits before then, it failed to launch."""
         self._error: AnyError | None = None
+        self._retired_because: str | None = None
+        self._shared = False
+        self._driven: list[Turn[Any]] = []
+        self._followed: dict[Feed[Any], _FollowedTurn] = {}
         self._framer = LineFramer(options.limits.line_bytes)
         self._decoder = MessageDecoder(self.message_type)
         self._stderr = Tail(_STDERR_BYTES)
@@ -93,13 +143,19 @@ class AgentProcess(Transport):
         self._unreported: deque[str] = deque(maxlen=_STRAY_LINES_KEPT)
         self._notices_left = _STRAY_NOTICES_PER_TURN
 
+    # What a subclass overrides
+
+    async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
+        """Answer one turn, as `Backend.drive` does. A `TranslatingBackend` calls this."""
+        raise NotImplementedError(f"{type(self).__name__} needs a drive method")
+
     def receive(self, message: Any) -> None:
         """Handle one message, without blocking. By default, the newest turn gets it."""
         if self.feeds:
             self.feeds[-1].push(message)
 
     def receive_all(self, messages: Sequence[Any]) -> None:
-        """Handle the messages of one read."""
+        """Handle the messages of one read. Override it to pass a run of tokens on in one call."""
         for message in messages:
             self.receive(message)
 
@@ -117,90 +173,213 @@ class AgentProcess(Transport):
             self._unreported.append(text)
 
     def diagnose(self, exit_code: int, output: str) -> BackendFailed:
-        """Say why the process exited. `output` is the end of its stray lines and stderr."""
-        tag = self.program.tag
-        if not self.spoke and exit_code > 0 and kind_named_in(output) == "auth":
-            return describe_failure(tag, f"{tag} has no usable credentials", kind="auth")
-        if not self.spoke and exit_code > 0:
-            message = f"{tag} exited with {exit_code} as it started; check extra_args"
-            if self.program.tested_version:
-                upgrade = self.program.install_command
-                message += f", and upgrade it if it is older than {self.program.tested_version}"
-                message += f" ({upgrade})" if upgrade else ""
-            return BackendFailed(tag, message, "launch")
-        return BackendFailed(tag, f"{tag} {_ending(exit_code)} before it answered", "crashed")
+        """Say why the process exited. Override it for what only this CLI's words can tell.
+
+        Args:
+            exit_code: Negative if a signal killed it.
+            output: The end of its stray lines and its stderr.
+
+        Returns:
+            The failure, to which the exit code and the output are then added. By default it is
+            `auth` or `launch` if the process never spoke its protocol, and otherwise `crashed`.
+        """
+        return explain_exit(self.program, exit_code, output, spoke=self.spoke)
+
+    # The life of the process
 
     @asynccontextmanager
     @trio.lowlevel.enable_ki_protection
     async def running(
         self, args: Sequence[str] = (), env: Mapping[str, str | None] | None = None
     ) -> AsyncIterator[Self]:
-        """Run the program with `args`, and with `env` laid over the run's environment."""
-        environ = {**self.options.environ, **(env or {})}
+        """Run the program for an `async with` block. When that ends, so has all that it started.
+
+        Args:
+            args: What comes between the executable and the run's `extra_args`.
+            env: Variables to lay over the run's environment. None unsets one.
+
+        Raises:
+            BackendFailed: With `kind="launch"`, if the program cannot be started.
+        """
         try:
             async with (
                 spawn(
                     self.program.argv(self.options, args),
                     cwd=self.options.cwd,
-                    env={name: value for name, value in environ.items() if value is not None},
+                    env=lay_over_host({**self.options.environ, **(env or {})}, inherit=False),
                     on_stdout=self._read,
                     on_stderr=self._stderr.feed,
                     keep_daemons=self.options.keep_daemons,
                     eof_grace=self.eof_grace,
                     needs_exit_code=False,  # an agent's answer is on stdout
-                    is_idle=lambda: self.spoke and not self.feeds,
                 ) as self._child,
                 open_plain_nursery() as self.nursery,
             ):
                 logger.debug("%s: process %d started", self.program.tag, self._child.pid)
                 self.nursery.start_soon(self._report_exit, self._child)
                 self.nursery.start_soon(self._report_hang_up, self._child)
-                yield self
+                try:
+                    yield self
+                finally:
+                    self.fail(BackendFailed(self.program.tag, "the process was stopped", "crashed"))
                 self.nursery.cancel_scope.cancel()
         except SpawnError as error:
-            raise self._launch_failure(error) from error.__cause__
-        finally:
-            self.fail(BackendFailed(self.program.tag, "the process was stopped", "crashed"))
+            raise explain_spawn(self.program, error) from error.__cause__
 
     @property
     def alive(self) -> bool:
+        """Whether it is running, and has not been given up."""
         return self._error is None and self._child.running
 
+    @property
+    def error(self) -> AnyError | None:
+        """Why it has gone or was given up, or None if that has not happened."""
+        return self._error
+
+    def fail(self, error: AnyError) -> None:
+        """Give the process up: fail all that waits on it, and have the runtime replace it.
+
+        This is for a process that is broken. For a healthy one, use `retire`.
+        """
+        if self._error is None:
+            self._error = error
+            self.requests.fail(error)
+            for feed in self.feeds:
+                feed.fail(error)
+
+    def retire(self, reason: str) -> None:
+        """Keep later turns off this process, and let those that are on it finish.
+
+        `tidy` and the next turn then raise `StaleTransport` with this reason.
+        """
+        self._retired_because = reason
+
     async def tidy(self) -> None:
+        """Kill what finished commands left running, and spare the agent and its MCP servers.
+
+        Raises:
+            StaleTransport: If the process is retired.
+        """
+        self._refuse_if_retired()
         await self._child.kill_leftovers()
 
+    async def kill_marked(self, mark: str) -> None:
+        """Kill what one conversation's commands left running, and wait until it has gone.
+
+        A process that serves several conversations calls this from `release`. With `keep_daemons`
+        it kills nothing.
+
+        Args:
+            mark: The value that the agent gives `CONVERSATION_VARIABLE` in the environment of that
+                conversation's commands: one word, which no other conversation uses.
+
+        Raises:
+            ChildProcessError: If something would not die.
+        """
+        await self._child.kill_marked(mark)
+
     def send(self, message: object) -> None:
-        """Write one line of JSON. Never blocks, and does nothing once the process has gone."""
-        self._child.send(msgspec.json.encode(message) + b"\n")
+        """Write one line of JSON. Never blocks, and does nothing once the process has gone.
+
+        A lone surrogate, as in an undecodable file name, is sent as `?`.
+        """
+        self._child.send(encode_message(message) + b"\n")
+
+    # Turns
 
     def follow(
         self,
         turn: Turn[Any],
         translator: T,
         interrupt: Callable[[Feed[T]], Awaitable[object]] | None = None,
+        *,
+        mark: str | None = None,
     ) -> Feed[T]:
-        """Attach a turn until its cleanup.
+        """Attach a turn to the process until its cleanup. Call it before the prompt is sent.
 
-        If the translator has not `ended` by then, `interrupt` must stop the agent and wait until
-        it has stopped. Without one, or if it fails or is slow, the process is ended instead.
+        The turn's `Limits.line_bytes` holds meanwhile. Among several turns the largest holds, so a
+        backend that shares its transport keeps `limits` in `fixed_at_launch`.
+
+        Args:
+            turn: The turn that `drive` was given.
+            translator: A new one, as from `Translator.for_turn`.
+            interrupt: Called at cleanup if the translator has not `ended`. It must stop the agent
+                and wait until it has stopped, within a second, or five if other runs are on the
+                process. Without one, or if it fails or is late, the process is ended instead.
+            mark: As for `kill_marked`. The commands of an interrupted turn are killed, and on a
+                shared process only this tells them from those of other conversations.
+
+        Returns:
+            The feed to push this turn's messages into, and to await its result from.
+
+        Raises:
+            StaleTransport: If the process was kept for reuse, and has died.
         """
+        if _can_repeat(turn) and (not self.alive or _is_being_killed(self._child.pid)):
+            raise StaleTransport("the process has died")
         feed = Feed(turn, translator)
+        followed = _FollowedTurn(feed, interrupt, mark, self._child.now(), self._child.bytes_sent)
+        for other in self._other_runs(turn):
+            other.overlapped = followed.overlapped = self._shared = True
         self.feeds.append(feed)
+        self._followed[feed] = followed
+        turn.on_cleanup(lambda: self._leave(followed))
+        self._apply_limits()
         self._notices_left = _STRAY_NOTICES_PER_TURN
-        turn.on_cleanup(lambda: self._leave(feed, interrupt))
         while self._unreported:
             feed.notice(self._unreported.popleft())
         if self._error is not None:
             feed.fail(self._error)
         return feed
 
-    def fail(self, error: AnyError) -> None:
-        """Give the process up: fail whatever waits on it, and have the runtime replace it."""
-        if self._error is None:
-            self._error = error
-            self.requests.fail(error)
-            for feed in self.feeds:
-                feed.fail(error)
+    @property
+    def newest_feed(self) -> Feed[Any] | None:
+        """The last of `feeds`, if any. With one conversation at a time, messages are for this."""
+        return self.feeds[-1] if self.feeds else None
+
+    def answer(
+        self,
+        feed: Feed[T] | None,
+        decide: Callable[[Feed[T]], Awaitable[R]],
+        respond: Callable[[R], object],
+        refusal: R,
+    ) -> None:
+        """Answer a request that the agent is blocked on, such as one for approval. Never blocks.
+
+        The agent gets exactly one response, unless the process has gone by then.
+
+        Args:
+            feed: The turn that the request is for, or None if it is nobody's.
+            decide: Works the response out, in a task of that turn. An exception fails that run,
+                and no other.
+            respond: Sends a response, without blocking. If that takes I/O, it starts a task in
+                `nursery`.
+            refusal: The response if the turn is missing or over, or if `decide` raises or is
+                cancelled.
+
+        Example:
+            self.answer(self.newest_feed, decide, self.send, refusal={"allow": False})
+        """
+        if self._error is not None:
+            return
+        if feed is None or not feed.live or feed not in self._followed:
+            respond(refusal)
+            return
+        decisions = self._followed[feed].decisions
+        decisions.add(scope := trio.CancelScope())
+
+        @trio.lowlevel.enable_ki_protection
+        async def decide_and_respond() -> None:
+            response = refusal
+            try:
+                with scope:
+                    response = await decide(feed)
+            finally:
+                decisions.discard(scope)
+                if self._error is None:
+                    respond(response)
+
+        feed.turn.nursery.start_soon(decide_and_respond)
 
     @contextmanager
     def batch(self) -> Iterator[None]:
@@ -215,30 +394,108 @@ class AgentProcess(Transport):
                 feed.held = False
                 feed.flush()
 
-    async def _leave(
-        self, feed: Feed[T], interrupt: Callable[[Feed[T]], Awaitable[object]] | None
-    ) -> None:
+    async def _take_turn(self, turn: Turn[Any], *, shared: bool) -> Result[Reply, AnyError]:
+        self._refuse_if_retired()
+        self._shared |= shared
+        self._driven.append(turn)
+        self._apply_limits()
         try:
-            if not feed.translator.ended and not await self._interrupt(feed, interrupt):
+            reply = await self.drive(turn)
+        except BackendFailed as error:
+            self._repeat_if_unseen(turn, error)
+            raise
+        finally:
+            self._driven.remove(turn)
+            self._apply_limits()
+        self._repeat_if_unseen(turn, reply.err_value if isinstance(reply, Err) else None)
+        return reply
+
+    def _refuse_if_retired(self) -> None:
+        if self._retired_because is not None:
+            raise StaleTransport(self._retired_because)
+
+    def _repeat_if_unseen(self, turn: Turn[Any], error: object) -> None:
+        crashed = isinstance(error, BackendFailed) and error.kind == "crashed" and not self.alive
+        if crashed and _can_repeat(turn) and not self._may_have_seen(turn):
+            raise StaleTransport("the process died before it read the prompt")
+
+    def _may_have_seen(self, turn: Turn[Any]) -> bool:
+        for feed, followed in self._followed.items():
+            if (feed.turn.run_id, feed.turn.is_repair) == (turn.run_id, turn.is_repair):
+                # If nothing was written after `follow`, the prompt went some other way.
+                on_stdin = self.prompts_on_stdin and self._child.bytes_sent > followed.sent_before
+                return not on_stdin or self._child.may_have_read(followed.sent_before)
+        return False
+
+    def _apply_limits(self) -> None:
+        turns = [*self._driven, *(feed.turn for feed in self.feeds)]
+        limits = (turn.options.limits.line_bytes for turn in turns)
+        self._framer.limit = max(limits, default=_IDLE_LINE_BYTES)
+
+    def _other_runs(self, turn: Turn[Any]) -> list[_FollowedTurn]:
+        return [each for each in self._followed.values() if each.feed.turn.run_id != turn.run_id]
+
+    # Stopping a turn
+
+    @trio.lowlevel.enable_ki_protection
+    async def _leave(self, followed: _FollowedTurn) -> None:
+        feed = followed.feed
+        try:
+            if not feed.translator.ended:
+                # One run's `Timeouts.cleanup` must not cost the others their process.
+                with trio.CancelScope(shield=self._shared):
+                    await self._stop_work(followed)
+        finally:
+            for decision in followed.decisions:
+                decision.cancel()
+            self.feeds.remove(feed)
+            del self._followed[feed]
+            self._apply_limits()
+            feed.close()
+
+    async def _stop_work(self, followed: _FollowedTurn) -> None:
+        stopped, commands = False, []
+        try:
+            if followed.interrupt is not None and self.alive:
+                # They are listed first, as an interrupt may cut what ties them to the agent.
+                commands = await self._commands_of(followed)
+                stopped = await self._interrupt(followed)
+        finally:
+            if not stopped:
                 message = "the process was ended, because a turn on it would not stop"
                 self.fail(BackendFailed(self.program.tag, message, "crashed"))
-                await self._child.stop(eof_grace=0)
-        finally:
-            feed.close()
-            self.feeds.remove(feed)
+                await self._child.stop(eof_grace=0)  # noqa: ASYNC102  # cancellation only hurries it
+        if stopped:
+            # Agents report an interrupt as done once they have signalled their commands.
+            with trio.CancelScope(shield=True):
+                await self._child.kill_commands([*commands, *await self._commands_of(followed)])
 
-    async def _interrupt(
-        self, feed: Feed[T], interrupt: Callable[[Feed[T]], Awaitable[object]] | None
-    ) -> bool:
-        if interrupt is None or not self.alive:
-            return False
-        await self._child.remember_descendants()
-        shared = any(other.turn.nursery is not feed.turn.nursery for other in self.feeds)
-        grace = _SHARED_INTERRUPT_GRACE_SECONDS if shared else _INTERRUPT_GRACE_SECONDS
-        with trio.move_on_after(grace), suppress(OrcaError):
-            await interrupt(feed)
-            return True
-        return False
+    async def _interrupt(self, followed: _FollowedTurn) -> bool:
+        assert followed.interrupt is not None
+        began, stopped = trio.current_time(), False
+
+        async def keep_time(scope: trio.CancelScope) -> None:
+            await trio.sleep_until(began + _INTERRUPT_GRACE_SECONDS)
+            if self._other_runs(followed.feed.turn):
+                await trio.sleep_until(began + _SHARED_INTERRUPT_GRACE_SECONDS)
+            scope.cancel()
+
+        async with open_plain_nursery() as nursery:
+            nursery.start_soon(keep_time, nursery.cancel_scope)
+            with suppress(OrcaError):
+                await followed.interrupt(followed.feed)
+                stopped = True
+            nursery.cancel_scope.cancel()
+        return stopped
+
+    async def _commands_of(self, followed: _FollowedTurn) -> list[Process]:
+        """The processes of the running commands that are provably this turn's."""
+        commands = await self._child.remember_descendants(followed.began)
+        if not (commands and followed.overlapped):
+            return commands
+        return [] if followed.mark is None else await in_thread(_marked, commands, followed.mark)
+
+    # Reading
 
     def _read(self, data: bytes) -> None:
         if self._error is not None:
@@ -289,25 +546,26 @@ class AgentProcess(Transport):
             stderr = self._stderr.text().strip() or None
             self.fail(BackendFailed(self.program.tag, message, "crashed", stderr=stderr))
 
-    def _launch_failure(self, error: SpawnError) -> BackendFailed:
-        message = str(error)
-        if error.missing and self.program.install_command:
-            message += f"; install it with `{self.program.install_command}`, or set command="
-        return BackendFailed(self.program.tag, message, "launch")
+
+def _can_repeat(turn: Turn[Any]) -> bool:
+    # A new process that dies is a failure to report, since the next would most likely die too.
+    return not turn.transport_is_new and not turn._sink.agent_has_spoken
 
 
-def _ending(exit_code: int) -> str:
-    if exit_code >= 0:
-        return f"exited with {exit_code}"
-    return f"was killed by signal {-exit_code} ({signal.strsignal(-exit_code)})"
+def _marked(processes: Sequence[Process], mark: str) -> list[Process]:
+    table = open_table()
+    with suppress(OSError):  # with no descriptor to spare, none can be shown to be this turn's
+        return [process for process in processes if mark in table.marks(process.pid)]
+    return []
 
 
-class TranslatingBackend(Backend):
-    """A backend whose turns go through a `Translator`, and so can be recorded and replayed."""
+def _is_being_killed(pid: int) -> bool:
+    """Whether a SIGKILL is on its way to a process, on systems that tell.
 
-    translator: type[Translator]
-
-    async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
-        """Hand the turn to the transport's own `drive`."""
-        reply: Result[Reply, AnyError] = await turn.transport.drive(turn)
-        return reply
+    A killed launcher takes a moment to exit. Meanwhile the program that it started is still
+    reading stdin, and would take a prompt that it will not live to answer.
+    """
+    with suppress(OSError, ValueError, IndexError), open(f"/proc/{pid}/status", "rb") as status:
+        pending = int(status.read().partition(b"\nShdPnd:")[2].split(None, 1)[0], 16)
+        return bool(pending >> (signal.SIGKILL - 1) & 1)
+    return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ import msgspec
 
 from .._process.lines import Line, LineFramer, LineTooLong
 from .._values.requests import Question
-from .._values.shapes import UNREADABLE
+from .._values.shapes import UNREADABLE, encodable
 
 _SHOWN_BYTES = 2000
 # Escaped backslashes and whole pairs are matched only so that they are stepped over.
@@ -56,6 +57,15 @@ class MessageDecoder:
 
 def _without_lone_surrogate(escape: re.Match[str]) -> str:
     return "\ufffd" if escape[1] else escape[0]
+
+
+def encode_message(message: object) -> bytes:
+    """A message as JSON. A lone surrogate, which most readers of JSON refuse, becomes `?`."""
+    try:
+        return msgspec.json.encode(message)
+    except UnicodeEncodeError:
+        text = json.dumps(msgspec.to_builtins(message), ensure_ascii=False)
+        return msgspec.json.encode(json.loads(encodable(text)))
 
 
 def count(value: object) -> int:

@@ -13,6 +13,7 @@ from .._conversation.turn import Turn
 from .._values.errors import AnyError, Err, Ok, Result
 from .._values.events import Notice
 from .._values.outcomes import Reply
+from .decoding import listed, question_in
 from .translator import Translator
 
 T = TypeVar("T", bound=Translator)
@@ -34,6 +35,12 @@ class Feed(Generic[T]):
         self._closed = False
         self._decided = trio.Event()
         self._waiters: dict[trio.Event, Callable[[], object]] = {}
+
+    @property
+    def live(self) -> bool:
+        """Whether the turn is still being worked on, so that the agent may ask things of it."""
+        translator = self.translator
+        return not (self._closed or self._broken or translator.ended) and translator.result is None
 
     def push(self, message: Any) -> None:
         """Translate one message."""
@@ -117,6 +124,24 @@ class Feed(Generic[T]):
         for event, condition in self._waiters.items():
             if self._broken or condition():
                 event.set()
+
+
+async def ask_questions(turn: Turn[Any], questions: object) -> list[str] | None:
+    """Put an agent's questions to the caller, one after another.
+
+    Args:
+        turn: The turn that they are asked in.
+        questions: A list from the wire, in the shape that Claude, Codex and OpenCode share.
+
+    Returns:
+        An answer for each, or None as soon as one goes unanswered.
+    """
+    answers = []
+    for question in map(question_in, listed(questions)):
+        if (answer := await turn.ask(question)) is None:
+            return None
+        answers.append(answer)
+    return answers
 
 
 @attrs.define

@@ -1,15 +1,27 @@
-"""Python tools as a Model Context Protocol server, whatever carries its messages."""
+"""Python tools as a Model Context Protocol server: over an agent's own channel, or on loopback."""
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import attrs
+import trio
+
+from .._tasks import open_plain_nursery
 from .._values.tools import Tool, ToolOutput
-from .decoding import dig
+from .decoding import MessageDecoder, dig, encode_message
+
+if TYPE_CHECKING:
+    from .http import Client, HttpRequest
 
 SERVER_NAME = "orca"
 _PROTOCOL_VERSION = "2025-06-18"
+_NO_TURN = ToolOutput("no conversation is running", is_error=True)
+_KEEPALIVE_SECONDS = 60.0  # OpenCode's HTTP client gives up on five minutes of silence
+_COMMENT = b":\n\n"
+_DECODER = MessageDecoder()
 
 
 async def answer_mcp(
@@ -17,7 +29,89 @@ async def answer_mcp(
     tools: Sequence[Tool],
     call: Callable[[str, object], Awaitable[ToolOutput]],
 ) -> dict[str, Any]:
-    """The JSON-RPC response to one message. For a notification, it has no id and means nothing."""
+    """Answer one MCP message, for an agent that sends those over its own protocol.
+
+    Args:
+        request: The JSON-RPC message, decoded.
+        tools: What to offer, which is `turn.options.tools`.
+        call: What runs a tool, which is `turn.call_tool`.
+
+    Returns:
+        The JSON-RPC response. That to a notification has no id, and need not be sent.
+    """
+    if dig(request, "method") != "tools/call":
+        return _response(request, tools, _NO_TURN)
+    name, arguments = dig(request, "params", "name"), dig(request, "params", "arguments")
+    return _response(request, tools, await call(str(name), arguments or {}))
+
+
+def refuse_mcp(request: object, tools: Sequence[Tool]) -> dict[str, Any]:
+    """Like `answer_mcp`, for when no turn is running: a call of a tool is told that it failed.
+
+    The handshake and the list of tools are answered as usual, since agents ask as they start.
+    """
+    return _response(request, tools, _NO_TURN)
+
+
+@attrs.frozen
+class ToolServer:
+    """Offers Python tools to an agent, as an MCP server over HTTP on loopback.
+
+    It serves only a client that sends its `headers`, which hold a secret of its own.
+
+    Args:
+        tools: What to offer, which is `turn.options.tools`.
+        call: What runs a tool, which is `turn.call_tool`.
+
+    Example:
+        server = ToolServer(turn.options.tools, turn.call_tool)
+        url = await turn.nursery.start(server.run)
+        self.send({"prompt": turn.prompt, "mcp": {"url": url, "headers": server.headers}})
+    """
+
+    _tools: Sequence[Tool]
+    _call: Callable[[str, object], Awaitable[ToolOutput]]
+    _token: str = attrs.field(init=False, repr=False, factory=secrets.token_urlsafe)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """What the agent must send with each request."""
+        return {"authorization": f"Bearer {self._token}"}
+
+    async def run(self, *, task_status: trio.TaskStatus[str]) -> None:
+        """Serve on a free port until cancelled. `nursery.start(server.run)` returns the URL."""
+        from .http import serve  # most programs never need h11, so they do not load it
+
+        await serve(self._handle, task_status=task_status)
+
+    async def _handle(self, request: HttpRequest, client: Client) -> None:
+        given = request.headers.get("authorization", "")
+        if not secrets.compare_digest(given.encode(), self.headers["authorization"].encode()):
+            await client.send_nothing(401)
+        elif request.method != "POST":
+            await client.send_nothing(405)
+        elif dig(message := _DECODER.decode(request.body), "id") is None:
+            await client.send_nothing(202)
+        else:
+            await self._respond(message, client)
+
+    async def _respond(self, message: object, client: Client) -> None:
+        await client.start_events(_COMMENT)
+        async with open_plain_nursery() as nursery:
+            nursery.start_soon(_keep_alive, client, done := trio.Event())
+            answer = await answer_mcp(message, self._tools, self._call)
+            done.set()
+        await client.end_events(b"data: %b\n\n" % encode_message(answer))
+
+
+async def _keep_alive(client: Client, done: trio.Event) -> None:
+    while True:
+        with trio.move_on_after(_KEEPALIVE_SECONDS):
+            return await done.wait()
+        await client.send_events(_COMMENT)
+
+
+def _response(request: object, tools: Sequence[Tool], output: ToolOutput) -> dict[str, Any]:
     response = {"jsonrpc": "2.0", "id": dig(request, "id")}
     match dig(request, "method"):
         case "initialize":
@@ -25,8 +119,6 @@ async def answer_mcp(
         case "tools/list":
             return {**response, "result": {"tools": [_describe(tool) for tool in tools]}}
         case "tools/call":
-            name, arguments = dig(request, "params", "name"), dig(request, "params", "arguments")
-            output = await call(str(name), arguments or {})
             content = [{"type": "text", "text": output.text}]
             return {**response, "result": {"content": content, "isError": output.is_error}}
         case method if method == "ping" or response["id"] is None:

@@ -4,14 +4,27 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 from .._conversation.options import Limits
+from .._conversation.turn import Turn
 from .._values.errors import AnyError, Err, FailureKind, Ok, Result
 from .._values.events import Event, Retrying, Started, ToolCall, ToolResult, UsageUpdate
 from .._values.outcomes import Reply, Usage
 from .._values.requests import Denial
 from .failures import describe_failure
+
+ToolKind: TypeAlias = Literal["shell", "edit", "read", "web", "agent", "mcp", "python", "other"]
+"""What a tool does, whatever its CLI calls it. A backend keeps one table from names to these."""
+
+
+def tools_of_kind(table: Mapping[str, ToolKind], *kinds: ToolKind) -> list[str]:
+    """The names in a backend's table of tools that are of these kinds, in the table's order.
+
+    Example:
+        tools_of_kind({"bash": "shell", "grep": "read", "patch": "edit"}, "shell", "edit")
+    """
+    return [name for name, kind in table.items() if kind in kinds]
 
 
 class Translator(ABC):
@@ -41,6 +54,11 @@ class Translator(ABC):
         self._announced: Usage | None = None
         self._open_calls: dict[str, str | None] = {}
         self._seen_calls: set[str] = set()
+
+    @classmethod
+    def for_turn(cls, turn: Turn[Any]) -> Self:
+        """A new translator for a turn, with its backend's tag and its `Limits.retries`."""
+        return cls(turn.backend, turn.options.limits.retries)
 
     @abstractmethod
     def feed(self, message: Any) -> None:

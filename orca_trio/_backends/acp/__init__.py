@@ -1,15 +1,11 @@
-"""Any agent that speaks version 1 of the Agent Client Protocol on stdio.
-
-This package imports only public names, which shows that they are enough to write a backend.
-"""
+"""Any agent that speaks version 1 of the Agent Client Protocol on stdio."""
 
 from __future__ import annotations
 
 from contextlib import AbstractAsyncContextManager
 from typing import Unpack
 
-from orca_trio.adapter import Backend, Options, Program, RunOptions, TranslatingBackend
-
+from ...adapter import Backend, Options, Program, RunOptions, TranslatingBackend
 from .process import AcpClient
 from .translator import AcpTranslator
 

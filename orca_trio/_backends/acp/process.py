@@ -8,20 +8,23 @@ from typing import Any, Self
 
 import trio
 
-from orca_trio import AnyError, BackendFailed, Err, Result, UnsupportedFeature
-from orca_trio.adapter import (
+from ...adapter import (
+    AnyError,
+    BackendFailed,
+    Err,
     Feed,
     JsonRpcProcess,
     Program,
     Reply,
+    Result,
     RunOptions,
     Turn,
+    UnsupportedFeature,
     describe_failure,
     dig,
     listed,
     text_of,
 )
-
 from . import launch, requests
 from .translator import AUTH_REQUIRED, PERMISSION, TURN, AcpTranslator, dollars_spent
 

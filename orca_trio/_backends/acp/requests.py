@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from orca_trio import ApprovalRequest, Deny, Notice
-from orca_trio.adapter import Feed, dig, listed, text_of
-
+from ...adapter import ApprovalRequest, Deny, Feed, Notice, dig, listed, text_of
 from .translator import AcpTranslator, Call
 
 CANCELLED = {"outcome": {"outcome": "cancelled"}}

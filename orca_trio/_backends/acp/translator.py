@@ -5,8 +5,17 @@ from __future__ import annotations
 import shlex
 from typing import Any
 
-from orca_trio import TextDelta, ThinkingDelta, Usage
-from orca_trio.adapter import Translator, amount, count, dig, listed, text_of
+from ...adapter import (
+    TextDelta,
+    ThinkingDelta,
+    Translator,
+    Usage,
+    amount,
+    count,
+    dig,
+    listed,
+    text_of,
+)
 
 TURN = "orca/turn"
 """Our own message: the prompt is being sent to `sessionId`, which has cost `spent` so far."""

@@ -7,9 +7,7 @@ from typing import Unpack
 
 import attrs
 
-from ..._conversation.backend import Backend
-from ..._conversation.options import Options, RunOptions, all_but
-from ..._wire.agent import Program, TranslatingBackend
+from ...adapter import Backend, Options, Program, RunOptions, TranslatingBackend, all_but
 from .process import ClaudeProcess
 from .translator import ClaudeTranslator
 

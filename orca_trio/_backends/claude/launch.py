@@ -12,10 +12,9 @@ from typing import Any
 
 import msgspec
 
-from ..._conversation.options import RunOptions
-from ..._values.errors import UnsupportedFeature
 from ..._wire.mcp import SERVER_NAME
 from ..._wire.stamps import Stamp, home, stamp_files
+from ...adapter import RunOptions, UnsupportedFeature
 
 _HOLD_SCHEMAS = frozenset(
     {"items", "additionalProperties", "propertyNames", "contains", "anyOf", "allOf"}

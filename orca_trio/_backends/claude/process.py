@@ -7,16 +7,21 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Self
 
-from ..._conversation.adapter import StaleTransport
-from ..._conversation.turn import Turn
 from ..._tasks import in_thread
-from ..._values.errors import AnyError, BackendFailed, Result
-from ..._values.outcomes import Reply
-from ..._wire.agent import AgentProcess
-from ..._wire.decoding import dig, listed
-from ..._wire.failures import describe_failure
-from ..._wire.feed import Feed
 from ..._wire.stamps import Stamp
+from ...adapter import (
+    AgentProcess,
+    AnyError,
+    BackendFailed,
+    Feed,
+    Reply,
+    Result,
+    StaleTransport,
+    Turn,
+    describe_failure,
+    dig,
+    listed,
+)
 from . import launch, requests
 from .launch import configuration_stamp
 from .translator import SESSION_NOT_FOUND, TURN, ClaudeTranslator, Message

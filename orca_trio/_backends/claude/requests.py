@@ -6,11 +6,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..._conversation.callbacks import NOBODY_TO_ASK
-from ..._conversation.turn import Turn
-from ..._values.requests import ApprovalRequest, Deny
-from ..._values.tools import Tool, ToolOutput
-from ..._wire.decoding import dig, listed, mapping, question_in
-from ..._wire.mcp import answer_mcp
+from ..._wire.feed import ask_questions
+from ...adapter import (
+    ApprovalRequest,
+    Deny,
+    Tool,
+    ToolOutput,
+    Turn,
+    answer_mcp,
+    dig,
+    listed,
+    mapping,
+    string,
+)
 from .launch import QUESTION_TOOL
 
 _FORCE_PROMPT = {"hookSpecificOutput": {"hookEventName": "PreToolUse", "permissionDecision": "ask"}}
@@ -44,12 +52,11 @@ async def _decide(tool: str, given: object, turn: Turn[Any] | None) -> dict[str,
 
 
 async def _put_questions(arguments: dict[str, Any], turn: Turn[Any]) -> dict[str, Any]:
-    answers = {}
-    for question in map(question_in, listed(arguments.get("questions"))):
-        if (reply := await turn.ask(question)) is None:
-            return _deny(NOBODY_TO_ASK)
-        answers[question.text] = reply
-    return _allow({**arguments, "answers": answers})
+    questions = listed(arguments.get("questions"))
+    if (answers := await ask_questions(turn, questions)) is None:
+        return _deny(NOBODY_TO_ASK)
+    texts = (string(dig(question, "question")) for question in questions)
+    return _allow({**arguments, "answers": dict(zip(texts, answers, strict=True))})
 
 
 async def _no_turn(name: str, arguments: object) -> ToolOutput:

@@ -12,12 +12,22 @@ from typing import Any
 import attrs
 import msgspec
 
-from ..._conversation.options import Limits
-from ..._values.events import Notice, TextDelta, ThinkingDelta
-from ..._values.outcomes import Usage
-from ..._values.requests import Denial
-from ..._wire.decoding import amount, count, dig, listed, mapping, string, text_of
-from ..._wire.translator import Translator
+from ...adapter import (
+    Denial,
+    Limits,
+    Notice,
+    TextDelta,
+    ThinkingDelta,
+    Translator,
+    Usage,
+    amount,
+    count,
+    dig,
+    listed,
+    mapping,
+    string,
+    text_of,
+)
 from .launch import PYTHON_TOOL_PREFIX, QUESTION_TOOL
 
 TURN = "orca_turn"

@@ -8,7 +8,7 @@ from typing import Unpack
 
 from ..._conversation.backend import Backend
 from ..._conversation.options import Options, RunOptions
-from ..._wire.agent import Program, TranslatingBackend
+from ...adapter import Program, TranslatingBackend
 from .process import AppServer
 from .translator import CodexTranslator
 

@@ -14,7 +14,7 @@ from ..._values.errors import UnsupportedFeature
 from ..._values.tools import Tool, ToolOutput
 from ..._wire.decoding import dig, string
 from ..._wire.http import LOOPBACK
-from ..._wire.mcp_http import ToolServer
+from ..._wire.mcp import ToolServer
 from . import items
 
 _A_YEAR_IN_SECONDS = 365 * 24 * 3600  # the run's own timeouts bound a call

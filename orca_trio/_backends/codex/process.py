@@ -16,9 +16,9 @@ from ..._conversation.turn import Turn
 from ..._tasks import in_thread
 from ..._values.errors import AnyError, Err, Ok, Result, UnsupportedFeature
 from ..._values.outcomes import Reply
-from ..._wire.agent import Program
 from ..._wire.decoding import dig, string
 from ..._wire.feed import Feed
+from ..._wire.program import Program
 from ..._wire.rpc import JsonRpcProcess
 from . import items, launch
 from .models import choose_model

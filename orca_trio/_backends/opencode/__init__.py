@@ -11,7 +11,7 @@ from ..._conversation.options import Options, RunOptions
 from ..._conversation.turn import Turn
 from ..._values.errors import AnyError, Result
 from ..._values.outcomes import Reply
-from ..._wire.agent import Program, TranslatingBackend
+from ...adapter import Program, TranslatingBackend
 from .translator import OpenCodeTranslator
 
 # The client is imported on first use, so that other backends do not pay to load h11.

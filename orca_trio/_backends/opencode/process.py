@@ -17,11 +17,11 @@ from ..._conversation.turn import Turn
 from ..._logs import redact_error
 from ..._values.errors import AnyError, BackendFailed, Ok, Result
 from ..._values.outcomes import Reply
-from ..._wire.agent import AgentProcess, Program
 from ..._wire.decoding import EventStream, Stray, dig
 from ..._wire.failures import session_in_use
 from ..._wire.feed import Feed
 from ..._wire.http import LOOPBACK, ConnectionLost, Exchange, OutOfDescriptors
+from ...adapter import AgentProcess, Program
 from . import launch
 from .api import TAG, Api, Response, refusal
 from .instances import Instances
@@ -58,6 +58,7 @@ class OpenCodeServer(AgentProcess):
     """Events come over HTTP. Stdin and stdout carry only the words of the approvals plugin."""
 
     eof_grace = 0  # it does not notice
+    prompts_on_stdin = False
 
     _api: Api
     _instances: Instances

@@ -23,7 +23,7 @@ from ..._conversation.turn import Turn
 from ..._values.errors import BackendFailed, OrcaError
 from ..._wire import mcp
 from ..._wire.decoding import dig
-from ..._wire.mcp_http import ToolServer
+from ..._wire.mcp import ToolServer
 from .api import TAG
 from .instances import Instance
 from .sessions import Session

@@ -5,9 +5,7 @@ from __future__ import annotations
 from contextlib import AbstractAsyncContextManager
 from typing import Unpack
 
-from ..._conversation.backend import Backend
-from ..._conversation.options import Options, RunOptions
-from ..._wire.agent import Program, TranslatingBackend
+from ...adapter import Backend, Options, Program, RunOptions, TranslatingBackend
 from .launch import launch_arguments
 from .process import PiProcess
 from .translator import PiTranslator

@@ -6,9 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..._conversation.options import RunOptions
-from ..._values.errors import UnsupportedFeature
-from ..._wire.decoding import listed
+from ...adapter import RunOptions, UnsupportedFeature, listed
 
 EXTENSION = Path(__file__).with_name("extension.mjs")
 ANSWER_TOOL = "StructuredOutput"

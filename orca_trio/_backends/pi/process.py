@@ -10,15 +10,24 @@ from typing import Any
 import msgspec
 import trio
 
-from ..._conversation.adapter import StaleTransport
-from ..._conversation.options import RunOptions
-from ..._conversation.turn import Turn
-from ..._values.errors import AnyError, BackendFailed, FailureKind, Result, UnsupportedFeature
-from ..._values.outcomes import Reply
-from ..._wire.agent import AgentProcess, Program
-from ..._wire.decoding import dig, listed, text_of
-from ..._wire.failures import describe_failure
-from ..._wire.feed import Feed
+from ...adapter import (
+    AgentProcess,
+    AnyError,
+    BackendFailed,
+    FailureKind,
+    Feed,
+    Program,
+    Reply,
+    Result,
+    RunOptions,
+    StaleTransport,
+    Turn,
+    UnsupportedFeature,
+    describe_failure,
+    dig,
+    listed,
+    text_of,
+)
 from .launch import require_capable_model, require_offered_tools, turn_settings
 from .requests import answer, unpack
 from .translator import TURN, Message, PiTranslator

@@ -4,12 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-import msgspec
-
-from ..._conversation.turn import Turn
-from ..._values.requests import ApprovalRequest, Deny, Question
-from ..._values.shapes import encodable
-from ..._wire.decoding import MessageDecoder, listed, text_of
+from ..._wire.decoding import MessageDecoder, encode_message
+from ...adapter import ApprovalRequest, Deny, Question, Turn, listed, text_of
 from .launch import QUESTION_TOOL
 
 _decoder = MessageDecoder()
@@ -24,7 +20,7 @@ def unpack(text: object) -> dict[str, Any] | None:
 async def answer(turn: Turn[Any], request: dict[str, Any]) -> str:
     """The reply to one request, packed for the extension."""
     ok, text = await _decide(turn, request)
-    return msgspec.json.encode({"ok": ok, "text": encodable(text)}).decode()
+    return encode_message({"ok": ok, "text": text}).decode()
 
 
 async def _decide(turn: Turn[Any], request: dict[str, Any]) -> tuple[bool, str]:

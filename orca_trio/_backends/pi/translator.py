@@ -7,14 +7,23 @@ from typing import Any
 
 import msgspec
 
-from ..._conversation.options import Limits
-from ..._values.events import Notice, TextDelta, ThinkingDelta
-from ..._values.outcomes import Usage
-from ..._values.requests import Denial
 from ..._values.schemas import answer_json
-from ..._values.shapes import encode_json
-from ..._wire.decoding import amount, count, dig, listed, mapping, text_of
-from ..._wire.translator import Translator
+from ..._wire.decoding import encode_message
+from ...adapter import (
+    Denial,
+    Limits,
+    Notice,
+    TextDelta,
+    ThinkingDelta,
+    Translator,
+    Usage,
+    amount,
+    count,
+    dig,
+    listed,
+    mapping,
+    text_of,
+)
 from .launch import ANSWER_TOOL
 
 TURN = "orca_turn"
@@ -217,7 +226,7 @@ class PiTranslator(Translator):
         if self._structured is None or in_text:
             self.succeed(text)
         else:
-            self.succeed(encode_json(self._structured).decode(), self._structured)
+            self.succeed(encode_message(self._structured).decode(), self._structured)
 
 
 def _blocks(response: dict[str, Any], kind: str) -> list[dict[str, Any]]:

@@ -108,6 +108,10 @@ class _Tap:
     _turn: Turn[Any]
     _journal: Journal
 
+    @property
+    def agent_has_spoken(self) -> bool:
+        return self._turn._sink.agent_has_spoken
+
     def take(self, events: Iterable[Event]) -> None:
         if batch := tuple(events):
             self._note(batch)

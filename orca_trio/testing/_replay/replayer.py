@@ -71,7 +71,7 @@ class _Replay(Wrapper):
         run = self._repairing(turn, scrubber) if is_repair else self._claim(turn, scrubber)
         run = msgspec.convert(scrubber.restore(msgspec.to_builtins(run)), RecordedRun)
         recorded = run.turns[is_repair]
-        translator = self._translator(self.tag, turn.options.limits.retries)
+        translator = self._translator.for_turn(turn)
         await _Playback(turn, translator, recorded).play()
         if recorded is run.turns[-1]:
             await self._end_as_recorded(run, turn)

@@ -89,12 +89,11 @@ def test_it_imports_only_public_names():
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 assert not any(each.name.startswith("orca_trio") for each in node.names), path
-            elif isinstance(node, ast.ImportFrom) and (node.module or "").startswith("orca_trio"):
-                public = {"orca_trio": orca_trio, "orca_trio.adapter": orca_trio.adapter}
-                for each in node.names:
-                    assert each.name in public[node.module].__all__, path
+            elif isinstance(node, ast.ImportFrom) and node.level > 1:
+                assert (node.level, node.module) == (3, "adapter"), path
+                assert {each.name for each in node.names} <= {*orca_trio.adapter.__all__}, path
             elif isinstance(node, ast.ImportFrom):
-                assert node.level <= 1, path
+                assert not (node.module or "").startswith("orca_trio"), path
             elif isinstance(node, ast.Attribute) and node.attr.startswith("_"):
                 assert ast.unparse(node.value) in ("self", "super()"), (path, node.attr)
 
