@@ -16,59 +16,7 @@ from .._values.shapes import encode_json
 from ._fake_claude_process import SCRIPT_MARK
 from ._steps import Answer, Delay, HttpError, Say, Shell, Stall, Step, Think, WriteFile
 
-
-@attrs.frozen
-class Fault:
-    """A step for `FakeClaude`. Make one with a class method."""
-
-    _act: str
-    _arguments: Mapping[str, Any] = attrs.Factory(dict)
-
-    @classmethod
-    def write(
-        cls, data: bytes | Mapping[str, Any], *, repeat: int = 1, stderr: bool = False
-    ) -> Fault:
-        """Write raw bytes, or a message as a line of JSON."""
-        raw = data if isinstance(data, bytes) else msgspec.json.encode(data) + b"\n"
-        return cls("write", {"data": raw.decode("latin-1"), "repeat": repeat, "stderr": stderr})
-
-    @classmethod
-    def result(cls, **fields: Any) -> Fault:
-        """Send the turn's result now, with these fields changed. Later steps still happen."""
-        return cls("result", fields)
-
-    @classmethod
-    def request(cls, **request: Any) -> Fault:
-        """Send a control request, block until it is answered, and say the answer."""
-        return cls("request", request)
-
-    @classmethod
-    def heartbeats(cls, gap: float = 0.01) -> Fault:
-        """Send signs of life, and nothing else, until interrupted."""
-        return cls("heartbeats", {"gap": gap})
-
-    @classmethod
-    def spawn(cls, command: str) -> Fault:
-        """Start a shell command that inherits the agent's stdout, and do not wait for it."""
-        return cls("spawn", {"command": command})
-
-    @classmethod
-    def ignore(cls, *what: Literal["interrupt", "eof", "sigterm"]) -> Fault:
-        """From here on, pay no attention to these ways of being asked to stop."""
-        return cls("ignore", {"what": what})
-
-    @classmethod
-    def complete_on_interrupt(cls) -> Fault:
-        """From here on, answer an interrupt with an ordinary success."""
-        return cls("complete_on_interrupt")
-
-    @classmethod
-    def exit(cls, code: int = 0) -> Fault:
-        """Exit at once."""
-        return cls("exit", {"code": code})
-
-
-Act: TypeAlias = Step | Delay | Fault
+Act: TypeAlias = "Step | Delay | Fault"
 
 _ACTS: Mapping[type, str] = {
     Answer: "answer",
@@ -81,12 +29,110 @@ _ACTS: Mapping[type, str] = {
     WriteFile: "write_file",
 }
 
+# The module is imported from its folder, which may be inside a zip, and without its package.
+_START = (
+    "import sys; sys.path.append(sys.argv[1]); "
+    "import _fake_claude_process as fake; fake.main(*sys.argv[2:])"
+)
+
+
+@attrs.frozen
+class Fault:
+    """A step that makes the process behind `FakeClaude` misbehave. Make one with a class method.
+
+    Example:
+        crashes = FakeClaude(Say("Half an ans"), Fault.exit(1))
+        will_not_stop = FakeClaude(Fault.ignore("interrupt", "eof", "sigterm"), Stall())
+    """
+
+    _act: str
+    _arguments: Mapping[str, Any] = attrs.Factory(dict)
+
+    @classmethod
+    def write(
+        cls, data: bytes | Mapping[str, Any], *, repeat: int = 1, stderr: bool = False
+    ) -> Fault:
+        """Write something that the real CLI would not.
+
+        Args:
+            data: Bytes are written as they are, with no newline added. A mapping becomes a line
+                of JSON.
+            repeat: How many times to write it.
+            stderr: Whether it goes to stderr instead of stdout.
+        """
+        raw = data if isinstance(data, bytes) else msgspec.json.encode(data) + b"\n"
+        return cls("write", {"data": raw.decode("latin-1"), "repeat": repeat, "stderr": stderr})
+
+    @classmethod
+    def result(cls, **fields: Any) -> Fault:
+        """Send the turn's result now. Later steps still happen, and ask nobody for approval.
+
+        Args:
+            **fields: Laid over those of Claude's `result` message, as in `is_error=True`.
+        """
+        return cls("result", fields)
+
+    @classmethod
+    def request(cls, **request: Any) -> Fault:
+        """Send a control request, wait until it is answered, and say the answer as JSON.
+
+        Args:
+            **request: Its fields, as in `subtype="can_use_tool", tool_name="Bash", input={}`.
+        """
+        return cls("request", request)
+
+    @classmethod
+    def heartbeats(cls, gap: float = 0.01) -> Fault:
+        """Send signs of life `gap` seconds apart, and nothing else, until interrupted."""
+        return cls("heartbeats", {"gap": gap})
+
+    @classmethod
+    def spawn(cls, command: str) -> Fault:
+        """Start a shell command that inherits the agent's stdout, and do not wait for it."""
+        return cls("spawn", {"command": command})
+
+    @classmethod
+    def ignore(cls, *what: Literal["interrupt", "eof", "sigterm"]) -> Fault:
+        """From here on, pay no attention to these ways of being asked to stop.
+
+        Args:
+            *what: `"interrupt"` is the protocol's request, `"eof"` the end of stdin, and
+                `"sigterm"` the signal.
+        """
+        return cls("ignore", {"what": what})
+
+    @classmethod
+    def complete_on_interrupt(cls) -> Fault:
+        """From here on, answer an interrupt with an ordinary success."""
+        return cls("complete_on_interrupt")
+
+    @classmethod
+    def exit(cls, code: int = 0) -> Fault:
+        """Exit at once with this code, and send no result."""
+        return cls("exit", {"code": code})
+
 
 class FakeClaude(ClaudeBackend):
     """`claude()`, with a small Python process in place of the CLI. It needs no Node and no model.
 
-    `steps` serve every prompt that has no script of its own. `at_launch` are acted out before the
-    process reads anything.
+    All but the process is real: the pipes, the protocol, the translator and the sweep. So this is
+    the stand-in for testing what a crash, junk output or a child that lingers does to a program.
+
+    `Shell` and `WriteFile` really run. Like Claude, it asks an `on_approval` handler before each,
+    and has neither tool when `access` is `"read-only"`.
+
+    Args:
+        *steps: What it does for every prompt that has no script of its own: `Say`, `Think`,
+            `Answer`, `Shell`, `WriteFile`, `HttpError`, `Stall`, `Delay` or a `Fault`.
+        at_launch: Steps that it acts out before it reads anything.
+        **options: `Options`, as for `claude()`, but not `command`.
+
+    Raises:
+        TypeError: For any other step, and for `command`.
+
+    Example:
+        outcome = await FakeClaude(Say("Fix the"), Fault.exit(1)).run("Fix the parser.")
+        assert outcome.error.kind == "crashed"
     """
 
     tag = "scripted"
@@ -94,18 +140,23 @@ class FakeClaude(ClaudeBackend):
     def __init__(
         self, *steps: Act, at_launch: Sequence[Act] = (), **options: Unpack[Options]
     ) -> None:
+        if options.get("command") is not None:
+            raise TypeError("FakeClaude runs its own process, so it takes no command")
         options["command"] = self.command(*steps, at_launch=at_launch)
         super().__init__(**options)
 
     @staticmethod
     def command(*steps: Act, at_launch: Sequence[Act] = ()) -> list[str]:
-        """The argv prefix, for `command=`."""
-        program = Path(__file__).with_name("_fake_claude_process.py")
-        return [sys.executable, "-I", "-S", str(program), _script(at_launch), _script(steps)]
+        """The command line of the process, for `claude(command=...)` or a script on `PATH`.
+
+        The arguments are those of `FakeClaude`.
+        """
+        python = [sys.executable, "-I", "-S", "-c", _START, str(Path(__file__).parent)]
+        return [*python, _script(at_launch), _script(steps)]
 
     @staticmethod
     def prompt(*steps: Act, text: str = "do the task") -> str:
-        """A prompt that carries its own script."""
+        """A prompt that starts with `text`, and for which any `FakeClaude` acts out `steps`."""
         return f"{text}{SCRIPT_MARK}{_script(steps)}"
 
 

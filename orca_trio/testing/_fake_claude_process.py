@@ -1,8 +1,13 @@
-"""The fake agent's process. It runs as a script, on the standard library alone, to start quickly.
+"""The process behind `FakeClaude`. It needs only the standard library, so that it starts quickly.
+
+One thread reads stdin. It queues prompts, answers the host's control requests at once, and files
+the host's answers to ours. The main thread takes one prompt at a time, acts out its script and
+sends a result. An interrupt ends whatever the script is waiting for, and with that the turn.
 
 It is as strict as the real CLI: an unknown flag or a line that is not JSON ends it, a prompt that
 is not marked as composed is a slash command, an interrupt that comes before the turn is lost, the
-end of stdin does not stop a turn, and commands run in sessions of their own.
+end of stdin does not stop a turn, and commands run in sessions of their own. Before a command or an
+edit it calls the host's `PreToolUse` hooks, and asks `can_use_tool` if one of them says to.
 """
 
 from __future__ import annotations
@@ -29,8 +34,8 @@ _TOKENS = {"input_tokens": 100, "output_tokens": 7, "cache_read_input_tokens": 4
 _SESSION_PREFIX = "fake-"
 _WRITE_BYTES = 65536
 
-Json = dict[str, Any]
-Script = list[tuple[str, Json]]
+Fields = dict[str, Any]
+Acts = list[tuple[str, Fields]]
 
 
 class Interrupted(Exception):
@@ -41,7 +46,7 @@ def new_id(prefix: str) -> str:
     return prefix + os.urandom(8).hex()
 
 
-def line(message: Json) -> bytes:
+def line(message: Fields) -> bytes:
     return json.dumps(message, ensure_ascii=False, separators=(",", ":")).encode() + b"\n"
 
 
@@ -50,18 +55,20 @@ def die(message: str) -> NoReturn:
     os._exit(1)
 
 
-class Wire:
-    """Stdin and stdout. A thread reads, so that an interrupt can arrive in the middle of a turn."""
+class Host:
+    """The program at the other end of stdin and stdout."""
 
     def __init__(self) -> None:
-        self.prompts: queue.SimpleQueue[Json | None] = queue.SimpleQueue()
-        self.responses: queue.SimpleQueue[Json | None] = queue.SimpleQueue()
+        self.prompts: queue.SimpleQueue[Fields | None] = queue.SimpleQueue()
+        self.hooks: list[Fields] = []
         self.interrupted = threading.Event()
         self.on_interrupt: Callable[[], object] | None = None
         self.ignored: set[str] = set()
         self._cancelled: set[str] = set()
         self._queued: list[str] = []
-        self._lock = threading.RLock()
+        self._responses: dict[str, Fields] = {}
+        self._hung_up = False
+        self._lock = threading.Condition()
 
     def write(self, data: bytes) -> None:
         with self._lock:
@@ -71,7 +78,7 @@ class Wire:
     def send(self, **message: Any) -> None:
         self.write(line(message))
 
-    def next_prompt(self) -> Json | None:
+    def next_prompt(self) -> Fields | None:
         while (prompt := self.prompts.get()) is not None:
             with self._lock:
                 self.interrupted.clear()
@@ -84,6 +91,15 @@ class Wire:
         if self.interrupted.wait(seconds):
             raise Interrupted
 
+    def await_response(self, id: str) -> Fields:
+        """The answer to one of our requests. It is empty if stdin has closed, so none can come."""
+        with self._lock:
+            self._lock.wait_for(
+                lambda: id in self._responses or self._hung_up or self.interrupted.is_set()
+            )
+            self.pause(0)
+            return self._responses.pop(id, {})
+
     def read(self) -> None:
         for text in sys.stdin.buffer:
             try:
@@ -94,15 +110,22 @@ class Wire:
                 self._queued.append(message.get("uuid", ""))
                 self.prompts.put(message)
             elif message["type"] == "control_response":
-                self.responses.put(message["response"])
+                with self._lock:
+                    self._responses[message["response"]["request_id"]] = message["response"]
+                    self._lock.notify()
             else:
                 self._obey(message["request_id"], message["request"])
+        with self._lock:
+            self._hung_up = True
+            self._lock.notify()
         if "eof" not in self.ignored:
             self.prompts.put(None)
 
-    def _obey(self, id: str, request: Json) -> None:
-        body: Json = {}
-        if request["subtype"] == "interrupt":
+    def _obey(self, id: str, request: Fields) -> None:
+        body: Fields = {}
+        if request["subtype"] == "initialize":
+            self.hooks = request.get("hooks", {}).get("PreToolUse", [])
+        elif request["subtype"] == "interrupt":
             if "interrupt" in self.ignored:
                 return
             body = {"cancelled": self._interrupt(queued_too=request.get("cancel_queued", False))}
@@ -112,6 +135,7 @@ class Wire:
     def _interrupt(self, *, queued_too: bool) -> list[str]:
         with self._lock:
             self.interrupted.set()
+            self._lock.notify()
             if self.on_interrupt is not None:
                 self.on_interrupt()
             cancelled, self._queued = (self._queued, []) if queued_too else ([], self._queued)
@@ -119,25 +143,26 @@ class Wire:
             return cancelled
 
 
-class Turn:
+class ScriptedTurn:
     """One prompt. Each public method is an act of a script."""
 
-    def __init__(self, wire: Wire, session: str, uuid: str | None, *, writable: bool) -> None:
-        self._wire = wire
+    def __init__(self, host: Host, session: str, uuid: str | None, *, writable: bool) -> None:
+        self._host = host
         self._session = session
         self._uuid = uuid
         self._writable = writable
         self._responses = 0
         self._thought: str | None = None
-        self._fields: Json = {"result": ""}
-        self._on_interrupt: Json = {"subtype": "error_during_execution", "is_error": True}
+        self._fields: Fields = {"result": ""}
+        self._on_interrupt: Fields = {"subtype": "error_during_execution", "is_error": True}
+        self._denials: list[Fields] = []
         self._over = False
 
-    def _play(self, script: Script) -> None:
+    def _play(self, script: Acts) -> None:
         self._send(type="system", subtype="init")
         try:
             for act, arguments in script:
-                self._wire.pause(0)
+                self._host.pause(0)
                 getattr(self, act)(**arguments)
         except Interrupted:
             self._fields = self._on_interrupt
@@ -152,8 +177,8 @@ class Turn:
         delta = self._delta(type="text_delta", text=text)
         at_once = 1 if gap else max(1, _WRITE_BYTES // len(delta))
         for sent in range(0, repeat, at_once):
-            self._wire.write(delta * min(at_once, repeat - sent))
-            self._wire.pause(gap)
+            self._host.write(delta * min(at_once, repeat - sent))
+            self._host.pause(gap)
         reason = "max_tokens" if truncated else "end_turn"
         self._end(id, {"type": "text", "text": text * repeat}, reason)
         self._fields = {"result": text * repeat, "stop_reason": reason}
@@ -165,29 +190,24 @@ class Turn:
     def stall(self, text: str) -> None:
         if text:
             self._begin()
-            self._wire.write(self._delta(type="text_delta", text=text))
-        self._wire.pause(None)
+            self._host.write(self._delta(type="text_delta", text=text))
+        self._host.pause(None)
 
     def delay(self, seconds: float) -> None:
-        self._wire.pause(seconds)
+        self._host.pause(seconds)
 
     def shell(self, command: str) -> None:
-        self._use_tool("Bash", {"command": command}, lambda: self._run(command))
+        self._use_tool("Bash", {"command": command}, self._run)
 
     def write_file(self, path: str, content: str) -> None:
-        def write() -> tuple[str, bool]:
-            with open(path, "w", encoding="utf-8", newline="") as file:
-                file.write(content)
-            return f"wrote {path}", False
-
-        self._use_tool("Write", {"file_path": path, "content": content}, write)
+        self._use_tool("Write", {"file_path": path, "content": content}, write_to_disk)
 
     def http_error(self, status: int, times: int | None, retry_after: float | None) -> None:
         retries = 0 if status == 400 else 10 if times is None else times
         for attempt in range(1, retries + 1):
             details = {"error_status": status, "retry_delay_ms": (retry_after or 0) * 1000}
             self._send(type="system", subtype="api_retry", attempt=attempt, error="api", **details)
-            self._wire.pause(0)
+            self._host.pause(0)
         if times is None or status == 400:
             self.result(is_error=True, api_error_status=status, result=f"API Error: {status}")
             raise Interrupted
@@ -197,29 +217,24 @@ class Turn:
             sys.stderr.buffer.write(data.encode("latin-1") * repeat)
             sys.stderr.buffer.flush()
         else:
-            self._wire.write(data.encode("latin-1") * repeat)
+            self._host.write(data.encode("latin-1") * repeat)
 
     def result(self, **changes: Any) -> None:
         usage = {name: tokens * self._responses for name, tokens in _TOKENS.items()}
         usual = {"subtype": "success", "is_error": False, "usage": usage, "num_turns": 1}
         times = {"duration_ms": 0, "duration_api_ms": 0, "user_message_uuid": self._uuid}
+        usual["permission_denials"] = self._denials
         self._send(type="result", **{**usual, **times, **self._fields, **changes})
         self._over = True
 
     def request(self, **request: Any) -> None:
-        self._send(type="control_request", request_id=new_id("request-"), request=request)
-        self._wire.on_interrupt = lambda: self._wire.responses.put(None)
-        self._wire.pause(0)
-        response = self._wire.responses.get()
-        self._wire.on_interrupt = None
-        self._wire.pause(0)
-        self.say(json.dumps(response))
+        self.say(json.dumps(self._ask(**request)))
 
     def heartbeats(self, gap: float) -> None:
         while True:
             self._send(type="tool_progress", heartbeat=True)
             self._stream(type="ping")
-            self._wire.pause(gap)
+            self._host.pause(gap)
 
     def spawn(self, command: str) -> None:
         import subprocess
@@ -227,7 +242,7 @@ class Turn:
         subprocess.Popen(command, shell=True, start_new_session=True)
 
     def ignore(self, what: list[str]) -> None:
-        self._wire.ignored.update(what)
+        self._host.ignored.update(what)
         if "sigterm" in what:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
@@ -237,28 +252,72 @@ class Turn:
     def exit(self, code: int) -> None:
         os._exit(code)
 
-    def _run(self, command: str) -> tuple[str, bool]:
+    def _ask(self, **request: Any) -> Fields:
+        self._send(type="control_request", request_id=(id := new_id("request-")), request=request)
+        return self._host.await_response(id)
+
+    def _run(self, given: Fields) -> tuple[str, bool]:
         import subprocess
         import tempfile
 
         # A file, because a pipe would stay open for as long as any daemon lives.
         with tempfile.TemporaryFile() as output:
-            streams: Json = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-            process = subprocess.Popen(command, shell=True, start_new_session=True, **streams)
-            self._wire.on_interrupt = process.kill  # and not its descendants
-            if self._wire.interrupted.is_set():
+            streams: Fields = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            process = subprocess.Popen(
+                given["command"], shell=True, start_new_session=True, **streams
+            )
+            self._host.on_interrupt = process.kill  # and not its descendants
+            if self._host.interrupted.is_set():
                 process.kill()
             failed = process.wait() != 0
-            self._wire.on_interrupt = None
-            self._wire.pause(0)
+            self._host.on_interrupt = None
+            self._host.pause(0)
             output.seek(0)
             return output.read().decode(errors="replace"), failed
 
-    def _use_tool(self, name: str, given: Json, act: Callable[[], tuple[str, bool]]) -> None:
+    def _use_tool(
+        self, name: str, given: Fields, act: Callable[[Fields], tuple[str, bool]]
+    ) -> None:
         id = self._call(name, given)
-        output, failed = act() if self._writable else (f"No such tool available: {name}", True)
+        call = {"tool_name": name, "tool_input": given, "tool_use_id": id}
+        if not self._writable:
+            output, failed = f"No such tool available: {name}", True
+        elif (decision := self._permission_for(call)).get("behavior") == "allow":
+            output, failed = act(decision.get("updatedInput", given))
+        else:
+            self._denials.append(call)
+            output, failed = decision.get("message", "the host gave no permission"), True
         block = {"type": "tool_result", "tool_use_id": id, "content": output, "is_error": failed}
         self._send(type="user", message={"role": "user", "content": [block]})
+
+    def _permission_for(self, call: Fields) -> Fields:
+        if self._over:  # what follows the result is the process's own doing, and no turn's
+            return {"behavior": "allow"}
+        name, id = call["tool_name"], call["tool_use_id"]
+        matching = (hook for hook in self._host.hooks if name in hook["matcher"].split("|"))
+        verdicts = {
+            self._call_hook(each, call) for hook in matching for each in hook["hookCallbackIds"]
+        }
+        if "deny" in verdicts:
+            return {"behavior": "deny", "message": "a PreToolUse hook refused it"}
+        if "ask" not in verdicts:
+            return {"behavior": "allow"}
+        answer = self._ask(
+            subtype="can_use_tool", tool_name=name, input=call["tool_input"], tool_use_id=id
+        )
+        return dict(answer.get("response", {}))
+
+    def _call_hook(self, callback_id: str, call: Fields) -> object:
+        given = {"hook_event_name": "PreToolUse", **call}
+        answer = self._ask(
+            subtype="hook_callback",
+            callback_id=callback_id,
+            input=given,
+            tool_use_id=call["tool_use_id"],
+        )
+        if "response" not in answer:  # a hook that was not answered has allowed nothing
+            return "deny"
+        return answer["response"].get("hookSpecificOutput", {}).get("permissionDecision")
 
     def _call(self, name: str, given: Any) -> str:
         id = new_id("toolu_")
@@ -270,11 +329,11 @@ class Turn:
         id = new_id("msg_")
         self._stream(type="message_start", message={"id": id, "usage": _TOKENS})
         if self._thought is not None:
-            self._wire.write(self._delta(type="thinking_delta", thinking=self._thought))
+            self._host.write(self._delta(type="thinking_delta", thinking=self._thought))
             self._thought = None
         return id
 
-    def _end(self, id: str, block: Json, reason: str) -> None:
+    def _end(self, id: str, block: Fields, reason: str) -> None:
         self._responses += 1
         self._send(type="assistant", message={"id": id, "model": "fake", "content": [block]})
         self._stream(type="message_delta", delta={"stop_reason": reason}, usage=_TOKENS)
@@ -287,11 +346,22 @@ class Turn:
         self._send(type="stream_event", event=event)
 
     def _send(self, **message: Any) -> None:
-        self._wire.write(self._line(**message))
+        self._host.write(self._line(**message))
 
     def _line(self, **message: Any) -> bytes:
         ids = {"session_id": self._session, "parent_tool_use_id": None, "uuid": new_id("") * 2}
         return line({**message, **ids})
+
+
+def write_to_disk(given: Fields) -> tuple[str, bool]:
+    path = given["file_path"]
+    try:
+        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        with open(path, "w", encoding="utf-8", newline="") as file:
+            file.write(given["content"])
+    except OSError as error:
+        return f"cannot write {path}: {error.strerror}", True
+    return f"wrote {path}", False
 
 
 def parse_flags(arguments: list[str]) -> dict[str, str]:
@@ -310,20 +380,16 @@ def first_session(flags: dict[str, str]) -> str:
 
 def main(at_launch: str, default_script: str, *arguments: str) -> None:
     flags = parse_flags(list(arguments))
-    wire, session = Wire(), first_session(flags)
+    host, session = Host(), first_session(flags)
     writable = "Bash" in flags.get("--tools", "Bash")
     for act, given in json.loads(at_launch):
-        getattr(Turn(wire, session, None, writable=writable), act)(**given)
-    threading.Thread(target=wire.read, daemon=True).start()
-    while (prompt := wire.next_prompt()) is not None:
+        getattr(ScriptedTurn(host, session, None, writable=writable), act)(**given)
+    threading.Thread(target=host.read, daemon=True).start()
+    while (prompt := host.next_prompt()) is not None:
         content = prompt["message"]["content"]
         text = content if isinstance(content, str) else content[-1]["text"]
         script = text.rpartition(SCRIPT_MARK)[2] if SCRIPT_MARK in text else default_script
         if text.startswith("/") and not prompt.get("client_composed"):
             session, script = new_id(_SESSION_PREFIX), "[]"
-        Turn(wire, session, prompt.get("uuid"), writable=writable)._play(json.loads(script))
+        ScriptedTurn(host, session, prompt.get("uuid"), writable=writable)._play(json.loads(script))
     os._exit(0)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
