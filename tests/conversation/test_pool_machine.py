@@ -1,8 +1,10 @@
-"""Pools and sessions over in-memory transports: start, cancel, crash and close, in any order."""
+"""Two pools and their sessions, over in-memory transports that crash, freeze and fail to close."""
 
 import contextlib
 import itertools
+import logging
 import sys
+import traceback
 
 import attrs
 import trio
@@ -10,13 +12,15 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, rule, run_state_machine_as_test
 
-from orca_trio import BackendFailed, Cancelled, Err, Ok, Started, Success, Timeouts
-from orca_trio.adapter import Backend, Reply, Transport
+from orca_trio import BackendFailed, Cancelled, Err, Failed, Ok, Started, Success, Timeouts
+from orca_trio.adapter import Backend, Reply, StaleTransport, Transport
 from orca_trio.testing import TrioMachine
 
 IDLE = 100
-NEVER = Timeouts(startup=float("inf"), idle=float("inf"), total=float("inf"))
+STARTUP = 30
+TIMEOUTS = Timeouts(startup=STARTUP, idle=float("inf"), total=float("inf"))
 some = st.integers(0, 2)
+either = st.integers(0, 1)
 
 
 class Server(Transport):
@@ -27,11 +31,19 @@ class Server(Transport):
         self.explodes = trio.Event()
         self.open = True
         self.untidy = False
+        self.frozen = False
+        self.stale = False
+        self.fails_to_close = False
+        self.close_error = None
+        self.open_to = None  # once it has cost a timeout, only the jobs that existed by then
         self.last_used = trio.current_time()
 
     @property
     def alive(self):
         return not self.crashed.is_set()
+
+    async def release(self, session_id):
+        await trio.sleep(float("inf") if self.frozen else 0)
 
     async def tidy(self):
         assert not self.turns, "swept under a running conversation"
@@ -46,6 +58,7 @@ class Job:
 
     prompt: str
     model: str
+    pool: object
     session: object = None
     parent: object = None
     convo: object = None
@@ -54,6 +67,15 @@ class Job:
     driving: bool = False
     answered: trio.Event = attrs.Factory(trio.Event)
     may_be_cancelled: bool = False
+    prompted: int = 0
+
+    @property
+    def has_a_place(self):
+        return self.turn is not None and self.convo.outcome is None
+
+    @property
+    def ancestors(self):
+        return [self.parent, *self.parent.ancestors] if self.parent else []
 
 
 class Agent(Backend):
@@ -83,21 +105,38 @@ class Agent(Backend):
                 nursery.cancel_scope.cancel()
         finally:
             server.open = False
+        if server.fails_to_close:
+            server.close_error = f"server {self.servers.index(server)} would not close"
+            raise OSError(server.close_error)
 
     async def drive(self, turn):
         job = self.jobs[turn.prompt]
-        job.turn, job.server, job.driving = turn, turn.transport, True
         server = turn.transport
+        if server.stale and not turn.transport_is_new:
+            raise StaleTransport("its settings have changed")
+        held_it_before = job.session and any(
+            other.server is server and other.session is job.session for other in self.jobs.values()
+        )
+        shunned = server.open_to is not None and job.prompt not in server.open_to
+        assert held_it_before or not shunned, "a frozen transport was given to a later run"
+        job.turn, job.server, job.driving = turn, server, True
+        job.prompted += 1
         server.turns.add(job)
         server.untidy = True
         session_id = turn.options.resume or f"session of {turn.prompt}"
         try:
+            if server.frozen:
+                await server.crashed.wait()
+                return Err(BackendFailed(self.tag, "it died", "crashed"))
             if server.alive:
                 turn.emit(Started(session_id))
             await first_of(job.answered, server.crashed)
         finally:
             job.driving = False
             server.turns.remove(job)
+            timed_out = not (turn.signal.aborted or job.answered.is_set() or is_broken(server))
+            if timed_out and server.open_to is None:
+                server.open_to = set(self.jobs)
         if job.answered.is_set():
             return Ok(Reply(turn.prompt, session_id))
         return Err(BackendFailed(self.tag, "it died", "crashed"))
@@ -122,30 +161,51 @@ class Held:
     scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
     closing: bool = False
     closed: bool = False
-    on_pool: bool = False
+    pool: object = None
+
+
+class Complaints(logging.Handler):
+    """Every error that was logged, raised by a block or given as an outcome."""
+
+    text = ""
+
+    def emit(self, record):
+        self.text += self.format(record)
+
+    def add(self, error):
+        self.text += "".join(traceback.format_exception(error))
 
 
 class PoolMachine(TrioMachine):
     @initialize(shared=st.booleans(), limit=st.integers(1, 2), ticks=st.sampled_from([None, 1, 3]))
     def begin(self, shared, limit, ticks):
-        async def nest(prompt: str) -> str:
+        async def nest(prompt: str, detached: bool) -> str:
             job = self.jobs[prompt]
-            async with self.pool.value.autonomous(prompt, model=job.model) as job.convo:
+            if detached:  # it goes on if the run that started it ends first
+                job.convo = job.pool.value.start_soon(self.nursery, prompt)
+                return (await job.convo.await_result()).type
+            async with job.pool.value.autonomous(prompt) as job.convo:
                 return (await job.convo.await_result()).type
 
         self.limit, self.ticks = limit, ticks
         self.jobs, self.sessions, self.serials = {}, [], itertools.count()
-        self.agent = Agent(self.jobs, shared, timeouts=NEVER, model="a", tools=[nest])
-        self.pool = self.hold(self.agent.warm(limit=limit, idle_timeout=IDLE))
+        self.complaints = Complaints()
+        logging.getLogger("orca_trio").addHandler(self.complaints)
+        self.agent = Agent(self.jobs, shared, timeouts=TIMEOUTS, model="a", tools=[nest])
+        self.pools = []
+        self.pools += [self.hold(self.agent.warm(limit=limit, idle_timeout=IDLE)) for _ in "ab"]
 
     def hold(self, block):
         held = Held()
 
         async def keep_open():
-            # A transport that breaks while it is being closed is reported by the block.
-            with held.scope, contextlib.suppress(ExceptionGroup):
-                async with block as held.value:
-                    await held.leave.wait()
+            try:
+                with held.scope:
+                    async with block as held.value:
+                        await held.leave.wait()
+            except (ExceptionGroup, OSError, trio.TooSlowError) as error:
+                assert any(map(is_faulty, self.agent.servers)), error  # noqa: PT017
+                self.complaints.add(error)
             held.closed = True
             assert all(job.convo.outcome for job in self.jobs_in(held)), "a run outlived its block"
 
@@ -154,10 +214,7 @@ class PoolMachine(TrioMachine):
         return held
 
     def jobs_in(self, held):
-        started = [job for job in self.jobs.values() if job.convo]
-        if held is self.pool:
-            return [job for job in started if job.session is None or job.session.on_pool]
-        return [job for job in started if job.session is held]
+        return [job for job in self.jobs.values() if job.convo and held in (job.pool, job.session)]
 
     def new_job(self, **fields):
         job = Job(f"job {next(self.serials)}", **fields)
@@ -173,44 +230,55 @@ class PoolMachine(TrioMachine):
     def unfinished(self):
         return [job for job in self.jobs.values() if job.convo and not job.convo.outcome]
 
-    @rule(model=st.sampled_from("aab"))
-    def start(self, model):
-        job = self.new_job(model=model)
+    @rule(model=st.sampled_from("aab"), which=either)
+    def start(self, model, which):
+        job = self.new_job(model=model, pool=self.pools[which])
         try:
-            job.convo = self.pool.value.start_soon(self.nursery, job.prompt, model=model)
+            job.convo = job.pool.value.start_soon(self.nursery, job.prompt, model=model)
         except trio.ClosedResourceError:
-            assert self.pool.closing
+            assert job.pool.closing
         else:
-            assert not self.pool.closed
+            assert not job.pool.closed
         self.step()
 
-    @rule(on_pool=st.booleans())
-    def open_session(self, on_pool):
-        if not (on_pool and self.pool.closing):
-            self.sessions.append(self.hold((self.pool.value if on_pool else self.agent).session()))
-            self.sessions[-1].on_pool = on_pool
+    @rule(which=some)
+    def open_session(self, which):
+        pool = [*self.pools, None][which]
+        if not (pool and pool.closing):
+            self.sessions.append(self.hold((pool.value if pool else self.agent).session()))
+            self.sessions[-1].pool = pool
 
     @rule(which=some)
     def take_a_turn(self, which):
         for held in pick(self.sessions, which):
             busy = any(not job.convo.outcome for job in self.jobs_in(held))
-            job = self.new_job(model="a", session=held)
+            job = self.new_job(model="a", pool=held.pool, session=held)
             try:
                 job.convo = held.value.start_soon(self.nursery, job.prompt)
             except trio.ClosedResourceError:
-                assert held.closing or (held.on_pool and self.pool.closing)
+                assert held.closing or (held.pool and held.pool.closing)
             except trio.BusyResourceError:
                 assert busy
             else:
-                assert not any([busy, held.closed, held.on_pool and self.pool.closed])
+                assert not any([busy, held.closed, held.pool and held.pool.closed])
         self.step()
 
-    @rule(which=some)
-    def start_from_a_tool(self, which):
-        for parent in pick([job for job in self.jobs_in(self.pool) if job.driving], which):
-            job = self.new_job(model="a", parent=parent, may_be_cancelled=True)
-            parent.turn.nursery.start_soon(parent.turn.call_tool, "nest", {"prompt": job.prompt})
+    @rule(which=some, pools=st.lists(either, min_size=1, max_size=3), detached=st.booleans())
+    def start_from_a_tool(self, which, pools, detached):
+        for parent in pick([job for job in self.jobs.values() if job.driving and job.pool], which):
+            for pool in (self.pools[index] for index in pools):
+                job = self.new_job(model="a", pool=pool, parent=parent)
+                job.may_be_cancelled = not detached
+                arguments = {"prompt": job.prompt, "detached": detached}
+                parent.turn.nursery.start_soon(parent.turn.call_tool, "nest", arguments)
         self.step()
+
+    @rule(detached=st.booleans())
+    def have_every_run_call_on_the_other_pool(self, detached):
+        for which, job in enumerate(
+            job for job in [*self.jobs.values()] if job.driving and job.pool
+        ):
+            self.start_from_a_tool(which, [1 - self.pools.index(job.pool)], detached)
 
     @rule(which=some)
     def answer(self, which):
@@ -231,14 +299,25 @@ class PoolMachine(TrioMachine):
             getattr(server, how).set()
         self.step()
 
+    @rule(which=some, how=st.sampled_from(["frozen", "stale", "fails_to_close"]))
+    def spoil(self, which, how):
+        for server in pick([server for server in self.agent.servers if server.open], which):
+            setattr(server, how, True)
+        self.step()
+
+    @rule()
+    def make_every_close_fail(self):
+        for server in self.agent.servers:
+            server.fails_to_close = server.open
+
     @rule(which=st.integers(0, 4), cancelled=st.booleans())
     def close(self, which, cancelled):
-        for held in [*self.sessions, self.pool][which : which + 1]:
+        for held in [*self.sessions, *self.pools][which : which + 1]:
             held.closing = True
             held.scope.cancel() if cancelled else held.leave.set()
         self.step()
 
-    @rule(seconds=st.sampled_from([0, IDLE / 2, IDLE + 1]))
+    @rule(seconds=st.sampled_from([0, STARTUP, IDLE / 2, IDLE + 1]))
     def wait(self, seconds):
         self.advance(seconds)
         self.rest()
@@ -251,9 +330,20 @@ class PoolMachine(TrioMachine):
 
     @invariant()
     def the_limit_holds(self):
-        # A run from a tool may borrow the place of the run that waits for it.
-        driving = [job for job in self.jobs_in(self.pool) if job.driving]
-        assert sum(job.parent is None for job in driving) <= self.limit
+        for pool in self.pools:
+            driving = [job for job in self.jobs_in(pool) if job.driving]
+            assert sum(job.parent is None for job in driving) <= self.limit
+            lenders = [job for job in self.jobs_in(pool) if job.has_a_place and self.may_lend(job)]
+            assert len(driving) <= self.limit + len(lenders)
+
+    def may_lend(self, job):
+        """To a run that it started, or because one of those has queued at the other pool."""
+        started = [each for each in self.jobs.values() if each.convo and job in each.ancestors]
+        return any(each.pool is not job.pool or not each.convo.outcome for each in started)
+
+    @invariant()
+    def no_prompt_is_sent_twice(self):
+        assert all(job.prompted <= 1 for job in self.jobs.values())
 
     @invariant()
     def every_outcome_is_the_runs_own(self):
@@ -262,11 +352,14 @@ class PoolMachine(TrioMachine):
             if isinstance(outcome, Success):
                 assert (outcome.result.output, job.answered.is_set()) == (job.prompt, True)
             elif isinstance(outcome, Cancelled):
-                blocks = [held for held in (self.pool, *self.sessions) if held.closing]
+                blocks = [held for held in (*self.pools, *self.sessions) if held.closing]
                 assert job.may_be_cancelled or any(job in self.jobs_in(held) for held in blocks)
             elif outcome:
-                suspects = [job.server] if job.server else self.agent.servers
-                assert any(is_broken(server) for server in suspects), outcome
+                # Closing a stale transport is a part of the run that found it so.
+                blameless = job.server is None or outcome.error.kind == "cleanup"
+                suspects = self.agent.servers if blameless else [job.server]
+                assert any(map(is_faulty, suspects)), outcome
+                assert outcome.error.kind != "internal" or any(map(is_broken, suspects)), outcome
 
     @invariant()
     def only_a_session_carries_context(self):
@@ -279,42 +372,66 @@ class PoolMachine(TrioMachine):
 
     def rest(self):
         self.settle()
-        assert all(held.closed for held in (self.pool, *self.sessions) if held.closing)
-        pooled = [job for job in self.jobs_in(self.pool) if job in self.unfinished()]
+        blocks, servers = (*self.pools, *self.sessions), self.agent.servers
+        waits_for_a_frozen_one = any(server.frozen and server.open for server in servers)
+        assert waits_for_a_frozen_one or all(held.closed for held in blocks if held.closing)
         for job in self.unfinished():
-            assert job.driving or job in pooled, "a run without a limit is waiting"
             assert not (job.driving and is_broken(job.server)), "a run outlived its transport"
-            if not job.driving and job.parent is None:
-                assert sum(each.driving for each in pooled) >= self.limit, "a place is lost"
-            elif not job.driving:
-                assert any(each.driving and each.parent is job.parent for each in pooled), (
-                    "deadlock"
-                )
+            if not (job.has_a_place or waits_for_a_frozen_one):
+                self.check_wait(job)
         kept = {
             job.server for held in self.sessions if not held.closed for job in self.jobs_in(held)
         }
         for server in self.agent.servers:
             if server.open and server.alive and not server.turns and server not in kept:
-                assert not self.pool.closed, "a transport outlived its block"
+                assert not all(pool.closed for pool in self.pools), "a transport outlived its block"
+                if server.frozen:
+                    continue
                 assert not server.untidy, "an idle transport was not swept"
                 if None not in kept:  # else a session may hold one that it never got to use
                     assert trio.current_time() <= server.last_used + IDLE, "it was not retired"
+
+    def check_wait(self, job):
+        assert job.pool, "a run without a limit is waiting"
+        placed = [each for each in self.unfinished() if each.has_a_place]
+        here = [each for each in placed if each.pool is job.pool]
+        assert len(here) >= self.limit, "a place is lost"
+        if job.parent in here:
+            assert any(each.parent and each is not job.parent for each in here), "nothing was lent"
+        waiting = [each for each in self.unfinished() if not each.has_a_place]
+        blocked = {ancestor for each in waiting for ancestor in each.ancestors}
+        assert not blocked.issuperset(placed), "deadlock"
 
     def answer_everything(self):
         for job in self.jobs.values():
             job.answered.set()
         self.wait(IDLE + 1)
+        assert not self.unfinished() or any(server.frozen for server in self.agent.servers)
+        self.wait(2 * STARTUP * len(self.jobs))
         assert not self.unfinished()
+        for held in (*self.sessions, *self.pools):
+            held.closing = True
+            held.leave.set()
+        self.wait(IDLE)
 
     def teardown(self):
         try:
-            if hasattr(self, "pool") and sys.exception() is None:
+            if hasattr(self, "pools") and sys.exception() is None:
                 self.answer_everything()
         finally:
             super().teardown()
         if hasattr(self, "agent"):
+            logging.getLogger("orca_trio").removeHandler(self.complaints)
             assert not any(server.open for server in self.agent.servers)
             assert not self.unfinished()
+            self.check_that_no_error_vanished()
+
+    def check_that_no_error_vanished(self):
+        for job in self.jobs.values():
+            if job.convo and isinstance(job.convo.outcome, Failed):
+                self.complaints.add(job.convo.outcome.error)
+        for server in self.agent.servers:
+            assert (server.close_error or "") in self.complaints.text
 
 
 def pick(candidates, which):
@@ -323,6 +440,10 @@ def pick(candidates, which):
 
 def is_broken(server):
     return server.crashed.is_set() or server.explodes.is_set()
+
+
+def is_faulty(server):
+    return is_broken(server) or server.frozen or server.fails_to_close
 
 
 def test_pools_and_sessions_in_any_order():
