@@ -1,4 +1,13 @@
-"""Run coding agents under Trio's structured concurrency."""
+"""Run coding agents under Trio's structured concurrency.
+
+`claude`, `codex`, `opencode`, `pi` and `acp` each give a `Backend`, which runs prompts. A live run
+is a `Conversation`, and every run ends in one `Outcome`. Other calls that can fail give a `Result`.
+When a block ends, every task and process that it started has ended.
+
+`flow`, `stage`, `loop` and `fan_out` arrange many runs, and `git`, `fs`, `command` and `gh` act on
+the workspace between them. `orca_trio.adapter` is for writing or wrapping a backend, and
+`orca_trio.testing` for testing without tokens.
+"""
 
 from ._backends import select_backend
 from ._backends.acp import acp

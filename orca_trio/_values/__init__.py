@@ -1,1 +1,1 @@
-"""Values and small helpers. Nothing here does I/O, and everything else may import it."""
+"""Values, and the checks on them. Everything else may import this."""

@@ -29,6 +29,20 @@ FailureKind: TypeAlias = Literal[
     "cleanup",
     "internal",
 ]
+"""Why a run failed, for programs.
+
+- `launch`: the CLI is missing or too old, refused its flags, or has no directory to work in.
+- `auth`: there are no credentials, or the API refused them.
+- `rate_limited`: the API answered 429 until the retries ran out.
+- `model`: any other failure of the API or the model.
+- `timeout`: one of the `Timeouts`, which the message names.
+- `crashed`: the process ended without an answer.
+- `protocol`: the CLI said something that makes no sense.
+- `session_not_found`: `resume` names no session.
+- `limit`: past `Limits`, past the CLI's or the model's own limits, or an answer that was cut off.
+- `cleanup`: cleanup raised or overran. `__cause__` says how.
+- `internal`: an adapter or a handler raised. `__cause__` is the exception.
+"""
 
 _RETRYABLE_KINDS = frozenset({"rate_limited", "timeout", "crashed"})
 _SHOWN_OUTPUT_CHARS = 2000
@@ -48,9 +62,14 @@ def _with_output(summary: str, output: str | None) -> str:
 
 
 class OrcaError(Exception):
-    """The base of every error value. `tag` is the name of the variant's class."""
+    """The base of every error value.
+
+    The library returns these, in an `Err` or a `Failed`. They are exceptions too, so that you can
+    raise one, as `or_throw` does. They compare by value, pickle, and have a readable `str`.
+    """
 
     tag: ClassVar[str] = "OrcaError"
+    """The name of the error's class, for logs and JSON."""
 
     def __init_subclass__(cls) -> None:
         cls.tag = cls.__name__
@@ -63,16 +82,26 @@ class OrcaError(Exception):
 # auto_exc=False makes attrs compare exceptions by value rather than by identity.
 @attrs.frozen(auto_exc=False, slots=False)
 class BackendFailed(OrcaError):
-    """A run failed. `kind` is for programs, and `message` for people."""
+    """A run failed. `kind` is for programs, and `message` for people.
+
+    Example:
+        match outcome:
+            case Failed(BackendFailed() as error) if error.retryable:
+                await trio.sleep(error.retry_after or 30)
+    """
 
     backend: str
+    """The backend's tag."""
     message: str
     kind: FailureKind = attrs.field(
         default="internal", validator=attrs.validators.in_(get_args(FailureKind))
     )
     exit_code: int | None = None
+    """The CLI's, if it has exited."""
     stderr: str | None = None
+    """The last 8 KiB of the CLI's stderr and stray output, without secrets."""
     retry_after: float | None = None
+    """The seconds that the model's API asked us to wait, if it said."""
     status: int | None = None
     """The HTTP status of the model's API, where that was the cause."""
 
@@ -93,6 +122,7 @@ class StructuredOutputValidationFailed(OrcaError):
 
     issues: tuple[str, ...] = attrs.field(converter=_strings)
     raw: str
+    """The answer as the agent gave it."""
 
     def __str__(self) -> str:
         return f"the answer does not fit the schema: {'; '.join(self.issues)}"
@@ -103,6 +133,7 @@ class UnsupportedFeature(OrcaError):
     """Something was asked for that this backend or system cannot honour."""
 
     feature: str
+    """The name of the option, or of the system."""
     reason: str
 
     def __str__(self) -> str:
@@ -183,7 +214,9 @@ AnyError: TypeAlias = (
     | PushRejected
     | FileSystemError
 )
+"""Every error that a run, a store or the workspace can give, as a closed union to match on."""
 LoopRunError: TypeAlias = AnyError | TerminationContractError
+"""What a loop can fail with: any error of its steps, or the lack of a stop rule."""
 
 
 @overload
@@ -191,7 +224,7 @@ def ok() -> Ok[None]: ...
 @overload
 def ok(value: T) -> Ok[T]: ...
 def ok(value: object = None) -> Ok[object]:
-    """Wrap a value as a success."""
+    """Wrap a value as a success. `ok()` is `Ok(None)`."""
     return Ok(value)
 
 
@@ -201,7 +234,15 @@ def err(error: E) -> Err[E]:
 
 
 def or_throw(result: Result[T, object]) -> T:
-    """Return the value, or raise the error itself."""
+    """Return the value of an `Ok`, or raise the error of an `Err`.
+
+    Raises:
+        OrcaError: The error itself, so that `except` can name its class. An error that is no
+            exception is raised inside `result.UnwrapError`.
+
+    Example:
+        commit = or_throw(await git().commit("Fix the parser"))
+    """
     if isinstance(result, Ok):
         return result.ok_value
     if isinstance(result.err_value, BaseException):
@@ -210,5 +251,9 @@ def or_throw(result: Result[T, object]) -> T:
 
 
 def match_result(result: Result[T, E], on_ok: Callable[[T], A], on_err: Callable[[E], A]) -> A:
-    """Call one function or the other, and return what it returns."""
+    """Call `on_ok` with an `Ok`'s value or `on_err` with an `Err`'s error, and return its answer.
+
+    Example:
+        line = match_result(await git().head(), lambda commit: commit[:7], str)
+    """
     return on_ok(result.ok_value) if isinstance(result, Ok) else on_err(result.err_value)

@@ -37,7 +37,7 @@ def _as_attrs_class(cls: type[_D]) -> type[_D]:
 
 @_as_attrs_class
 class TextDelta(_Delta, frozen=True):
-    """The next piece of the agent's text."""
+    """The next piece of the agent's text. Pieces of one message have the same `message_id`."""
 
     text: str
 
@@ -98,3 +98,5 @@ class Notice:
 Event: TypeAlias = (
     Started | TextDelta | ThinkingDelta | ToolCall | ToolResult | UsageUpdate | Retrying | Notice
 )
+"""What `Conversation.events` gives. On each, `parent_id` is None unless it comes from a subagent;
+then it is the `id` of the `ToolCall` that started the subagent."""

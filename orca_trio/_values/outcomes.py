@@ -13,13 +13,21 @@ from .requests import Denial
 
 @attrs.frozen
 class Usage:
-    """Disjoint token counts: `input` excludes cached tokens, and `output` includes reasoning."""
+    """What a run has used. The token counts do not overlap, and mean the same on every backend.
+
+    Two can be added. If either has tokens but no cost, the sum has no cost.
+    """
 
     input: int = 0
+    """Tokens sent to the model that were neither read from its cache nor written to it."""
     output: int = 0
+    """Tokens from the model, its reasoning included."""
     cache_read: int = 0
+    """Tokens read from the provider's prompt cache."""
     cache_write: int = 0
+    """Tokens written to it."""
     cost_usd: float | None = None
+    """The price in dollars, or None if the CLI does not tell."""
 
     @property
     def total(self) -> int:
@@ -65,7 +73,9 @@ class Reply:
     """What an adapter hands back. The runtime validates it and makes a `BackendResult`."""
 
     output: str
+    """The agent's final answer."""
     session_id: str | None = None
+    """If None, that of the `Started` event stands."""
     structured: Any = None
     """The CLI's own structured answer as plain JSON data. If None, `output` is parsed."""
     usage: Usage | None = None
@@ -76,14 +86,19 @@ class Reply:
 
 @attrs.frozen
 class BackendResult(Generic[T_co]):
-    """What a successful run produced. `output` is the final answer, not all text joined."""
+    """What a successful run produced."""
 
     backend: str
+    """The backend's tag."""
     session_id: str | None
+    """What to pass as `resume=`, or None for a backend that has no sessions."""
     output: str
+    """The final answer, not all of the text joined."""
     structured: T_co = None  # type: ignore[assignment]  # T is None when there is no schema
+    """The answer as the type that `schema` named, or None without one."""
     usage: Usage = attrs.Factory(Usage)
     denials: tuple[Denial, ...] = attrs.field(default=(), converter=_denials)
+    """The tool calls that were refused. A run can succeed in spite of them."""
 
 
 @attrs.frozen
@@ -106,17 +121,26 @@ class Success(Generic[T_co]):
 
 @attrs.frozen
 class Cancelled:
-    """The run was cancelled, and has stopped. This is a value; `trio.Cancelled` is unrelated."""
+    """The run was cancelled, and has stopped. This is a value; `trio.Cancelled` is unrelated.
+
+    It may still have cost money, and can be resumed by its `session_id`. Two compare equal if their
+    reasons do.
+    """
 
     type: ClassVar[Literal["cancelled"]] = "cancelled"
     reason: str | None = None
+    """The first that was given."""
     usage: Usage | None = attrs.field(default=None, kw_only=True, eq=False)
     session_id: str | None = attrs.field(default=None, kw_only=True, eq=False)
 
 
 @attrs.frozen
 class Failed:
-    """The run failed, and has stopped."""
+    """The run failed, and has stopped.
+
+    It may still have cost money, and can be resumed by its `session_id`. Two compare equal if their
+    errors do.
+    """
 
     type: ClassVar[Literal["failed"]] = "failed"
     error: AnyError
@@ -125,3 +149,4 @@ class Failed:
 
 
 Outcome: TypeAlias = Success[T_co] | Cancelled | Failed
+"""How a run ended. Every run has exactly one, given once its cleanup is over."""

@@ -14,10 +14,12 @@ def _labels(options: Iterable[str]) -> tuple[str, ...]:
 
 @attrs.frozen
 class ApprovalRequest:
-    """The agent wants to run a command or make an edit."""
+    """The agent wants to run a command or make an edit. `on_approval` answers it."""
 
     tool: str
+    """The tool's name, as the CLI has it."""
     input: Mapping[str, Any]
+    """Its arguments. A shell command is under `"command"` on every backend."""
 
 
 @attrs.frozen
@@ -27,7 +29,7 @@ class Allow:
 
 @attrs.frozen
 class Deny:
-    """Refuse the call. The agent is told the reason."""
+    """Refuse the call. The agent is told the reason and carries on, and `denials` lists it."""
 
     reason: str = "denied by the user"
 
@@ -49,4 +51,6 @@ class Denial:
 
 
 ApprovalHandler: TypeAlias = Callable[[ApprovalRequest], Awaitable[Allow | Deny]]
+"""What `interactive` takes as `on_approval`."""
 QuestionHandler: TypeAlias = Callable[[Question], Awaitable[str]]
+"""What `interactive` takes as `on_question`."""

@@ -24,7 +24,11 @@ _QUICKLY_INTERPRETED_CHARS = 50_000
 
 @attrs.frozen
 class Schema:
-    """The answer that a run must give."""
+    """The answer that a run must give, as an adapter finds it at `options.schema`.
+
+    An adapter passes `json_schema` to its CLI, or else adds `instructions` to the prompt. The
+    runtime checks the reply, and asks for a repair.
+    """
 
     json_schema: Mapping[str, Any]
     """Always an object at the root, as model APIs demand: anything else is under `"value"`."""

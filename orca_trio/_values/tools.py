@@ -29,7 +29,11 @@ class ToolOutput:
 
 @attrs.frozen
 class Tool:
-    """A function that the agent may call. Tools are equal if they look the same to the agent."""
+    """A Python function that the agent may call, as an adapter finds it in `options.tools`.
+
+    An adapter tells its agent the `name`, `description` and `input_schema`, and runs each call with
+    `Turn.call_tool`. Two tools are equal if they look the same to the agent.
+    """
 
     name: str
     description: str

@@ -1,6 +1,9 @@
 """The manual is true: its code runs, its links lead somewhere, and its reference is current."""
 
+import ast
+import inspect
 import os
+import pydoc
 import re
 import shlex
 import subprocess
@@ -12,6 +15,7 @@ import pytest
 from sybil import Sybil
 from sybil.parsers.markdown import PythonCodeBlockParser
 
+from orca_trio import Backend, TurnOptions
 from orca_trio.testing import Answer, FakeClaude, Say, Shell
 from tests.docs import reference
 
@@ -83,3 +87,28 @@ def test_the_readme_lists_every_page():
 
 def test_the_reference_matches_the_real_exports_and_signatures():
     assert reference.PAGE.read_text() == reference.render(), "run: python -m tests.docs.reference"
+
+
+def test_every_public_name_and_method_has_a_docstring_of_its_own():
+    bare = []
+    for module, names in reference.exports().items():
+        for name in set(names) - {"Ok", "Err", "Result"}:
+            thing = getattr(module, name)
+            if inspect.isclass(thing):
+                calls = (each for each in reference.members(thing) if reference.is_method(each[1]))
+                bare += [f"{name}.{node.name}" for _, node, docstring in calls if not docstring]
+            defined = inspect.isclass(thing) or inspect.isroutine(thing) or inspect.ismodule(thing)
+            bare += [] if (thing.__doc__ if defined else reference.constant(name)[1]) else [name]
+    assert [name for name in bare if not name.endswith(".__init__")] == []
+
+
+def test_the_docstrings_examples_are_python():
+    examples = re.findall(r"```py\n(.*?)```", reference.render(), flags=re.DOTALL)
+    assert len(examples) > 20
+    for example in examples:
+        ast.parse(example)
+
+
+def test_help_on_run_names_every_option():
+    shown = pydoc.render_doc(Backend.run)
+    assert [name for name in TurnOptions.__annotations__ if f"`{name}`" not in shown] == []
