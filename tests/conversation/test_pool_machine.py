@@ -125,7 +125,7 @@ class Agent(Backend):
         server.untidy = True
         session_id = turn.options.resume or f"session of {turn.prompt}"
         try:
-            if server.frozen:
+            if frozen := server.frozen:
                 await server.crashed.wait()
                 return Err(BackendFailed(self.tag, "it died", "crashed"))
             if server.alive:
@@ -134,7 +134,7 @@ class Agent(Backend):
         finally:
             job.driving = False
             server.turns.remove(job)
-            timed_out = not (turn.signal.aborted or job.answered.is_set() or is_broken(server))
+            timed_out = frozen and not (turn.signal.aborted or is_broken(server))
             if timed_out and server.open_to is None:
                 server.open_to = set(self.jobs)
         if job.answered.is_set():
@@ -221,6 +221,11 @@ class PoolMachine(TrioMachine):
         self.jobs[job.prompt] = job
         return job
 
+    def call_tool(self, parent, pool, detached):
+        job = self.new_job(model="a", pool=pool, parent=parent, may_be_cancelled=not detached)
+        arguments = {"prompt": job.prompt, "detached": detached}
+        parent.turn.nursery.start_soon(parent.turn.call_tool, "nest", arguments)
+
     def step(self):
         if self.ticks is None:
             self.rest()
@@ -266,19 +271,42 @@ class PoolMachine(TrioMachine):
     @rule(which=some, pools=st.lists(either, min_size=1, max_size=3), detached=st.booleans())
     def start_from_a_tool(self, which, pools, detached):
         for parent in pick([job for job in self.jobs.values() if job.driving and job.pool], which):
-            for pool in (self.pools[index] for index in pools):
-                job = self.new_job(model="a", pool=pool, parent=parent)
-                job.may_be_cancelled = not detached
-                arguments = {"prompt": job.prompt, "detached": detached}
-                parent.turn.nursery.start_soon(parent.turn.call_tool, "nest", arguments)
+            for index in pools:
+                self.call_tool(parent, self.pools[index], detached)
         self.step()
 
-    @rule(detached=st.booleans())
-    def have_every_run_call_on_the_other_pool(self, detached):
-        for which, job in enumerate(
-            job for job in [*self.jobs.values()] if job.driving and job.pool
-        ):
-            self.start_from_a_tool(which, [1 - self.pools.index(job.pool)], detached)
+    # These take several steps at once, to reach states that single steps seldom do.
+
+    @rule(callers=st.sampled_from([[0], [1], [0, 1]]), detached=st.booleans())
+    def fill_both_pools_and_call_across(self, callers, detached):
+        for which in [0, 1] * self.limit:
+            self.start("a", which)
+        self.rest()
+        for caller in callers:
+            for job in [job for job in self.jobs_in(self.pools[caller]) if job.driving]:
+                self.call_tool(job, self.pools[1 - caller], detached)
+        self.rest()
+
+    @rule(which=either)
+    def end_a_lender_first(self, which):
+        self.start("a", which)
+        self.rest()
+        for lender in [job for job in self.jobs_in(self.pools[which]) if job.driving]:
+            self.call_tool(lender, lender.pool, detached=True)
+            self.rest()
+            lender.answered.set()
+        self.start("a", which)
+
+    @rule(which=either)
+    def freeze_every_transport_and_try_twice(self, which):
+        for job in self.jobs.values():
+            job.answered.set()
+        self.rest()
+        for server in self.agent.servers:
+            server.frozen = server.open
+        for _ in range(2):
+            self.start("a", which)
+            self.wait(STARTUP + 1)
 
     @rule(which=some)
     def answer(self, which):

@@ -1,4 +1,4 @@
-"""Writes docs/api.md from the real exports and their docstrings: `python -m tests.docs.reference`."""
+"""Writes docs/api.md from the exports' docstrings: `python -m tests.docs.reference`."""
 
 import ast
 import importlib
@@ -15,8 +15,8 @@ MODULES = ("orca_trio", "orca_trio.adapter", "orca_trio.testing")
 OPENING = """\
 # API reference
 
-Every public name, with its signature and its docstring. `python -m tests.docs.reference` writes this
-page from the code.
+Every public name, with its signature and its docstring. `python -m tests.docs.reference` writes
+this page from the code.
 """
 SECTION = re.compile(r"^(Args|Returns|Yields|Raises|Example):\n((?:    .*\n?|\n)+)", re.MULTILINE)
 MADE_BY_THE_LIBRARY = ("Conversation", "Session", "AbortSignal", "Flow", "Loop")
