@@ -59,8 +59,9 @@ class Places:
         claim = _Claim(self, tuple(held for held in _held.get() if held.place is not None))
         _held.set((*claim.ancestors, claim))
         self._enqueue(claim)
-        for places in {self, *(ancestor.places for ancestor in claim.ancestors)}:
-            places._admit()
+        self._admit()
+        for ancestor in claim.ancestors:  # it may lend its place now that it waits
+            ancestor.places._admit()
         try:
             if claim.place is None:
                 await claim.granted.wait()

@@ -74,7 +74,7 @@ class BlockSource(Source):
     def __init__(self, parent: Source, nursery: trio.Nursery) -> None:
         self._parent = parent
         self._nursery = nursery
-        self._runs: set[RunState] = set()
+        self._runs: dict[RunState, None] = {}
         self._closed = False
 
     def check_open(self) -> None:
@@ -83,11 +83,11 @@ class BlockSource(Source):
         self._parent.check_open()
 
     def enrol(self, run: RunState) -> None:
-        self._runs.add(run)
+        self._runs[run] = None
         self._parent.enrol(run)
 
     def withdraw(self, run: RunState) -> None:
-        self._runs.discard(run)
+        self._runs.pop(run, None)
         self._parent.withdraw(run)
 
     async def close(self, seconds: float) -> None:

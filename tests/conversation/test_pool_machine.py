@@ -222,6 +222,8 @@ class PoolMachine(TrioMachine):
         return job
 
     def call_tool(self, parent, pool, detached):
+        if not parent.driving:
+            return
         job = self.new_job(model="a", pool=pool, parent=parent, may_be_cancelled=not detached)
         arguments = {"prompt": job.prompt, "detached": detached}
         parent.turn.nursery.start_soon(parent.turn.call_tool, "nest", arguments)
@@ -303,7 +305,7 @@ class PoolMachine(TrioMachine):
             job.answered.set()
         self.rest()
         for server in self.agent.servers:
-            server.frozen = server.open
+            server.frozen |= server.open
         for _ in range(2):
             self.start("a", which)
             self.wait(STARTUP + 1)
@@ -336,7 +338,7 @@ class PoolMachine(TrioMachine):
     @rule()
     def make_every_close_fail(self):
         for server in self.agent.servers:
-            server.fails_to_close = server.open
+            server.fails_to_close |= server.open
 
     @rule(which=st.integers(0, 4), cancelled=st.booleans())
     def close(self, which, cancelled):
