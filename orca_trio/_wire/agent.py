@@ -212,6 +212,7 @@ class AgentProcess(Transport):
                     keep_daemons=self.options.keep_daemons,
                     eof_grace=self.eof_grace,
                     needs_exit_code=False,  # an agent's answer is on stdout
+                    is_idle=lambda: self.spoke and not self.feeds,
                 ) as self._child,
                 open_plain_nursery() as self.nursery,
             ):

@@ -224,3 +224,15 @@ async def test_turns_that_wait_for_a_socket_hold_up_nothing_and_can_be_withdrawn
                 may_end.set()
         servers.cancel_scope.cancel()
     assert results == ["withdrawn"] + [204] * 99
+
+
+@pytest.mark.usefixtures("impatient")
+async def test_a_run_does_not_wait_for_ever_behind_open_sessions():
+    backend, outcomes = FakeClaude(Say("ok")), []
+    with only_free(40), trio.fail_after(20):
+        async with AsyncExitStack() as stack:
+            while not outcomes or outcomes[-1].type == "success":
+                session = await stack.enter_async_context(backend.session())
+                outcomes.append(await session.run("go"))
+    assert len(outcomes) > 1
+    assert "ulimit -n" in failure_of(outcomes[-1], "launch").message
