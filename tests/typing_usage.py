@@ -1,12 +1,13 @@
 """A user's program, which mypy checks against the installed wheel: types reach the caller."""
 
 from functools import partial
-from typing import assert_never, assert_type
+from typing import Unpack, assert_never, assert_type
 
 import attrs
 
 from orca_trio import (
     AnyError,
+    ApprovalHandler,
     Backend,
     BackendFailed,
     BranchAlreadyExists,
@@ -14,17 +15,24 @@ from orca_trio import (
     CommandFailed,
     Err,
     Failed,
+    FailureKind,
     FileSystemError,
     Finding,
     LoopOutcome,
     NothingToCommit,
     Ok,
+    Options,
     Outcome,
     PushRejected,
+    QuestionHandler,
     Result,
+    Rule,
+    SessionOptions,
+    StopReason,
     StructuredOutputValidationFailed,
     Success,
     TextDelta,
+    TurnOptions,
     UnsupportedFeature,
     claude,
     fan_out,
@@ -39,7 +47,7 @@ from orca_trio import (
     times,
     until_gates_green,
 )
-from orca_trio.adapter import Reply, Turn
+from orca_trio.adapter import Reply, Turn, Wrapper
 
 
 async def plain(n: int) -> str:
@@ -99,6 +107,31 @@ class Echo(Backend):
     async def drive(self, turn: Turn) -> Result[Reply, AnyError]:
         turn.emit(TextDelta(turn.prompt))
         return Ok(Reply(output=turn.prompt, session_id="s1"))
+
+
+class Brief(Wrapper):
+    def __init__(self, inner: Backend, words: int, **options: Unpack[Options]) -> None:
+        super().__init__(inner, **options)
+        self.words = words
+
+    async def drive(self, turn: Turn) -> Result[Reply, AnyError]:
+        assert_type((self.tag, turn.run_id, turn.is_repair), tuple[str, str, bool])
+        return await super().drive(turn.replace(f"{turn.prompt} Use {self.words} words."))
+
+
+async def forwards_what_it_is_given(
+    approve: ApprovalHandler,
+    answer: QuestionHandler,
+    rule: Rule,
+    of_session: SessionOptions,
+    **options: Unpack[TurnOptions],
+) -> FailureKind | StopReason:
+    async with Brief(claude(), 50).session(**of_session) as agent:
+        async with agent.interactive("go", on_approval=approve, on_question=answer, **options) as c:
+            outcome = await c.await_result()
+        if isinstance(outcome, Failed) and isinstance(outcome.error, BackendFailed):
+            return outcome.error.kind
+        return or_throw(await loop("x").reason(agent, "go").until(rule).run()).stop_reason
 
 
 async def runs() -> None:

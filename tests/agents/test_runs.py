@@ -15,7 +15,11 @@ from orca_trio import (
     ToolCall,
     ToolResult,
     UsageUpdate,
+    flow,
+    loop,
+    times,
 )
+from orca_trio.adapter import Wrapper
 from orca_trio.testing import Answer, Delegate, Say, Shell, Think, WriteFile
 from tests.agents.conftest import BACKENDS
 from tests.agents.helpers import PNG, Verdict, alt_model, kinds, tokens, tokens_of, turns
@@ -177,3 +181,28 @@ async def test_eight_at_once_on_mixed_backends_on_a_new_home(model):
         for number, name in enumerate(BACKENDS * 2):
             nursery.start_soon(ask, number, name)
     assert answers == {number: f"#{number}" for number in range(8)}
+
+
+class FollowsUp(Wrapper):
+    def __init__(self, inner, follow_up):
+        super().__init__(inner)
+        self.follow_up = follow_up
+
+    async def drive(self, turn):
+        first = (await super().drive(turn.replace(f"Quince. {turn.prompt}"))).unwrap()
+        return await super().drive(turn.replace(self.follow_up, resume=first.session_id))
+
+
+async def test_a_wrapper_keeps_access_and_is_counted_once_however_it_is_used(name, model):
+    inner = getattr(orca_trio, name)(**model.options, access="read-only")
+    agent = FollowsUp(inner, model.prompt(Say("followed")))
+    task = model.prompt(WriteFile("made", "x"), Say("tried"))
+    async with flow() as spent:
+        outcomes = [await agent.run(task)]
+        async with agent.warm() as warm, warm.session() as session:
+            outcomes += [await warm.run(task), await session.run(task), await session.run(task)]
+        assert (await loop("once").reason(agent, task).until(times(1)).run()).unwrap().converged
+    assert [result_of(outcome).output for outcome in outcomes] == ["followed"] * 4
+    assert not (model.workdir / "made").exists()
+    assert len(turns(model, "Quince.")) == len(turns(model)) == 15
+    assert tokens(spent.usage) == tokens_of(15)
