@@ -16,7 +16,8 @@ PACKAGE = Path(orca_trio.__file__).parent
 LAYERS = [
     ["_values"],
     ["_files", "_logs", "_tasks"],
-    ["_conversation", "_process"],
+    ["_process"],
+    ["_conversation"],
     ["_wire"],
     ["adapter"],
     ["_backends"],

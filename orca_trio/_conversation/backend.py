@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Unpack, final
 
 import trio
 
+from .._process.descriptors import nested, when_short
 from .._tasks import Block, open_plain_nursery
 from .._values.arguments import require_count, require_positive
 from .._values.errors import AnyError, Result
@@ -253,7 +254,8 @@ class Backend(Adapter):
         async with open_plain_nursery() as nursery:
             conversation = self._start(nursery, request)
             try:
-                yield conversation
+                with nested():
+                    yield conversation
             except BaseException as error:
                 conversation.cancel_nowait(owner_reason(error))
                 raise
@@ -272,7 +274,8 @@ class Backend(Adapter):
         async with open_source(
             lambda nursery: SessionSource(parent, self, options, nursery), options
         ) as source:
-            yield Session(self, source, of_turns)
+            with nested():
+                yield Session(self, source, of_turns)
 
     @asynccontextmanager
     async def _open_warm(self, limit: int, idle: float) -> AsyncIterator[Backend]:
@@ -284,7 +287,8 @@ class Backend(Adapter):
             return
         options = resolve_options(self._given)
         async with open_source(lambda nursery: Pool(parent, limit, idle, nursery), options) as pool:
-            yield _Warm(self, pool)
+            with when_short(pool.close_idle_links):
+                yield _Warm(self, pool)
 
 
 class _OfInner:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import trio
 
 from .._logs import logger
+from .._process.descriptors import nested
 from .._tasks import in_thread
 from .._values.errors import Err, Ok
 from .._values.requests import Allow, ApprovalRequest, Denial, Deny, Question
@@ -96,7 +97,7 @@ class Callbacks:
 
         async def call() -> None:
             try:
-                with while_awaited, stopping.scope():
+                with while_awaited, stopping.scope(), nested():
                     await trio.lowlevel.checkpoint_if_cancelled()
                     results.append(await function())
             except KeyboardInterrupt:  # the nursery would pass it on only after cleanup

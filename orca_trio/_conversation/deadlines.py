@@ -36,8 +36,7 @@ class Deadlines:
         self._latest = "none"
         self._pauses: set[Hashable] = set()
         self._alarm = trio.CancelScope()
-        self._queue: QueueTime | None = None
-        self._excused = 0.0
+        self._excused: dict[QueueTime, float] = {}  # how much of each is left out already
 
     def start(self) -> None:
         """Start the clock."""
@@ -76,12 +75,12 @@ class Deadlines:
     @contextmanager
     def excusing(self, queue: QueueTime) -> Iterator[None]:
         """Leave out whatever time `queue` gains during this block."""
-        self._queue, self._excused = queue, queue.seconds
+        self._excused[queue] = queue.seconds
         try:
             yield
         finally:
             self._excuse_queue_time()
-            self._queue = None
+            del self._excused[queue]
 
     async def expired(self) -> str:
         """Sleep until a deadline passes, and say which."""
@@ -103,10 +102,11 @@ class Deadlines:
         return name if deadline <= trio.current_time() else None
 
     def _excuse_queue_time(self) -> None:
-        if self._queue is None or self._began is None:
+        if self._began is None:
             return
-        total = self._queue.seconds
-        gained, self._excused = total - self._excused, total
+        totals = {queue: queue.seconds for queue in self._excused}
+        gained = sum(totals.values()) - sum(self._excused.values())
+        self._excused = totals
         self._began += gained
         if self._progressed is not None:
             self._progressed += gained

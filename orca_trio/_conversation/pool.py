@@ -6,7 +6,8 @@ a link, the link is tidied and then waits for the next, until its idle time is u
 link while it is being tidied, because the tidying would kill the newcomer's commands.
 
 A link that has caused trouble, or has served many turns, is retired: it gets no new holder, and
-closes when its last one leaves. A link that has died closes at once.
+closes when its last one leaves. A link that has died closes at once, and so do the idle ones when
+the host is short of descriptors.
 """
 
 from __future__ import annotations
@@ -57,7 +58,7 @@ class Pool(BlockSource):
                 break
             await tidied.wait()
         if link is None:
-            self._make_room()
+            self._close_idle_links_beyond(self._limit - 1)
             link = Link(adapter, options, self._nursery)
         self._links[link] = tenancy = self._links.pop(link, None) or _Tenancy()
         tenancy.holders += 1
@@ -107,15 +108,19 @@ class Pool(BlockSource):
                 return link
         return None
 
-    def _make_room(self) -> None:
-        """Close idle links, oldest first, so that a new one does not take us past the limit."""
+    def close_idle_links(self) -> None:
+        """Give their descriptors to runs that are waiting for some."""
+        self._close_idle_links_beyond(0)
+
+    def _close_idle_links_beyond(self, most: int) -> None:
+        """Close idle links, oldest first, until no more than `most` links are alive."""
         live = sum(link.usable for link in self._links)
         for link, tenancy in self._links.items():
             if tenancy.holders or tenancy.tidied is not None:
                 continue
             if not link.usable:
                 link.close_after(0)
-            elif live >= self._limit:
+            elif live > most:
                 link.close_after(0)
                 live -= 1
 

@@ -21,7 +21,8 @@ import attrs
 import trio
 
 from .._logs import logger
-from .._tasks import in_thread, open_plain_nursery
+from .._process.descriptors import stopping
+from .._tasks import QueueTime, in_thread, open_plain_nursery
 from .._values.errors import AnyError, BackendFailed, Err, Ok, Result
 from .._values.events import Event, Notice
 from .._values.outcomes import BackendResult, Reply, Usage
@@ -160,8 +161,9 @@ class Run:
             raise self._interrupt
 
     async def _converse_and_clean_up(self, nursery: trio.Nursery) -> None:
+        (queue_time := QueueTime()).adopt_task()
         try:
-            with self._state.stopping.scope():
+            with self._state.stopping.scope(), self._deadlines.excusing(queue_time):
                 await self._converse(nursery)
         except BaseException as error:  # noqa: ASYNC103  # an interrupt is raised after cleanup
             self._note_exception(error)
@@ -367,7 +369,7 @@ class Run:
 
     async def _clean_up(self, cleanups: list[Cleanup]) -> None:
         seconds = self._options.timeouts.cleanup
-        with trio.CancelScope(shield=True, relative_deadline=seconds) as budget:
+        with trio.CancelScope(shield=True, relative_deadline=seconds) as budget, stopping():
             # Each is called even when time is up, and gets as far as its first checkpoint.
             while cleanups:
                 await self._call_cleanup(cleanups.pop(), budget)

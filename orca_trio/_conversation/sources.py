@@ -15,6 +15,7 @@ import attrs
 import trio
 
 from .._logs import log_error
+from .._process.descriptors import nested
 from .._tasks import open_plain_nursery
 from .._values.errors import UnsupportedFeature
 from .._values.outcomes import Success
@@ -183,7 +184,8 @@ class SessionSource(BlockSource):
         if self._link is not None and not (self._link.usable and self._link.fits(adapter, options)):
             await self._close_links()
         if self._link is None:
-            self._link = await self._parent.lease(adapter, options, self._nursery)
+            with nested(-1):  # the session's own process is not nested in the session's block
+                self._link = await self._parent.lease(adapter, options, self._nursery)
         return self._link
 
     async def release(self, link: Link, session_id: str | None, *, healthy: bool) -> None:

@@ -72,14 +72,27 @@ class OutOfDescriptors(OSError):
         )
 
 
-def nested() -> AbstractContextManager[None]:
+def nested(levels: int = 1) -> AbstractContextManager[None]:
     """Mark code that a running agent may be waiting for, such as a tool: it goes first."""
-    return _raising_rank(_NESTED_RANKS)
+    return _raising_rank(levels * _NESTED_RANKS)
 
 
 def stopping() -> AbstractContextManager[None]:
     """Mark code that stops a run: it goes before everything else, and needs no headroom."""
     return _raising_rank(_STOPPING_RANKS)
+
+
+@contextmanager
+def when_short(give_back: Callable[[], None]) -> Iterator[None]:
+    """During the block, call `give_back` in this Trio run whenever somebody has to wait."""
+    holder = (trio.lowlevel.current_trio_token(), give_back)
+    with fork_guard.lock:
+        _host.idle_holders.append(holder)
+    try:
+        yield
+    finally:
+        with fork_guard.lock, suppress(ValueError):  # a forked host has a list of its own
+            _host.idle_holders.remove(holder)
 
 
 class Allowance:
@@ -141,6 +154,8 @@ class Allowance:
                 if self._take():
                     return
                 self._require_hope()
+                for token, give_back in _host.idle_holders:
+                    token.run_sync_soon(give_back, idempotent=True)
             with trio.move_on_after(_RECOUNT_SECONDS):
                 await self._may_fit.wait()
 
@@ -211,6 +226,7 @@ class _Host:
         self.queues: defaultdict[int, deque[Allowance]] = defaultdict(deque)
         self.last_hope: defaultdict[int, float] = defaultdict(float)
         """For each rank, when its queue last moved or had something to wait for."""
+        self.idle_holders: list[tuple[trio.lowlevel.TrioToken, Callable[[], None]]] = []
         self._spares: list[Descriptor] = []
 
     def available(self) -> int:
@@ -248,7 +264,7 @@ def _count_free() -> int:
 @contextmanager
 def _raising_rank(ranks: int) -> Iterator[None]:
     before = _added_rank.get()
-    _added_rank.set(before + ranks)
+    _added_rank.set(max(0, before + ranks))
     try:
         yield
     finally:

@@ -227,6 +227,18 @@ async def test_a_wait_for_descriptors_counts_against_no_timeout(autojump_clock):
     assert trio.current_time() == 10_010
 
 
+async def test_a_wait_for_a_socket_in_the_middle_of_a_turn_counts_against_none(autojump_clock):
+    async def drive(turn):
+        turn.emit(TextDelta("so far"))
+        with queueing():
+            await trio.sleep(10_000)
+        await trio.sleep(int(turn.prompt))
+
+    agent = Driven(drive, timeouts=Timeouts(idle=10, total=20))
+    result_of(await agent.run("9"))
+    failure_of(await agent.run("11"), "timeout")
+
+
 @pytest.mark.parametrize("timeout", ["idle", "total"])
 async def test_an_answer_that_waits_in_a_pipe_is_read_before_a_timeout(timeout, mock_clock):
     async def drive(turn):

@@ -236,3 +236,10 @@ async def test_a_run_does_not_wait_for_ever_behind_open_sessions():
                 outcomes.append(await session.run("go"))
     assert len(outcomes) > 1
     assert "ulimit -n" in failure_of(outcomes[-1], "launch").message
+
+
+async def test_idle_warm_processes_make_room_for_runs_that_wait(lab):
+    with only_free(80), trio.fail_after(25):  # less than the wait for sessions that stay idle
+        async with FakeClaude(Say("ok")).warm(limit=40) as warm, trio.open_nursery() as nursery:
+            convos = [warm.start_soon(nursery, "go") for _ in range(40)]
+    assert [convo.outcome.type for convo in convos] == ["success"] * 40
