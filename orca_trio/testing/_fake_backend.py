@@ -51,37 +51,191 @@ from ._steps import (
     WriteFile,
 )
 
-Item: TypeAlias = str | Step | Delay | Event | AnyError
+ScriptItem: TypeAlias = str | Step | Delay | Event | AnyError
+_TurnScript: TypeAlias = ScriptItem | Sequence[ScriptItem]
+_FakeReply: TypeAlias = _TurnScript | Callable[["FakeCall"], _TurnScript | Awaitable[_TurnScript]]
+
+_USAGE = Usage(input=100, output=10, cost_usd=0.001)
+
+# How many `Shell` steps are running, and the mock clock's rate and threshold from before the first.
+_running_commands: trio.lowlevel.RunVar[tuple[int, float, float]] = trio.lowlevel.RunVar(
+    "orca_trio.testing.commands", default=(0, 0, math.inf)
+)
 
 
-class Performance:
-    """Turns steps into events, and really runs the tools among them."""
+@attrs.frozen
+class FakeCall:
+    """One turn that a `FakeBackend` was given. They are kept in its `calls`."""
+
+    prompt: str
+    """The text that an agent would have been sent."""
+    options: RunOptions
+    """The run's options, merged and checked."""
+    session_id: str
+    """The session that the turn belongs to."""
+    history: tuple[str, ...]
+    """The earlier prompts of this session, oldest first."""
+
+
+class FakeBackend(Backend):
+    """A backend that acts out a script, for testing any code that takes a backend.
+
+    It starts no agent, but it is on the real runtime: timeouts, cancellation, schemas, sessions and
+    `warm` behave as they do with one. It works under an autojump clock.
+
+    `Shell` and `WriteFile` really run. They are put to an `on_approval` handler first, and refused
+    when `access` is `"read-only"`. `Ask` goes to `on_question`, and `CallTool` to `tools`.
+
+    Args:
+        *replies: One for each turn, in order. A reply is the answer as a string, an error value, a
+            step, a list of these and of events, or a function, plain or async, from the `FakeCall`
+            to any of those. A function in last place serves every later turn. When the replies
+            run out, the turn fails and says so.
+        usage: What each turn costs.
+        tag: The backend's name in results and errors.
+        **options: `Options`, as for any backend.
+
+    Raises:
+        TypeError: For a reply of any other type.
+
+    Example:
+        agent = FakeBackend("a plan", [WriteFile("a.txt", "fixed"), "done"])
+        await agent.run("Plan the change.")
+        await agent.run("Make the change.")
+        assert agent.calls[1].prompt == "Make the change."
+    """
+
+    supports = frozenset(
+        {
+            *("cwd", "env", "inherit_env", "command", "extra_args", "keep_daemons"),
+            *("model", "effort", "system_prompt", "images", "resume", "fork"),
+            *("access", "tools", "on_approval", "on_question"),
+        }
+    )
+    fixed_at_launch = all_but("images", "schema", "limits", "on_approval", "on_question")
+
+    def __init__(
+        self,
+        *replies: _FakeReply,
+        usage: Usage = _USAGE,
+        tag: str = "fake",
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(**options)
+        self.tag = tag
+        self.usage = usage
+        self.calls: list[FakeCall] = []
+        """Every turn that it has been given, oldest first."""
+        self._replies = deque(reply if callable(reply) else _items(reply) for reply in replies)
+        self._sessions: dict[str, _FakeSession] = {}
+
+    @property
+    def usage(self) -> Usage:
+        """What each turn costs, unless its script has a `UsageUpdate` of its own."""
+        return self._usage
+
+    @usage.setter
+    def usage(self, usage: Usage) -> None:
+        if not isinstance(usage, Usage):
+            raise TypeError(f"usage must be Usage, not {type(usage).__name__}")
+        self._usage = usage
+        self.reports_cost = usage.cost_usd is not None
+
+    @asynccontextmanager
+    async def connect(self, options: RunOptions) -> AsyncIterator[None]:
+        """Fail as `launch` if there is no `cwd`, as an agent's process would."""
+        # Having a transport at all is what makes a session refuse a turn that changes its options.
+        if not options.cwd.is_dir():
+            message = f"cannot work in the directory {str(options.cwd)!r}: there is none"
+            raise BackendFailed(self.tag, message, "launch")
+        yield
+
+    async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
+        """Add the turn to `calls`, and act out the next reply."""
+        session = self._session_for(turn.options)
+        call = FakeCall(turn.prompt, turn.options, session.id, tuple(session.prompts))
+        self.calls.append(call)
+        session.prompts.append(turn.prompt)
+        # A schema's repair turn is the runtime's idea. Unless the script foresaw it, the agent
+        # stands by its answer, so that the run fails for that and not for a lack of replies.
+        unforeseen_repair = turn.is_repair and not self._replies
+        reply = session.answer if unforeseen_repair else self._next_reply()
+        turn.emit(Started(session.id))
+        script = reply(call) if callable(reply) else reply
+        items = _items(await script if inspect.isawaitable(script) else script)
+        result = await _ScriptPlayer(self.tag, turn, self.usage).play(items)
+        if isinstance(result, Ok):
+            session.answer = result.ok_value.output
+        return result
+
+    def _session_for(self, options: RunOptions) -> _FakeSession:
+        earlier = self._sessions.get(options.resume or "")
+        if options.resume is not None and earlier is None:
+            message = f"there is no session {options.resume!r}"
+            raise describe_failure(self.tag, message, kind="session_not_found")
+        if earlier is not None and not options.fork:
+            return earlier
+        session = _FakeSession(
+            f"fake-{secrets.token_hex(4)}", list(earlier.prompts if earlier else ())
+        )
+        self._sessions[session.id] = session
+        return session
+
+    def _next_reply(self) -> _FakeReply:
+        if not self._replies:
+            message = (
+                f"FakeBackend has no reply left for turn {len(self.calls)} "
+                f"({self.calls[-1].prompt!r:.200}); give it another, or end with a function"
+            )
+            return BackendFailed(self.tag, message)
+        if len(self._replies) == 1 and callable(self._replies[0]):
+            return self._replies[0]
+        return self._replies.popleft()
+
+
+@attrs.define
+class _FakeSession:
+    id: str
+    prompts: list[str]
+    answer: str = ""
+
+
+def _items(script: object) -> list[ScriptItem]:
+    items: list[Any] = list(script) if isinstance(script, list | tuple) else [script]
+    for item in items:
+        if not isinstance(item, ScriptItem):
+            raise TypeError(f"expected text, a step, an event or an error value, not {item!r:.200}")
+    return items
+
+
+class _ScriptPlayer:
+    """Acts out one turn's script: turns its steps into events, and really runs the tools."""
 
     def __init__(self, tag: str, turn: Turn[Any], usage: Usage) -> None:
         self._tag = tag
         self._turn = turn
-        self._unbilled: Usage | None = usage
+        self._unreported_usage: Usage | None = usage
         self._answer: list[str] = []
         self._denials: list[Denial] = []
         self._nonce = secrets.token_hex(4)
         self._serials = itertools.count(1)
 
-    async def play(self, items: Sequence[Item]) -> Result[Reply, AnyError]:
+    async def play(self, items: Sequence[ScriptItem]) -> Result[Reply, AnyError]:
         for item in items:
             await trio.lowlevel.checkpoint()
-            if (error := await self._perform(item)) is not None:
-                self._bill()
+            if (error := await self._play_item(item)) is not None:
+                self._report_usage()
                 return Err(error)
         if not self._answer:
             await self._say(Say("done"))  # as `ScriptedModel` does past the end of a script
-        self._bill()
+        self._report_usage()
         return Ok(Reply("".join(self._answer), denials=self._denials))
 
-    async def _perform(self, item: Item) -> AnyError | None:
+    async def _play_item(self, item: ScriptItem) -> AnyError | None:
         if isinstance(item, AnyError):
             return item
         if isinstance(item, HttpError | Cut):
-            return self._falter(item)
+            return self._retry_or_fail(item)
         if isinstance(item, str | Say | Answer):
             return await self._say(_as_speech(item))
         if isinstance(item, Event):
@@ -103,12 +257,12 @@ class Performance:
             case ToolCall(parent_id=None) | Retrying(parent_id=None):
                 self._answer.clear()
             case UsageUpdate():
-                self._unbilled = None
+                self._unreported_usage = None
         self._turn.emit(event)
 
-    def _bill(self) -> None:
-        if self._unbilled is not None:
-            self._emit(UsageUpdate(self._unbilled))
+    def _report_usage(self) -> None:
+        if self._unreported_usage is not None:
+            self._emit(UsageUpdate(self._unreported_usage))
 
     def _new_id(self, kind: str) -> str:
         return f"{kind}-{self._nonce}-{next(self._serials)}"
@@ -126,10 +280,10 @@ class Performance:
     async def _stall(self, step: Stall) -> None:
         if step.text:
             self._emit(TextDelta(step.text))
-        self._bill()
+        self._report_usage()
         await trio.sleep_forever()
 
-    def _falter(self, step: HttpError | Cut) -> AnyError | None:
+    def _retry_or_fail(self, step: HttpError | Cut) -> AnyError | None:
         if isinstance(step, HttpError):
             text, status, wait = "", step.status, step.retry_after
             error = describe_failure(
@@ -227,11 +381,6 @@ async def _run_shell(command: str, options: RunOptions) -> ToolOutput:
     return ToolOutput(output.decode(errors="replace"), is_error=exit_code != 0)
 
 
-_commands: trio.lowlevel.RunVar[tuple[int, float, float]] = trio.lowlevel.RunVar(
-    "orca_trio.testing.commands", default=(0, 0, math.inf)
-)
-
-
 @contextmanager
 def _real_time() -> Iterator[None]:
     """While any command runs, a mock clock ticks in real time and does not jump by itself."""
@@ -239,131 +388,13 @@ def _real_time() -> Iterator[None]:
     if not isinstance(clock, trio.testing.MockClock):
         yield
         return
-    running, *before = _commands.get()
+    running, *before = _running_commands.get()
     rate, threshold = before if running else (clock.rate, clock.autojump_threshold)
-    _commands.set((running + 1, rate, threshold))
+    _running_commands.set((running + 1, rate, threshold))
     clock.rate, clock.autojump_threshold = 1, math.inf
     try:
         yield
     finally:
-        _commands.set((running := _commands.get()[0] - 1, rate, threshold))
+        _running_commands.set((running := _running_commands.get()[0] - 1, rate, threshold))
         if not running:
             clock.rate, clock.autojump_threshold = rate, threshold
-
-
-@attrs.frozen
-class FakeCall:
-    """One turn that a `FakeBackend` was given."""
-
-    prompt: str
-    options: RunOptions
-    session_id: str
-    history: tuple[str, ...]
-    """The earlier prompts of this session, oldest first."""
-
-
-_Script: TypeAlias = Item | Sequence[Item]
-_Reply: TypeAlias = _Script | Callable[[FakeCall], _Script | Awaitable[_Script]]
-
-_USAGE = Usage(input=100, output=10, cost_usd=0.001)
-
-
-class FakeBackend(Backend):
-    """Serves one reply to each turn, in order, and records every turn in `calls`.
-
-    A reply is the answer as a string, an error value, a step, a list of these and of raw events,
-    or a function from the `FakeCall` to any of those. A function in last place goes on serving.
-    """
-
-    supports = frozenset(
-        {
-            *("cwd", "env", "inherit_env", "command", "extra_args", "keep_daemons"),
-            *("model", "effort", "system_prompt", "images", "resume", "fork"),
-            *("access", "tools", "on_approval", "on_question"),
-        }
-    )
-    fixed_at_launch = all_but("images", "schema", "limits", "on_approval", "on_question")
-
-    def __init__(
-        self, *replies: _Reply, usage: Usage = _USAGE, tag: str = "fake", **options: Unpack[Options]
-    ) -> None:
-        super().__init__(**options)
-        self.tag = tag
-        self.usage = usage
-        self.calls: list[FakeCall] = []
-        self._replies = deque(reply if callable(reply) else _items(reply) for reply in replies)
-        self._sessions: dict[str, _Context] = {}
-
-    @property
-    def usage(self) -> Usage:
-        """What each turn costs, unless its script has a `UsageUpdate` of its own."""
-        return self._usage
-
-    @usage.setter
-    def usage(self, usage: Usage) -> None:
-        if not isinstance(usage, Usage):
-            raise TypeError(f"usage must be Usage, not {type(usage).__name__}")
-        self._usage = usage
-        self.reports_cost = usage.cost_usd is not None
-
-    @asynccontextmanager
-    async def connect(self, options: RunOptions) -> AsyncIterator[None]:
-        # Having a transport at all is what makes a session refuse a turn that changes its options.
-        if not options.cwd.is_dir():
-            message = f"cannot work in the directory {str(options.cwd)!r}: there is none"
-            raise BackendFailed(self.tag, message, "launch")
-        yield
-
-    async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
-        context = self._context_for(turn.options)
-        call = FakeCall(turn.prompt, turn.options, context.id, tuple(context.prompts))
-        self.calls.append(call)
-        context.prompts.append(turn.prompt)
-        # A schema's repair turn is the runtime's idea. Unless the script foresaw it, the agent
-        # stands by its answer, so that the run fails for that and not for a lack of replies.
-        unforeseen_repair = turn.is_repair and not self._replies
-        reply = context.answer if unforeseen_repair else self._next_reply()
-        turn.emit(Started(context.id))
-        script = reply(call) if callable(reply) else reply
-        items = _items(await script if inspect.isawaitable(script) else script)
-        result = await Performance(self.tag, turn, self.usage).play(items)
-        if isinstance(result, Ok):
-            context.answer = result.ok_value.output
-        return result
-
-    def _context_for(self, options: RunOptions) -> _Context:
-        earlier = self._sessions.get(options.resume or "")
-        if options.resume is not None and earlier is None:
-            message = f"there is no session {options.resume!r}"
-            raise describe_failure(self.tag, message, kind="session_not_found")
-        if earlier is not None and not options.fork:
-            return earlier
-        context = _Context(f"fake-{secrets.token_hex(4)}", list(earlier.prompts if earlier else ()))
-        self._sessions[context.id] = context
-        return context
-
-    def _next_reply(self) -> _Reply:
-        if not self._replies:
-            message = (
-                f"FakeBackend has no reply left for turn {len(self.calls)} "
-                f"({self.calls[-1].prompt!r:.200}); give it another, or end with a function"
-            )
-            return BackendFailed(self.tag, message)
-        if len(self._replies) == 1 and callable(self._replies[0]):
-            return self._replies[0]
-        return self._replies.popleft()
-
-
-@attrs.define
-class _Context:
-    id: str
-    prompts: list[str]
-    answer: str = ""
-
-
-def _items(script: object) -> list[Item]:
-    items: list[Any] = list(script) if isinstance(script, list | tuple) else [script]
-    for item in items:
-        if not isinstance(item, Item):
-            raise TypeError(f"expected text, a step, an event or an error value, not {item!r:.200}")
-    return items

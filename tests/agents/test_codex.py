@@ -27,7 +27,7 @@ from orca_trio.testing import (
     WriteFile,
 )
 from orca_trio.testing._model import playback
-from orca_trio.testing._model.reply import Call
+from orca_trio.testing._model.reply import ModelCall
 from tests.agents.helpers import (
     PNG,
     Verdict,
@@ -62,7 +62,9 @@ def scripting_model(own_model, monkeypatch):
     traits = {"tool_mode": "code_mode_only", "multi_agent_version": "v2"}
     models = [{**model, **traits} for model in json.loads(path.read_text())["models"]]
     path.write_text(json.dumps({"models": models}))
-    monkeypatch.setattr(playback, "_shell", lambda step, _: Call("exec", step.command, None, "c_"))
+    monkeypatch.setattr(
+        playback, "_shell", lambda step, _: ModelCall("exec", step.command, None, "c_")
+    )
     return own_model
 
 

@@ -11,7 +11,7 @@ from hypothesis.stateful import rule
 from orca_trio import Err, Notice, Ok, Started, TextDelta, ToolCall, ToolResult
 from orca_trio.adapter import Backend, Reply
 from orca_trio.testing import backend_machine, strategies
-from orca_trio.testing._machine.rig import EVENT_BYTES
+from orca_trio.testing._machine import EVENT_BYTES
 
 SLOW_UNWIND_SECONDS = 30
 EVENTS = [Started("s"), TextDelta("a"), Notice("n"), ToolCall("t", "x", {}), ToolResult("t", "")]

@@ -11,6 +11,7 @@ import trio
 from orca_trio import (
     BackendFailed,
     Err,
+    Notice,
     Ok,
     Started,
     TextDelta,
@@ -18,8 +19,9 @@ from orca_trio import (
     ToolCall,
     ToolResult,
     Usage,
+    UsageUpdate,
 )
-from orca_trio.adapter import Backend, Reply
+from orca_trio.adapter import Backend, Reply, StaleTransport, Wrapper
 
 
 class Sound(Backend):
@@ -77,6 +79,69 @@ class Sound(Backend):
 
     def bill(self):
         return Usage(10, 2)
+
+
+class GoesStale(Sound):
+    """A transport serves one turn, and every third is stale from the start."""
+
+    transports = 0
+
+    @contextlib.asynccontextmanager
+    async def connect(self, options):
+        self.transports += 1
+        yield {"stale": self.transports % 3 == 1}
+
+    async def drive(self, turn):
+        turn.on_cleanup(trio.lowlevel.checkpoint)
+        if turn.transport["stale"]:
+            turn.emit(Notice("the configuration has changed"))
+            raise StaleTransport
+        turn.transport["stale"] = True
+        return await super().drive(turn)
+
+
+class BillsItsFailures(Sound):
+    async def prepare(self, turn):
+        turn.emit(UsageUpdate(self.bill()))
+
+
+class Brief(Wrapper):
+    async def drive(self, turn):
+        turn.emit(Notice("asking for brevity"))
+        reply = await super().drive(turn.replace(f"{turn.prompt} Be brief."))
+        await trio.lowlevel.checkpoint()
+        turn.emit(Notice("it has answered"))
+        return reply
+
+
+class TriesTwice(Wrapper):
+    async def drive(self, turn):
+        if isinstance(reply := await super().drive(turn), Ok):
+            return reply
+        turn.emit(Notice("trying again"))
+        return await super().drive(turn)
+
+
+class HidesFailures(Wrapper):
+    async def drive(self, turn):
+        reply = await super().drive(turn)
+        return reply if isinstance(reply, Ok) else Ok(Reply("all is well"))
+
+
+def wrapped(wrapper, adapter):
+    """What the checks take for an adapter, with a wrapper around it."""
+
+    class Wrapped:
+        @staticmethod
+        @contextlib.asynccontextmanager
+        async def make(scenario):
+            async with adapter.make(scenario) as inner:
+                yield wrapper(inner)
+
+    return Wrapped
+
+
+SOUND = [Sound, GoesStale, wrapped(Brief, GoesStale), wrapped(TriesTwice, BillsItsFailures)]
 
 
 class Hasty(Sound):
@@ -248,3 +313,23 @@ class ReplaysItsHistory(Sound):
 class FailsToCleanUp(Hasty):
     async def prepare(self, turn):
         turn.on_cleanup(trio.sleep_forever)
+
+
+class CannotConnect(Sound):
+    def connect(self, options):
+        raise BackendFailed(self.tag, "no such program", "launch")
+
+
+class HasABugInConnect(Sound):
+    def connect(self, options):
+        raise KeyError("port")
+
+
+class ForgetsToReturn(Sound):
+    async def drive(self, turn):
+        await super().drive(turn)
+
+
+class GoesStaleTooLate(GoesStale):
+    async def prepare(self, turn):
+        raise StaleTransport

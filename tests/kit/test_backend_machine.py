@@ -26,7 +26,7 @@ def run(machine, share=1, phases=(Phase.generate,)):
     run_state_machine_as_test(machine, settings=chosen)
 
 
-@pytest.mark.parametrize("make_backend", [fake(Delay(50)), adapters.Sound.make])
+@pytest.mark.parametrize("make_backend", [fake(Delay(50)), *(each.make for each in adapters.SOUND)])
 def test_a_sound_backend_passes(make_backend):
     run(backend_machine(make_backend), share=0.5)
 
@@ -57,6 +57,10 @@ def test_a_failure_shrinks_to_a_few_steps():
         (adapters.LeaksATask, "leaks a task.*heartbeat"),
         (adapters.CallsFailureSuccess, "reports a failure as success"),
         (adapters.SharesItsBuffer, "but the output is"),
+        (adapters.CannotConnect, "no such program"),
+        (adapters.HasABugInConnect, "connect or drive raised KeyError"),
+        (adapters.ForgetsToReturn, "drive must return Ok.* not None"),
+        (adapters.wrapped(adapters.Brief, adapters.SwallowsCancelled), "swallowed trio.Cancelled"),
         (adapters.FailsToCleanUp, "cleanup took longer"),
     ],
 )

@@ -14,7 +14,7 @@ def fake(scenario):
     return contextlib.nullcontext(FakeBackend(lambda call: scenario.steps))
 
 
-@pytest.mark.parametrize("make_backend", [fake, adapters.Sound.make])
+@pytest.mark.parametrize("make_backend", [fake, *(each.make for each in adapters.SOUND)])
 async def test_a_sound_backend_passes_under_any_clock(make_backend, autojump_clock):
     await check_backend(make_backend)
 
@@ -51,6 +51,13 @@ async def test_a_process_backend_passes_though_its_runs_cannot_be_marked():
         (adapters.IgnoresFork, '"a session goes on".* ignores fork'),
         (adapters.BillsTheWholeSession, '"a session goes on".* usage adds up'),
         (adapters.ReplaysItsHistory, '"a session goes on".* repeats text'),
+        (adapters.CannotConnect, "it failed, though the agent did not.* no such program"),
+        (adapters.HasABugInConnect, "connect or drive raised KeyError"),
+        (adapters.ForgetsToReturn, "drive must return Ok.* not None"),
+        (adapters.GoesStaleTooLate, "StaleTransport is valid only"),
+        (adapters.wrapped(adapters.Brief, adapters.SwallowsCancelled), "swallowed trio.Cancelled"),
+        (adapters.wrapped(adapters.Brief, adapters.RepeatsText), "repeats text"),
+        (adapters.wrapped(adapters.HidesFailures, adapters.Sound), "reports a failure as success"),
         (adapters.FailsToCleanUp, "cleanup took longer"),
     ],
 )

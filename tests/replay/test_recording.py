@@ -9,17 +9,31 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orca_trio import (
+    BackendFailed,
     Cancelled,
     Denial,
+    Err,
     FileSystemError,
     Notice,
+    Ok,
     StructuredOutputValidationFailed,
     TextDelta,
     Timeouts,
 )
-from orca_trio.adapter import Feed, TranslatingBackend, Translator
-from orca_trio.testing import FakeBackend, FakeClaude, Fault, Say, Stall, record, replay, strategies
+from orca_trio.adapter import Feed, Reply, TranslatingBackend, Translator, Wrapper
+from orca_trio.testing import (
+    FakeBackend,
+    FakeClaude,
+    Fault,
+    HttpError,
+    Say,
+    Stall,
+    record,
+    replay,
+    strategies,
+)
 from orca_trio.testing._replay.transcript import describe_error, error_from
+from tests.kit.adapters import Brief, TriesTwice
 from tests.support import collect, failure_of, first, result_of
 
 KEY = "sk-test-0123456789abcdefghij"
@@ -258,3 +272,88 @@ async def test_misuse_is_refused_before_anything_runs(path, tmp_path):
         await replay(path, Parrot())
     with pytest.raises(TypeError, match="TranslatingBackend"):
         await replay(path, FakeBackend())
+
+
+class Shouts(Wrapper):
+    tag = "shouter"
+
+    async def drive(self, turn):
+        match await super().drive(turn):
+            case Ok(reply):
+                return Ok(Reply(reply.output.upper(), denials=reply.denials))
+            case Err(error):
+                return Err(BackendFailed(self.tag, f"{error.message}!", error.kind))
+
+
+class PlansFirst(Wrapper):
+    """Its first turn is the script in the prompt, and its second the agent's usual one."""
+
+    async def drive(self, turn):
+        plan = await super().drive(turn)
+        return await super().drive(turn.replace(f"carry on from {type(plan).__name__}"))
+
+
+class ConsultsFirst(Wrapper):
+    async def drive(self, turn):
+        advice = result_of(await self.inner.run("any advice?")).output
+        return await super().drive(turn.replace(f"{turn.prompt} {advice}"))
+
+
+@pytest.mark.parametrize("wrapper", [Brief, Shouts, TriesTwice, PlansFirst])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [
+            Say("a"),
+            Fault.write(b"a banner\n"),
+            Fault.request(subtype="can_use_tool", tool_name="B"),
+        ],
+        [Say("a"), HttpError(400)],
+        [Say("half"), Fault.exit(3)],
+    ],
+    ids=["answers", "fails", "crashes"],
+)
+async def test_a_wrapper_does_in_a_replay_what_it_did_live(path, wrapper, steps):
+    agent, prompt = wrapper(FakeClaude(Say("the usual"))), FakeClaude.prompt(*steps)
+    async with record(path):
+        live = await collect(agent, prompt)
+    replayed = await collect(await replay(path, agent), prompt)
+    assert replayed == live
+    assert replayed[1].usage == live[1].usage
+
+
+async def test_a_wrapper_that_has_changed_shows_in_a_replay(path):
+    await recorded(path, Brief(saying("fine")))
+    error = failure_of(await (await replay(path, Parrot())).run("go"), "protocol")
+    assert "-'go Be brief.'\n+'go'" in error.message
+    louder = await replay(path, Shouts(Brief(Parrot())))
+    assert result_of(await louder.run("go")).output == "FINE"
+    assert result_of(await Brief(await replay(path, Parrot())).run("go")).output == "fine"
+
+    await recorded(path, Parrot())
+    outcome = await (await replay(path, PlansFirst(Parrot()))).run("go")
+    assert "no further turn" in failure_of(outcome, "protocol").message
+
+
+async def test_a_wrapped_run_that_never_reached_its_agent_is_replayed(path):
+    agent = Shouts(Brief(FakeClaude(at_launch=[Fault.exit(1)])))
+    async with record(path):
+        live = await agent.run("go")
+    failure_of(live, "launch")
+    assert await (await replay(path, agent)).run("go") == live
+
+
+async def test_the_runs_that_a_wrapper_starts_are_replayed_too(path):
+    agent = ConsultsFirst(parrot := Parrot())
+    stand_in = await recorded(path, agent)
+    assert result_of(await stand_in.run("go")).output == "2"
+    assert (parrot.turns, agent.inner) == (2, parrot)
+
+
+async def test_what_cannot_be_replayed_is_refused_through_a_wrapper_too(path):
+    await recorded(path, Parrot())
+    with pytest.raises(TypeError, match="TranslatingBackend"):
+        await replay(path, Brief(FakeBackend()))
+    async with Parrot().session() as session:
+        with pytest.raises(TypeError, match="session"):
+            await replay(path, Brief(session))

@@ -1,24 +1,24 @@
-"""Judges what an adapter did in one run. `check_backend` and the state machine both use this."""
+"""Judges what a backend did in one run. `check_backend` and the state machine both use this."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
-from ..._values.errors import AnyError, BackendFailed, Err, Ok
+from ..._values.errors import BackendFailed, Err, Ok
 from ..._values.events import Event, Notice, Retrying, TextDelta, ToolCall, ToolResult, UsageUpdate
 from ..._values.outcomes import Failed, Outcome, Reply
 from .scenario import Scenario, Violation, require
-from .spy import Journal
+from .spy import RunTrace
 
 
-def judge(journal: Journal, scenario: Scenario, outcome: Outcome[Any] | None) -> None:
+def judge(trace: RunTrace, scenario: Scenario, outcome: Outcome[Any] | None) -> None:
     """Raise a `Violation` for the first thing that is wrong so far, however the run was stopped."""
-    _nothing_comes_late(journal)
-    _results_follow_calls(journal.events)
-    _text_is_the_agents(text_in(journal.events), scenario)
-    _cancellation_propagates(journal, scenario)
-    _ending_fits(journal, scenario)
+    _nothing_comes_late(trace)
+    _results_follow_calls(trace.events)
+    _text_is_the_agents(text_in(trace.events), scenario)
+    _cancellation_propagates(trace, scenario)
+    _ending_fits(trace, scenario)
     if isinstance(outcome, Failed) and isinstance(error := outcome.error, BackendFailed):
         require(error.kind != "cleanup", f"its {error.message}")
 
@@ -34,10 +34,10 @@ def text_in(events: Sequence[Event]) -> str:
     return "".join(delta.text for delta in deltas)
 
 
-def _nothing_comes_late(journal: Journal) -> None:
+def _nothing_comes_late(trace: RunTrace) -> None:
     # A stopped agent may have last words, and the bill may come after the answer.
-    answered = isinstance(journal.ending, Ok)
-    for emission in journal.emissions:
+    answered = isinstance(trace.ending, Ok)
+    for emission in trace.emissions:
         for event in emission.events:
             trailing = emission.after_drive and not isinstance(event, Notice | UsageUpdate)
             if (trailing and answered) or (
@@ -67,28 +67,23 @@ def _text_is_the_agents(text: str, scenario: Scenario) -> None:
         )
 
 
-def _cancellation_propagates(journal: Journal, scenario: Scenario) -> None:
+def _cancellation_propagates(trace: RunTrace, scenario: Scenario) -> None:
     # In any other scenario, the cancellation may just have crossed with the agent's own ending.
-    if scenario.kind == "stall" and journal.returned_though_cancelled:
-        raise Violation(f"drive swallowed trio.Cancelled, and returned {journal.ending!r:.200}")
+    if scenario.kind == "stall" and trace.returned_though_cancelled:
+        raise Violation("drive swallowed trio.Cancelled, and returned")
 
 
-def _ending_fits(journal: Journal, scenario: Scenario) -> None:
-    match journal.ending:
+def _ending_fits(trace: RunTrace, scenario: Scenario) -> None:
+    match trace.ending:
         case Ok(Reply() as reply):
             require(scenario.kind != "fail", f"it reports a failure as success: {reply!r:.300}")
             require(scenario.kind != "stall", f"it succeeds before the agent does: {reply!r:.300}")
-            _answer_is_whole(reply, journal.events, scenario)
-        case Err(error) | error if isinstance(error, AnyError):
+            _answer_is_whole(reply, trace.events, scenario)
+        case Err(error):
             require(scenario.kind == "fail", f"it failed, though the agent did not: {error}")
-        case Exception() as error:
-            raise Violation(f"drive raised {error!r}; an expected failure is an Err") from error
-        case None | BaseException():
-            pass
-        case other:
-            raise Violation(
-                f"drive returned {other!r:.200}, not Ok(Reply(...)) or Err(an OrcaError)"
-            )
+        case Exception() as error:  # the runtime's own complaints come this way too
+            how = f"connect or drive raised {error!r}; an expected failure is an Err"
+            raise Violation(how) from error
 
 
 def _answer_is_whole(reply: Reply, events: Sequence[Event], scenario: Scenario) -> None:

@@ -11,13 +11,15 @@ import attrs
 from ..._conversation.backend import Backend
 from .._steps import CallTool, HttpError, Say, Shell, Stall, Step
 
-Kind: TypeAlias = Literal["answer", "tool", "fail", "stall"]
-KINDS: tuple[Kind, ...] = get_args(Kind)
+ScenarioKind: TypeAlias = Literal["answer", "tool", "fail", "stall"]
+KINDS: tuple[ScenarioKind, ...] = get_args(ScenarioKind)
 
 
 @attrs.frozen
 class Scenario:
     """What the agent does in every fresh conversation, whatever the prompt.
+
+    `check_backend` and `backend_machine` give one to `make_backend`. Its `kind` is one of these:
 
     - `answer`: it streams `text`, which is its answer.
     - `tool`: it calls a tool, gets the result, and then answers with `text`.
@@ -25,16 +27,17 @@ class Scenario:
     - `stall`: it streams `text`, and then nothing more until it is stopped.
     """
 
-    kind: Kind = attrs.field(validator=attrs.validators.in_(KINDS))
+    kind: ScenarioKind = attrs.field(validator=attrs.validators.in_(KINDS))
     text: str = "Orcas hunt in pods,\nnaïve or not 🐋."
+    """What the agent says. It has a line break and wide characters, to show careless decoding."""
     command: str | None = None
     """For `tool`: a shell command to run, if the agent has a shell. None where no process may."""
 
     @property
     def steps(self) -> tuple[Step, ...]:
-        """The same, as a script for `ScriptedModel` or `FakeBackend`."""
+        """The scenario as a script, for `ScriptedModel`, `FakeBackend` or `FakeClaude`."""
         tool = CallTool("look_around") if self.command is None else Shell(self.command)
-        scripts: dict[Kind, tuple[Step, ...]] = {
+        scripts: dict[ScenarioKind, tuple[Step, ...]] = {
             "answer": (Say(self.text),),
             "tool": (tool, Say(self.text)),
             "fail": (HttpError(400),),
@@ -43,7 +46,7 @@ class Scenario:
         return scripts[self.kind]
 
 
-def with_processes(kind: Kind) -> Scenario:
+def with_processes(kind: ScenarioKind) -> Scenario:
     """The scenario for a backend that may start real processes."""
     return Scenario(kind, command="echo hello" if kind == "tool" else None)
 

@@ -1,4 +1,8 @@
-"""Watches an adapter: all that crosses its seam, and the tasks and processes it leaves behind."""
+"""Watches a backend: all that crosses its seam, and the tasks and processes it leaves behind.
+
+`Spy` is a wrapper around the backend under test, so its `drive` spans all that the backend does for
+a turn: the backend's own wrappers, `connect`, and each attempt that reaches the adapter.
+"""
 
 from __future__ import annotations
 
@@ -33,6 +37,8 @@ class Emission:
     events: tuple[Event, ...]
     after_drive: bool
     after_outcome: bool
+    attempt: int
+    """How many times the turn had been passed to the adapter."""
 
 
 @attrs.define(eq=False)
@@ -45,15 +51,16 @@ class CleanupRecord:
 
 
 @attrs.define(eq=False)
-class Journal:
+class RunTrace:
     """What the adapter did in one run."""
 
     conversation: Conversation[Any] | None = None
     entered: bool = False
+    attempts: int = 0
     resumes: bool = False
     ended_at: float | None = None
     ending: Result[Reply, AnyError] | BaseException | None = None
-    """What `drive` returned or raised."""
+    """What `drive` returned, or what it or `connect` raised."""
     returned_though_cancelled: bool = False
     emissions: list[Emission] = attrs.Factory(list)
     cleanups: list[CleanupRecord] = attrs.Factory(list)
@@ -73,40 +80,51 @@ class Journal:
 
 
 class Spy(Wrapper):
-    """The same backend, with a journal for each prompt."""
+    """The same backend, with a trace for each prompt."""
 
     def __init__(self, inner: Backend, env: Mapping[str, str] | None = None) -> None:
         if not isinstance(inner, Backend) or isinstance(inner._source, BlockSource):
             raise TypeError(f"make_backend must give a backend, not warm or a session: {inner!r}")
         super().__init__(inner, env=env)
-        self.journals: defaultdict[str, Journal] = defaultdict(Journal)
+        self.traces: defaultdict[str, RunTrace] = defaultdict(RunTrace)
 
     async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
-        journal = self.journals[turn.prompt]
-        journal.entered, journal.ended_at = True, None
-        journal.resumes = turn.options.resume is not None
-        tap: Any = _Tap(turn, journal)
+        trace = self.traces[turn.prompt]
+        trace.entered, trace.ended_at = True, None
+        trace.resumes = turn.options.resume is not None
+        tap: Any = _Tap(turn, trace)
         try:
-            with journal.ctrl_c:
-                tapped = attrs.evolve(turn, sink=tap, cleanups=tap)
-                journal.ending = reply = await super().drive(tapped)
-                journal.returned_though_cancelled = trio.current_effective_deadline() < 0
+            with trace.ctrl_c:
+                tapped = attrs.evolve(turn, sink=tap, cleanups=tap, pass_to=tap.pass_to)
+                trace.ending = reply = await super().drive(tapped)
                 return reply
             raise KeyboardInterrupt
         except BaseException as error:
-            journal.ending = error
+            trace.ending = error
             raise
         finally:
-            journal.ended_at = trio.current_time()
-            journal.ctrl_c = trio.CancelScope()
+            trace.ended_at = trio.current_time()
+            trace.ctrl_c = trio.CancelScope()
 
 
 @attrs.frozen
 class _Tap:
-    """Takes the place of the two things that a `Turn` reports to."""
+    """Takes the place of a `Turn`'s event sink, its list of cleanups and its way to pass on."""
 
     _turn: Turn[Any]
-    _journal: Journal
+    _trace: RunTrace
+    _attempt: int | None = None
+    """Set for the adapter's turn, whose cleanup may emit after the next attempt is counted."""
+
+    async def pass_to(self, backend: Backend, turn: Turn[Any]) -> Result[Reply, AnyError]:
+        if not backend._is_wrapper:
+            self._trace.attempts += 1
+            tap: Any = _Tap(self._turn, self._trace, self._trace.attempts)
+            turn = attrs.evolve(turn, sink=tap)
+        reply = await self._turn._pass_to(backend, turn)
+        # This is noted at each layer, since a wrapper's next checkpoint would hide it.
+        self._trace.returned_though_cancelled |= trio.current_effective_deadline() < 0
+        return reply
 
     @property
     def agent_has_spoken(self) -> bool:
@@ -124,7 +142,7 @@ class _Tap:
     def append(self, cleanup: Cleanup) -> None:
         async def recorded() -> None:
             record.calls += 1
-            self._journal.cleanup_order.append(record)
+            self._trace.cleanup_order.append(record)
             try:
                 await cleanup()
             except BaseException as error:
@@ -133,17 +151,18 @@ class _Tap:
             finally:
                 record.ended_at = trio.current_time()
 
-        self._journal.cleanups.append(record := CleanupRecord())
+        self._trace.cleanups.append(record := CleanupRecord())
         self._turn.on_cleanup(recorded)
 
     def _note(self, events: tuple[Event, ...]) -> None:
-        journal = self._journal
-        settled = journal.conversation is not None and journal.conversation.outcome is not None
-        emission = Emission(trio.current_time(), events, not journal.driving, settled)
-        journal.emissions.append(emission)
+        trace = self._trace
+        settled = trace.conversation is not None and trace.conversation.outcome is not None
+        attempt = self._attempt or trace.attempts
+        emission = Emission(trio.current_time(), events, not trace.driving, settled, attempt)
+        trace.emissions.append(emission)
 
 
-class Leaks:
+class LeakFinder:
     """Marks the runs of backends through their `env`, so that their processes can be told apart."""
 
     def __init__(self, *, processes: bool = True) -> None:

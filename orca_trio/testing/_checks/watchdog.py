@@ -20,6 +20,7 @@ from typing import NoReturn
 import trio
 import trio.testing
 
+from ..._tasks import in_thread
 from .scenario import Violation
 
 _SLOW_STEP_SECONDS = 0.2
@@ -61,11 +62,11 @@ class Watchdog(trio.abc.Instrument):
         thread.start()
         try:
             while thread.is_alive() and self.failure is None:
-                await trio.to_thread.run_sync(thread.join, _POLL_SECONDS)
+                await in_thread(thread.join, _POLL_SECONDS)
                 self._look_at(thread)
         finally:
             with trio.CancelScope(shield=True):
-                await trio.to_thread.run_sync(self._stop, thread)
+                await in_thread(self._stop, thread)
 
     def before_task_step(self, task: trio.lowlevel.Task) -> None:
         self._step_began = time.monotonic()

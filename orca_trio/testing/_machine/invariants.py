@@ -15,10 +15,10 @@ from ..._values.errors import AnyError, BackendFailed, Err, Ok
 from ..._values.outcomes import Cancelled, Failed, Outcome, Success
 from .._checks.conduct import judge
 from .._checks.scenario import Violation, broken, require
-from .subject import OWNERS_REASON, TIMEOUTS, Caller, OwnersError, Subject
+from .tracked_run import OWNERS_REASON, TIMEOUTS, Caller, OwnersError, TrackedRun
 
 
-def check_invariants(run: Subject, *, at_rest: bool) -> None:
+def check_invariants(run: TrackedRun, *, at_rest: bool) -> None:
     """Raise `AssertionError` naming the first rule that is broken."""
     if at_rest:
         run.note_rest()
@@ -29,21 +29,21 @@ def check_invariants(run: Subject, *, at_rest: bool) -> None:
             raise broken(rule, fault, f" in {run.name}") from fault.__cause__
 
 
-def the_adapter_acts_out_its_scenario(run: Subject, at_rest: bool) -> None:
+def the_adapter_acts_out_its_scenario(run: TrackedRun, at_rest: bool) -> None:
     if run.scenario is not None:
-        judge(run.journal, run.scenario, run.conversation.outcome)
+        judge(run.trace, run.scenario, run.conversation.outcome)
 
 
-def one_outcome_follows_cleanup(run: Subject, at_rest: bool) -> None:
+def one_outcome_follows_cleanup(run: TrackedRun, at_rest: bool) -> None:
     """Rule 1."""
-    outcome, journal = run.conversation.outcome, run.journal
+    outcome, trace = run.conversation.outcome, run.trace
     run.first_outcome = run.first_outcome or outcome
     require(outcome is run.first_outcome, "the outcome changed")
     for waiter in run.waiters:
         require(not waiter.returned or waiter.value is outcome, "a waiter got another outcome")
     if outcome is None:
         return
-    cleaning = journal.driving or any(each.ended_at is None for each in journal.cleanups)
+    cleaning = trace.driving or any(each.ended_at is None for each in trace.cleanups)
     require(not cleaning, "the outcome came before cleanup had finished")
     if _cleanup_failed(run):
         _require_outcome(_made_by_runtime(run, "cleanup"), outcome, "a cleanup failure")
@@ -52,11 +52,11 @@ def one_outcome_follows_cleanup(run: Subject, at_rest: bool) -> None:
     elif isinstance(outcome, Failed):
         _require_outcome(_is_explained(outcome.error, run), outcome, "a failure that happened")
     else:
-        answered = isinstance(journal.ending, Ok) and isinstance(outcome, Success)
+        answered = isinstance(trace.ending, Ok) and isinstance(outcome, Success)
         _require_outcome(answered and not run.side_errors, outcome, "a failure")
 
 
-def await_result_never_raises(run: Subject, at_rest: bool) -> None:
+def await_result_never_raises(run: TrackedRun, at_rest: bool) -> None:
     """Rule 2."""
     for waiter in run.waiters:
         require(waiter.error is None, f"await_result() raised {waiter.error!r}")
@@ -66,23 +66,23 @@ def await_result_never_raises(run: Subject, at_rest: bool) -> None:
     leaked = isinstance(escaped, Exception) and not _holds(escaped, OwnersError)
     require(not leaked, f"{escaped!r} reached the owner")
     if (error := _made_by_runtime(run, "internal")) is not None:
-        ending = run.journal.ending
+        ending = run.trace.ending
         causes = [*getattr(ending, "exceptions", [ending]), *run.side_errors]
         require(error.__cause__ in causes or run.scenario, "the failure lost its __cause__")
 
 
-def cancel_stops_the_run_and_waits(run: Subject, at_rest: bool) -> None:
+def cancel_stops_the_run_and_waits(run: TrackedRun, at_rest: bool) -> None:
     """Rule 3."""
-    signal, outcome, journal = run.conversation.signal, run.conversation.outcome, run.journal
+    signal, outcome, trace = run.conversation.signal, run.conversation.outcome, run.trace
     require(signal.aborted or not run.surely_cancelled, "a request did not abort the signal")
     if signal.aborted and (run.reasons or run.interrupted):
         any_will_do = OWNERS_REASON in run.reasons or not run.reasons
         require(any_will_do or signal.reason in run.reasons, "the first reason did not win")
     if isinstance(outcome, Cancelled):
         require(outcome.reason == signal.reason, "the outcome's reason is not the signal's")
-    require(all(each.calls <= 1 for each in journal.cleanups), "a cleanup ran twice")
-    expected = journal.cleanups[::-1][: len(journal.cleanup_order)]
-    require(journal.cleanup_order == expected or run.scenario, "cleanups ran out of order")
+    require(all(each.calls <= 1 for each in trace.cleanups), "a cleanup ran twice")
+    expected = trace.cleanups[::-1][: len(trace.cleanup_order)]
+    require(trace.cleanup_order == expected or run.scenario, "cleanups ran out of order")
     failure = _made_by_runtime(run, "cleanup") if signal.aborted else None
     for caller in run.cancellers:
         if caller.returned or caller.error is not None:
@@ -90,17 +90,17 @@ def cancel_stops_the_run_and_waits(run: Subject, at_rest: bool) -> None:
             due = None if failure is None else failure.__cause__
             require(caller.error is due, f"cancel() raised {caller.error!r} instead of {due!r}")
     _require_woken(run, run.cancellers, at_rest, "cancel()")
-    first_error = next((each.error for each in journal.cleanup_order if each.error), None)
+    first_error = next((each.error for each in trace.cleanup_order if each.error), None)
     if failure is not None and isinstance(first_error, Exception) and not _overran(run):
         require(failure.__cause__ is first_error, "the cleanup's own exception was replaced")
 
 
-def ending_the_owner_is_a_cancel(run: Subject, at_rest: bool) -> None:
+def ending_the_owner_is_a_cancel(run: TrackedRun, at_rest: bool) -> None:
     """Rule 4."""
     conversation, raised = run.conversation, run.owner_raised
-    require(not (run.aborted_before_start and run.journal.entered), "an aborted signal= spawned")
+    require(not (run.aborted_before_start and run.trace.entered), "an aborted signal= spawned")
     require(conversation.signal.aborted or not run.interrupted, "Ctrl-C did not abort the signal")
-    for cleanup in run.journal.cleanups:
+    for cleanup in run.trace.cleanups:
         cut_short = isinstance(cleanup.error, trio.Cancelled) and not _overran(run)
         require(not cut_short, "a cleanup was cancelled before its deadline")
     if at_rest and conversation.outcome is not None and (run.owner_end or run.interrupted):
@@ -119,7 +119,7 @@ def ending_the_owner_is_a_cancel(run: Subject, at_rest: bool) -> None:
         require(went_on, "trio.Cancelled was swallowed")
 
 
-def timeouts_fail_the_run_and_spare_the_signal(run: Subject, at_rest: bool) -> None:
+def timeouts_fail_the_run_and_spare_the_signal(run: TrackedRun, at_rest: bool) -> None:
     """Rule 5."""
     outcome, expired = run.conversation.outcome, run.expired_timeouts()
     if run.conversation.signal.aborted and expired:
@@ -130,14 +130,14 @@ def timeouts_fail_the_run_and_spare_the_signal(run: Subject, at_rest: bool) -> N
     require(not (run.surely_timed_out and isinstance(outcome, Success)), "a timeout was ignored")
     if at_rest and outcome is None:
         # Cleanup has its own deadline; before it starts, drive gets as long again to unwind.
-        now, ended_at = trio.current_time(), run.journal.ended_at
-        late = f"{'drive' if run.journal.driving else 'the run'} is still going"
+        now, ended_at = trio.current_time(), run.trace.ended_at
+        late = f"{'drive' if run.trace.driving else 'the run'} is still going"
         overdue = now > run.stopping_since + 2 * TIMEOUTS.cleanup
         require(not overdue, f"{late} long after it should have stopped; does it shield its work?")
         require(ended_at is None or now <= ended_at + TIMEOUTS.cleanup, "cleanup is unbounded")
 
 
-def the_signal_aborts_on_request_and_wakes_listeners(run: Subject, at_rest: bool) -> None:
+def the_signal_aborts_on_request_and_wakes_listeners(run: TrackedRun, at_rest: bool) -> None:
     """Rule 6."""
     aborted = run.conversation.signal.aborted
     require(not aborted or run.reasons or run.interrupted, "it aborted, and nobody had asked")
@@ -146,7 +146,7 @@ def the_signal_aborts_on_request_and_wakes_listeners(run: Subject, at_rest: bool
         require(listener.done or not (aborted and at_rest), "a listener slept through the abort")
 
 
-def every_reader_gets_every_event(run: Subject, at_rest: bool) -> None:
+def every_reader_gets_every_event(run: TrackedRun, at_rest: bool) -> None:
     """Rule 7."""
     events = run.logged_events() if run.readers else []
     for reader in run.readers:
@@ -159,12 +159,12 @@ def every_reader_gets_every_event(run: Subject, at_rest: bool) -> None:
     _require_woken(run, run.readers, at_rest, "a reader")
 
 
-def every_async_call_is_a_checkpoint(run: Subject, at_rest: bool) -> None:
+def every_async_call_is_a_checkpoint(run: TrackedRun, at_rest: bool) -> None:
     """Rule 8."""
     require(not run.not_checkpoints, f"{' and '.join(run.not_checkpoints)} had no checkpoint")
 
 
-def the_event_limit_fails_the_run(run: Subject, at_rest: bool) -> None:
+def the_event_limit_fails_the_run(run: TrackedRun, at_rest: bool) -> None:
     """Rule 9."""
     if run.over_limit:
         require(not isinstance(run.conversation.outcome, Success), "it passed it, and succeeded")
@@ -179,7 +179,7 @@ def _require_outcome(holds: object, outcome: Outcome[Any], expected: str) -> Non
         raise Violation(f"the outcome is {outcome!r:.300}, not {expected}")
 
 
-def _require_woken(run: Subject, callers: list[Caller], at_rest: bool, who: str) -> None:
+def _require_woken(run: TrackedRun, callers: list[Caller], at_rest: bool, who: str) -> None:
     if at_rest and run.conversation.outcome is not None:
         require(all(caller.done for caller in callers), f"{who} still waits after the outcome")
 
@@ -190,38 +190,38 @@ def _holds(error: BaseException | None, kind: type[BaseException]) -> bool:
     return isinstance(error, kind)
 
 
-def _adapters_error(run: Subject) -> object:
-    ending = run.journal.ending
+def _adapters_error(run: TrackedRun) -> object:
+    ending = run.trace.ending
     return ending.err_value if isinstance(ending, Err) else ending
 
 
-def _made_by_runtime(run: Subject, kind: str) -> BackendFailed | None:
+def _made_by_runtime(run: TrackedRun, kind: str) -> BackendFailed | None:
     outcome = run.conversation.outcome
     error = outcome.error if isinstance(outcome, Failed) else None
     ours = isinstance(error, BackendFailed) and error.kind == kind and error != _adapters_error(run)
     return error if ours and isinstance(error, BackendFailed) else None
 
 
-def _overran(run: Subject) -> bool:
-    deadline = (run.journal.ended_at or 0) + TIMEOUTS.cleanup
-    return any((each.ended_at or 0) >= deadline for each in run.journal.cleanups)
+def _overran(run: TrackedRun) -> bool:
+    deadline = (run.trace.ended_at or 0) + TIMEOUTS.cleanup
+    return any((each.ended_at or 0) >= deadline for each in run.trace.cleanups)
 
 
-def _cleanup_failed(run: Subject) -> bool:
-    return _overran(run) or any(isinstance(each.error, Exception) for each in run.journal.cleanups)
+def _cleanup_failed(run: TrackedRun) -> bool:
+    return _overran(run) or any(isinstance(each.error, Exception) for each in run.trace.cleanups)
 
 
-def _is_explained(error: AnyError, run: Subject) -> bool:
+def _is_explained(error: AnyError, run: TrackedRun) -> bool:
     if error == _adapters_error(run) or (run.scenario is not None and run.scenario.kind == "fail"):
         return True
-    crashed = isinstance(run.journal.ending, Exception) or run.side_errors
+    crashed = isinstance(run.trace.ending, Exception) or run.side_errors
     # Whether a timeout or the limit was really reached is for their own rules to say.
     kinds = ("timeout", "limit", "internal") if crashed else ("timeout", "limit")
     return any(_made_by_runtime(run, kind) for kind in kinds)
 
 
 # The specific come before the general, so that a fault is blamed on the rule that it is about.
-_INVARIANTS: tuple[Callable[[Subject, bool], None], ...] = (
+_INVARIANTS: tuple[Callable[[TrackedRun, bool], None], ...] = (
     the_adapter_acts_out_its_scenario,
     every_async_call_is_a_checkpoint,
     ending_the_owner_is_a_cancel,

@@ -19,7 +19,7 @@ from . import reply
 from .home import Home, open_home
 from .playback import respond
 from .request import ModelRequest
-from .scripts import Scripts
+from .scripts import ModelScripts
 
 __all__ = ["ModelRequest", "ScriptedModel"]
 
@@ -42,7 +42,7 @@ class ScriptedModel:
 
     def __init__(self, *default_steps: Step) -> None:
         self.requests: list[ModelRequest] = []
-        self._scripts = Scripts(default_steps)
+        self._scripts = ModelScripts(default_steps)
         self._arrival = trio.Event()
         self._block: AbstractAsyncContextManager[None] | None = None
         self._opened: tuple[str, Home] | None = None

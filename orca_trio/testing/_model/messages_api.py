@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from .reply import USAGE, Call, Frames, Reply, event
+from .reply import USAGE, Frames, ModelCall, ModelReply, event
 
 _SIGNATURE = "c2NyaXB0ZWQ="
 _ERROR_TYPES = {
@@ -30,24 +30,24 @@ def error(status: int, message: str) -> dict[str, Any]:
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
-def whole(reply: Reply) -> dict[str, Any]:
+def whole(reply: ModelReply) -> dict[str, Any]:
     blocks = [
         {"type": "thinking", "thinking": text, "signature": _SIGNATURE} for text in reply.thoughts
     ]
-    if isinstance(reply.content, Call):
+    if isinstance(reply.content, ModelCall):
         blocks.append(_tool_use(reply, reply.content))
     else:
         blocks.append({"type": "text", "text": reply.content.text * reply.content.repeat})
     return {**_envelope(reply), "content": blocks, **_ending(reply), "usage": _USAGE}
 
 
-def frames(reply: Reply) -> Frames:
+def frames(reply: ModelReply) -> Frames:
     # As on the real API, the opening count of output tokens is provisional.
     message = {**_envelope(reply), "usage": {**_USAGE, "output_tokens": 1}}
     opening = [event("message_start", message=message)]
     opening += [_thinking(index, text) for index, text in enumerate(reply.thoughts)]
     index = len(reply.thoughts)
-    if isinstance(reply.content, Call):
+    if isinstance(reply.content, ModelCall):
         opening.append(_start(index, {**_tool_use(reply, reply.content), "input": {}}))
         delta = _delta(index, "input_json_delta", partial_json=json.dumps(reply.content.input))
     else:
@@ -61,7 +61,7 @@ def frames(reply: Reply) -> Frames:
     return Frames(b"".join(opening), delta, closing)
 
 
-def _envelope(reply: Reply) -> dict[str, Any]:
+def _envelope(reply: ModelReply) -> dict[str, Any]:
     return {
         "id": f"msg_{reply.id}",
         "type": "message",
@@ -73,12 +73,12 @@ def _envelope(reply: Reply) -> dict[str, Any]:
     }
 
 
-def _ending(reply: Reply) -> dict[str, Any]:
-    reason = "tool_use" if isinstance(reply.content, Call) else "end_turn"
+def _ending(reply: ModelReply) -> dict[str, Any]:
+    reason = "tool_use" if isinstance(reply.content, ModelCall) else "end_turn"
     return {"stop_reason": "max_tokens" if reply.truncated else reason, "stop_sequence": None}
 
 
-def _tool_use(reply: Reply, call: Call) -> dict[str, Any]:
+def _tool_use(reply: ModelReply, call: ModelCall) -> dict[str, Any]:
     return {"type": "tool_use", "id": f"toolu_{reply.id}", "name": call.name, "input": call.input}
 
 

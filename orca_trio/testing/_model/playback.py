@@ -12,9 +12,9 @@ import trio
 from ..._wire.http import Client
 from .._steps import Answer, Ask, CallTool, Cut, Delegate, HttpError, Say, Shell, Stall, WriteFile
 from . import messages_api, responses_api
-from .reply import USAGE, Call, Frames, Reply
+from .reply import USAGE, Frames, ModelCall, ModelReply
 from .request import ModelRequest, ModelTurn, OfferedTool, items_of, offered_tools, read_history
-from .scripts import UNSCRIPTED_CALL, Beat, Scripts
+from .scripts import UNSCRIPTED_CALL, ModelScripts, PlannedStep
 
 # Each CLI's name for a tool. It is tried even when not on offer, as a disobedient model might.
 _SHELL = {"claude": "Bash", "codex": "exec_command", "opencode": "bash", "pi": "bash"}
@@ -36,7 +36,7 @@ _BATCH_BYTES = 1 << 16
 ToolStep = Shell | WriteFile | CallTool | Answer | Delegate | Ask
 
 
-def content_for(step: ToolStep, request: ModelRequest) -> Say | Call:
+def content_for(step: ToolStep, request: ModelRequest) -> Say | ModelCall:
     match step:
         case Shell():
             return _shell(step, _choose(request, _SHELL, "shell_command"))
@@ -54,7 +54,7 @@ def content_for(step: ToolStep, request: ModelRequest) -> Say | Call:
             assert_never(step)
 
 
-def wait_for_subagent(request: ModelRequest) -> Call | None:
+def wait_for_subagent(request: ModelRequest) -> ModelCall | None:
     """The second half of a `Delegate` on Codex, whose turn would end without its subagent."""
     history = read_history(request.body)
     last = history[-1] if history else None
@@ -89,18 +89,18 @@ def _resolve(name: str, request: ModelRequest) -> OfferedTool:
     return min(exact or prefixed, key=lambda tool: len(tool.name), default=OfferedTool(name))
 
 
-def _call(tool: OfferedTool, arguments: Any, id_prefix: str = "call_") -> Call:
-    return Call(tool.name, arguments, tool.namespace, id_prefix)
+def _call(tool: OfferedTool, arguments: Any, id_prefix: str = "call_") -> ModelCall:
+    return ModelCall(tool.name, arguments, tool.namespace, id_prefix)
 
 
-def _shell(step: Shell, tool: OfferedTool) -> Call:
+def _shell(step: Shell, tool: OfferedTool) -> ModelCall:
     if tool.name == "exec_command":  # would hand back a running command after ten seconds
         return _call(tool, {"cmd": step.command, "yield_time_ms": 30_000})
     described = {"description": "Run a command"} if "description" in tool.parameters else {}
     return _call(tool, {"command": step.command, **described})
 
 
-def _write(step: WriteFile, tool: OfferedTool, cli: str) -> Call:
+def _write(step: WriteFile, tool: OfferedTool, cli: str) -> ModelCall:
     if tool.name == "apply_patch":
         patch = _patch(step)
         return _call(tool, {tool.parameters[0]: patch} if tool.parameters else patch)
@@ -115,21 +115,21 @@ def _patch(step: WriteFile) -> str:
     return f"*** Begin Patch\n*** Add File: {step.path}\n{added}*** End Patch\n"
 
 
-def _answer(step: Answer, request: ModelRequest) -> Say | Call:
+def _answer(step: Answer, request: ModelRequest) -> Say | ModelCall:
     for tool in offered_tools(request):
         if tool.name.lower().replace("_", "").endswith("structuredoutput"):
             return _call(tool, step.value)
     return Say(json.dumps(step.value))
 
 
-def _delegate(step: Delegate, tool: OfferedTool) -> Call:
+def _delegate(step: Delegate, tool: OfferedTool) -> ModelCall:
     if tool.name == "spawn_agent":
         return _call(tool, {"message": step.prompt}, _SPAWN_CALL)
     kind = "general" if tool.name == "task" else "general-purpose"
     return _call(tool, {"description": "Subtask", "prompt": step.prompt, "subagent_type": kind})
 
 
-def _ask(step: Ask, tool: OfferedTool) -> Call:
+def _ask(step: Ask, tool: OfferedTool) -> ModelCall:
     if tool.name == "ask_user":
         return _call(tool, {"question": step.question, "options": list(step.options)})
     options = [{"label": label, "description": label} for label in step.options]
@@ -143,29 +143,29 @@ def _ask(step: Ask, tool: OfferedTool) -> Call:
 
 class _Api(Protocol):
     def error(self, status: int, message: str) -> dict[str, Any]: ...
-    def whole(self, reply: Reply) -> dict[str, Any]: ...
-    def frames(self, reply: Reply) -> Frames: ...
+    def whole(self, reply: ModelReply) -> dict[str, Any]: ...
+    def frames(self, reply: ModelReply) -> Frames: ...
 
 
-async def respond(request: ModelRequest, scripts: Scripts, client: Client) -> None:
+async def respond(request: ModelRequest, scripts: ModelScripts, client: Client) -> None:
     if request.path.endswith("/count_tokens"):
         await client.send_json(200, {"input_tokens": USAGE.input})
     elif (waiting := wait_for_subagent(request)) is not None:
         await _send(_reply(request, waiting), request, client)
     else:
-        await _play(scripts.next_beat(request), request, client)
+        await _play(scripts.next_step(request), request, client)
 
 
-async def _play(beat: Beat, request: ModelRequest, client: Client) -> None:
-    step = beat.step
+async def _play(planned: PlannedStep, request: ModelRequest, client: Client) -> None:
+    step = planned.step
     if isinstance(step, HttpError):
         await _refuse(step, request, client)
     elif isinstance(step, Stall | Cut):
-        await _break_off(step, _reply(request, Say(step.text), beat.thoughts), request, client)
+        await _break_off(step, _reply(request, Say(step.text), planned.thoughts), request, client)
     else:
-        assert isinstance(step, Say | ToolStep), "a script folds each Think into the next beat"
+        assert isinstance(step, Say | ToolStep), "a script folds each Think into the next planned"
         content = step if isinstance(step, Say) else content_for(step, request)
-        await _send(_reply(request, content, beat.thoughts), request, client)
+        await _send(_reply(request, content, planned.thoughts), request, client)
 
 
 def _api(request: ModelRequest) -> _Api:
@@ -174,8 +174,10 @@ def _api(request: ModelRequest) -> _Api:
     return messages_api
 
 
-def _reply(request: ModelRequest, content: Say | Call, thoughts: tuple[str, ...] = ()) -> Reply:
-    return Reply(secrets.token_hex(8), request.model, thoughts, content)
+def _reply(
+    request: ModelRequest, content: Say | ModelCall, thoughts: tuple[str, ...] = ()
+) -> ModelReply:
+    return ModelReply(secrets.token_hex(8), request.model, thoughts, content)
 
 
 async def _refuse(step: HttpError, request: ModelRequest, client: Client) -> None:
@@ -185,7 +187,7 @@ async def _refuse(step: HttpError, request: ModelRequest, client: Client) -> Non
 
 
 async def _break_off(
-    step: Stall | Cut, reply: Reply, request: ModelRequest, client: Client
+    step: Stall | Cut, reply: ModelReply, request: ModelRequest, client: Client
 ) -> None:
     if request.body.get("stream"):
         frames = _api(request).frames(reply)
@@ -196,7 +198,7 @@ async def _break_off(
         await client.wait_until_gone()
 
 
-async def _send(reply: Reply, request: ModelRequest, client: Client) -> None:
+async def _send(reply: ModelReply, request: ModelRequest, client: Client) -> None:
     if not request.body.get("stream"):
         await client.send_json(200, _api(request).whole(reply))
         return

@@ -15,7 +15,7 @@ USAGE = Usage(input=100, output=7, cache_read=40)
 
 
 @attrs.frozen
-class Call:
+class ModelCall:
     """A tool call. Its input is a string only for a free-form tool."""
 
     name: str
@@ -25,11 +25,11 @@ class Call:
 
 
 @attrs.frozen
-class Reply:
+class ModelReply:
     id: str
     model: str
     thoughts: tuple[str, ...]
-    content: Say | Call
+    content: Say | ModelCall
 
     @property
     def truncated(self) -> bool:

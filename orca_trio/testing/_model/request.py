@@ -43,7 +43,7 @@ class ModelTurn:
     call_ids: tuple[str, ...]
 
 
-Entry = UserText | ModelTurn
+HistoryEntry = UserText | ModelTurn
 
 
 def items_of(body: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -58,11 +58,11 @@ def texts_of(content: Any) -> list[str]:
     return [block["text"] for block in content or () if "text" in block]
 
 
-def read_history(body: Mapping[str, Any]) -> list[Entry]:
+def read_history(body: Mapping[str, Any]) -> list[HistoryEntry]:
     return list(_entries(items_of(body)))
 
 
-def _entries(items: list[dict[str, Any]]) -> Iterator[Entry]:
+def _entries(items: list[dict[str, Any]]) -> Iterator[HistoryEntry]:
     # The Responses API spreads one response over several adjacent items.
     response: list[dict[str, Any]] = []
     for item in items:

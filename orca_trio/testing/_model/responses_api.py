@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from .reply import USAGE, Call, Frames, Reply, event
+from .reply import USAGE, Frames, ModelCall, ModelReply, event
 
 _ERROR_CODES = {401: "invalid_api_key", 404: "model_not_found", 429: "rate_limit_exceeded"}
 _USAGE = {
@@ -22,7 +22,7 @@ def error(status: int, message: str) -> dict[str, Any]:
     return {"error": {"type": kind, "code": _ERROR_CODES.get(status), "message": message}}
 
 
-def whole(reply: Reply) -> dict[str, Any]:
+def whole(reply: ModelReply) -> dict[str, Any]:
     thoughts = [_reasoning(reply, index) for index in range(len(reply.thoughts))]
     return {
         **_envelope(reply),
@@ -33,13 +33,13 @@ def whole(reply: Reply) -> dict[str, Any]:
     }
 
 
-def frames(reply: Reply) -> Frames:
+def frames(reply: ModelReply) -> Frames:
     response = whole(reply)
     *thoughts, item = response["output"]
     index = len(thoughts)
     opening = [event("response.created", response=_envelope(reply))]
     opening += [_thinking(at, thought) for at, thought in enumerate(thoughts)]
-    if isinstance(reply.content, Call):
+    if isinstance(reply.content, ModelCall):
         opening.append(_added(index, item))
         delta = b""
     else:
@@ -50,19 +50,19 @@ def frames(reply: Reply) -> Frames:
     return Frames(b"".join(opening), delta, closing)
 
 
-def _envelope(reply: Reply) -> dict[str, Any]:
+def _envelope(reply: ModelReply) -> dict[str, Any]:
     return {"id": f"resp_{reply.id}", "object": "response", "created_at": 0, "model": reply.model}
 
 
-def _item(reply: Reply) -> dict[str, Any]:
-    if isinstance(reply.content, Call):
+def _item(reply: ModelReply) -> dict[str, Any]:
+    if isinstance(reply.content, ModelCall):
         return _call(reply.id, reply.content)
     text = reply.content.text * reply.content.repeat
     content = [{"type": "output_text", "text": text, "annotations": []}]
     return {"type": "message", "id": f"msg_{reply.id}", "role": "assistant", "content": content}
 
 
-def _call(reply_id: str, call: Call) -> dict[str, Any]:
+def _call(reply_id: str, call: ModelCall) -> dict[str, Any]:
     item = {"call_id": call.id_prefix + reply_id, "name": call.name}
     if call.namespace is not None:
         item["namespace"] = call.namespace
@@ -72,7 +72,7 @@ def _call(reply_id: str, call: Call) -> dict[str, Any]:
     return {"type": "function_call", "id": f"fc_{reply_id}", **item, "arguments": arguments}
 
 
-def _reasoning(reply: Reply, index: int) -> dict[str, Any]:
+def _reasoning(reply: ModelReply, index: int) -> dict[str, Any]:
     summary = [{"type": "summary_text", "text": reply.thoughts[index]}]
     return {"type": "reasoning", "id": f"rs_{reply.id}_{index}", "summary": summary}
 

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 import attrs
 
 from .._steps import Answer, Cut, HttpError, Say, Stall, Step, Think
-from .request import Entry, ModelRequest, ModelTurn, UserText, conversation_key, read_history
+from .request import HistoryEntry, ModelRequest, ModelTurn, UserText, conversation_key, read_history
 
 UNSCRIPTED_CALL = "call_unscripted_"  # starts the id of a call that stands for no step
 _TAG = re.compile(r"script-[0-9a-f]{8}")
@@ -22,7 +22,7 @@ _CLAUDE_FILLER = "No response requested."  # put in the model's mouth when a bro
 
 
 @attrs.frozen
-class Beat:
+class PlannedStep:
     """A step, with the thoughts that open its response."""
 
     step: Step
@@ -30,21 +30,21 @@ class Beat:
 
 
 @attrs.frozen(eq=False)
-class Script:
-    beats: tuple[Beat, ...]
+class ModelScript:
+    steps: tuple[PlannedStep, ...]
 
-    def at(self, position: int) -> Beat:
-        return self.beats[position] if position < len(self.beats) else Beat(Say("done"))
+    def at(self, position: int) -> PlannedStep:
+        return self.steps[position] if position < len(self.steps) else PlannedStep(Say("done"))
 
 
-class Scripts:
+class ModelScripts:
     """Every script that one model knows."""
 
     def __init__(self, default: Sequence[Step]) -> None:
         self._default = _script(default)
-        self._by_tag: dict[str, Script] = {}
-        self._by_substring: list[tuple[str, Script]] = []
-        self._failures: Counter[tuple[Script, int, str]] = Counter()
+        self._by_tag: dict[str, ModelScript] = {}
+        self._by_substring: list[tuple[str, ModelScript]] = []
+        self._failures: Counter[tuple[ModelScript, int, str]] = Counter()
 
     def add_tagged(self, steps: Sequence[Step]) -> str:
         tag = f"script-{secrets.token_hex(4)}"
@@ -54,20 +54,20 @@ class Scripts:
     def add_matching(self, substring: str, steps: Sequence[Step]) -> None:
         self._by_substring.insert(0, (substring, _script(steps)))
 
-    def next_beat(self, request: ModelRequest) -> Beat:
+    def next_step(self, request: ModelRequest) -> PlannedStep:
         if request.side:
-            return Beat(Say("ok"))
+            return PlannedStep(Say("ok"))
         script, since = self._select(read_history(request.body))
         position = _position(script, since)
         key = (script, position, conversation_key(request))
-        beat = _after_failures(script, position, self._failures[key])
-        if _is_passing_fault(beat.step):
+        planned = _after_failures(script, position, self._failures[key])
+        if _is_passing_fault(planned.step):
             self._failures[key] += 1
         else:
             del self._failures[key]
-        return beat
+        return planned
 
-    def _select(self, history: list[Entry]) -> tuple[Script, list[Entry]]:
+    def _select(self, history: list[HistoryEntry]) -> tuple[ModelScript, list[HistoryEntry]]:
         """The script, and what has happened since the message that chose it."""
         prompts = [
             (i, entry.text) for i, entry in enumerate(history) if isinstance(entry, UserText)
@@ -77,39 +77,39 @@ class Scripts:
                 return script, history[index + 1 :]
         return self._default, history[prompts[0][0] + 1 :] if prompts else history
 
-    def _named_by(self, text: str) -> Script | None:
+    def _named_by(self, text: str) -> ModelScript | None:
         tagged = [self._by_tag[tag] for tag in _TAG.findall(text) if tag in self._by_tag]
         if tagged:
             return tagged[-1]
         return next((script for part, script in self._by_substring if part in text), None)
 
 
-def _script(steps: Sequence[Step]) -> Script:
+def _script(steps: Sequence[Step]) -> ModelScript:
     for step in steps:
         if not isinstance(step, Step):
             raise TypeError(f"expected a step such as Say(...), got {step!r}")
-    return Script(tuple(_beats(steps)))
+    return ModelScript(tuple(_planned_steps(steps)))
 
 
-def _beats(steps: Sequence[Step]) -> Iterator[Beat]:
+def _planned_steps(steps: Sequence[Step]) -> Iterator[PlannedStep]:
     thoughts: tuple[str, ...] = ()
     for step in steps:
         if isinstance(step, Think):
             thoughts += (step.text,)
         elif isinstance(step, HttpError):  # has no response to carry the thoughts
-            yield Beat(step)
+            yield PlannedStep(step)
         else:
-            yield Beat(step, thoughts)
+            yield PlannedStep(step, thoughts)
             thoughts = ()
     if thoughts:
-        yield Beat(Say("done"), thoughts)
+        yield PlannedStep(Say("done"), thoughts)
 
 
 def _is_passing_fault(step: Step) -> bool:
     return isinstance(step, HttpError | Cut) and step.times is not None
 
 
-def _position(script: Script, since: list[Entry]) -> int:
+def _position(script: ModelScript, since: list[HistoryEntry]) -> int:
     position = 0
     users_turn = False
     for entry in since:
@@ -119,14 +119,14 @@ def _position(script: Script, since: list[Entry]) -> int:
         ahead = position
         while _is_passing_fault(script.at(ahead).step):
             ahead += 1
-        faults = [beat.step for beat in script.beats[position:ahead]]
+        faults = [planned.step for planned in script.steps[position:ahead]]
         if _completes(script.at(ahead).step, entry) and not _is_remnant(entry, faults):
             position = ahead + 1
             users_turn = isinstance(script.at(ahead).step, Say | Answer)
     return position
 
 
-def _completes(step: Step, entry: Entry) -> bool:
+def _completes(step: Step, entry: HistoryEntry) -> bool:
     if isinstance(step, HttpError | Cut):
         return False
     if isinstance(step, Stall):  # never finishes: only the user's next message gets past it
@@ -136,18 +136,18 @@ def _completes(step: Step, entry: Entry) -> bool:
     return not any(call_id.startswith(UNSCRIPTED_CALL) for call_id in entry.call_ids)
 
 
-def _is_remnant(entry: Entry, faults: list[Step]) -> bool:
+def _is_remnant(entry: HistoryEntry, faults: list[Step]) -> bool:
     """Whether this is what a CLI kept of a response that was cut."""
     if not isinstance(entry, ModelTurn) or entry.call_ids:
         return False
     return any(isinstance(fault, Cut) and entry.text == fault.text for fault in faults)
 
 
-def _after_failures(script: Script, position: int, failures: int) -> Beat:
+def _after_failures(script: ModelScript, position: int, failures: int) -> PlannedStep:
     while True:
-        beat = script.at(position)
-        step = beat.step
+        planned = script.at(position)
+        step = planned.step
         if not isinstance(step, HttpError | Cut) or step.times is None or failures < step.times:
-            return beat
+            return planned
         failures -= step.times
         position += 1

@@ -1,7 +1,4 @@
-"""Saves what agents sent in real runs, and acts it out again with no CLI.
-
-They hold the vendor's prompt, and the user's AGENTS.md and skills, so a recording leaves them out.
-"""
+"""Saves what agents sent in real runs, so that `replay` can act it out again with no CLI."""
 
 from __future__ import annotations
 
@@ -17,9 +14,10 @@ import trio
 from ..._conversation.records import Record, RunEnded, RunEvents, RunMessages, RunStarted, observing
 from ..._conversation.turn import Turn
 from ..._files import file_error, make_folders
+from ..._tasks import in_thread
 from ..._values.ambient import StrPath
 from ..._values.errors import FileSystemError, StructuredOutputValidationFailed
-from ..._values.events import Notice
+from ..._values.events import Event, Notice
 from ..._values.outcomes import Failed, Outcome, Success
 from .replayer import replay
 from .scrubbing import Scrubber, secrets_in
@@ -30,47 +28,70 @@ __all__ = ["record", "replay"]
 
 @asynccontextmanager
 async def record(path: StrPath) -> AsyncIterator[None]:
-    """Save the runs that start in this block to one file, for `replay`.
+    """Save the runs that start in an `async with` block to one file, for `replay`.
 
-    The file is replaced when the block ends, unless it ends with an exception. Keys from the
-    environment, and the working, home and temporary directories, are left out of it.
-    Raises `FileSystemError`.
+    The file holds each prompt as the agent got it, after any `Wrapper`, and what the agent sent
+    back. Secrets from the environment, and the working, home and temporary directories, are left
+    out. Prompts, answers and tool output are kept, so read a recording before you commit it.
+
+    Args:
+        path: A JSON file. It is replaced when the block ends, unless the block raises.
+
+    Raises:
+        FileSystemError: If the file cannot be written, which is checked before the block too.
+
+    Example:
+        async with record("recordings/fix.json"):
+            await claude().run("Fix the parser.")
     """
-    file = await trio.to_thread.run_sync(_prepare, Path(path))  # before any tokens are spent
-    with observing(recorder := _Recorder()):
+    file = await in_thread(_prepare, Path(path))  # before any tokens are spent
+    with observing(recorder := _BlockRecorder()):
         try:
             yield
         finally:
-            takes = recorder.stop()
+            recorders = recorder.stop()
     if recorder.problem is not None:
         raise FileSystemError(str(file), f"a wire message is not JSON data: {recorder.problem}")
-    await trio.to_thread.run_sync(_save, file, takes)
+    await in_thread(_save, file, recorders)
 
 
-class _Take:
-    """One run, as it is heard."""
+class _RunRecorder:
+    """Builds the recording of one run from its records."""
 
     def __init__(self, started: RunStarted) -> None:
         self.conversation = started.conversation
         self.options = started.options
+        # The first message corrects both, which a wrapper may have changed.
         turns = [RecordedTurn(prompt=started.prompt)]
         self.run = RecordedRun(backend=started.conversation.backend, turns=turns)
         self._began = trio.current_time()
         self._turn: Turn[Any] | None = None
+        self._agent_has_spoken = False
 
-    def hear(self, turn: Turn[Any], messages: list[msgspec.Raw]) -> None:
-        turns = self.run.turns
-        if turn.is_repair and len(turns) == 1:
-            turns.append(RecordedTurn(prompt=turn.prompt))
-        elif self._turn not in (None, turn):  # a dead process was replaced, and the turn repeated
-            turns[-1] = RecordedTurn(prompt=turns[-1].prompt)
-        self._turn, latest = turn, turns[-1]
-        latest.resume, latest.fork = turn.options.resume, turn.options.fork
+    def add_messages(self, turn: Turn[Any], messages: list[msgspec.Raw]) -> None:
+        if turn is not self._turn:
+            self._begin(turn)
+        latest = self.run.turns[-1]
         (latest.after_cancel if turn.signal.aborted else latest.messages).extend(messages)
 
-    def notice(self, message: str) -> None:
+    def add_events(self, events: Sequence[Event]) -> None:
         latest = self.run.turns[-1]
-        latest.notices.append((len(latest.messages) + len(latest.after_cancel), message))
+        position = len(latest.messages) + len(latest.after_cancel)
+        for event in events:
+            if isinstance(event, Notice):
+                latest.notices.append((position, event.message))
+            else:
+                self._agent_has_spoken = True
+
+    def _begin(self, turn: Turn[Any]) -> None:
+        turns, options = self.run.turns, turn.options
+        new = RecordedTurn(prompt=turn.prompt, resume=options.resume, fork=options.fork)
+        # A turn that is repeated before it has had any event had a stale transport.
+        repeated = not self._agent_has_spoken and turn.prompt == turns[-1].prompt
+        if self._turn is None or repeated:
+            new.notices = [(0, text) for _, text in turns.pop().notices]
+        turns.append(new)
+        self.run.backend, self._turn, self._agent_has_spoken = turn.backend, turn, False
 
     def finish(self, outcome: Outcome[Any] | None) -> None:
         match outcome:
@@ -84,41 +105,42 @@ class _Take:
                 self.run.cancelled_after = round(trio.current_time() - self._began, 1)
 
 
-class _Recorder:
+class _BlockRecorder:
+    """The observer of a `record` block."""
+
     def __init__(self) -> None:
         self.problem: Exception | None = None
-        self._takes: list[_Take] = []
-        self._live: dict[str | None, _Take] = {}
+        self._recorders: list[_RunRecorder] = []
+        self._live: dict[str | None, _RunRecorder] = {}
         self._stopped = False
 
     def __call__(self, record: Record) -> None:
-        take = self._live.get(record.run_id)
+        recorder = self._live.get(record.run_id)
         match record.what:
             # A run that the runtime has refused already will be refused in a replay too.
             case RunStarted(run) as started if not (self._stopped or run._state.stopping.aborted):
-                self._live[record.run_id] = take = _Take(started)
-                self._takes.append(take)
-            case RunMessages(turn, messages) if take is not None:
+                self._live[record.run_id] = recorder = _RunRecorder(started)
+                self._recorders.append(recorder)
+            case RunMessages(turn, messages) if recorder is not None:
                 try:  # encoded at once, because a tool's input is handed on and may be changed
-                    take.hear(turn, _encoded(turn.backend, messages))
+                    recorder.add_messages(turn, _encoded(turn.backend, messages))
                 except (TypeError, ValueError, RecursionError) as error:
                     self.problem = error
-            case RunEvents(_, events) if take is not None:
-                for notice in (event for event in events if isinstance(event, Notice)):
-                    take.notice(notice.message)
-            case RunEnded() if take is not None:
-                self._live.pop(record.run_id).finish(take.conversation.outcome)
+            case RunEvents(_, events) if recorder is not None:
+                recorder.add_events(events)
+            case RunEnded() if recorder is not None:
+                self._live.pop(record.run_id).finish(recorder.conversation.outcome)
 
-    def stop(self) -> list[_Take]:
+    def stop(self) -> list[_RunRecorder]:
         """Record no more. A run that outlives the block is saved as if it were cancelled now."""
         self._stopped = True
         while self._live:
             self._live.popitem()[1].finish(None)
-        return self._takes
+        return self._recorders
 
 
 def _encoded(tag: str, wire: Sequence[Any]) -> list[msgspec.Raw]:
-    kept = (each for each in map(msgspec.to_builtins, wire) if not echoes_instructions(tag, each))
+    kept = (each for each in map(msgspec.to_builtins, wire) if not _echoes_instructions(tag, each))
     return [msgspec.Raw(msgspec.json.encode(message)) for message in kept]
 
 
@@ -132,21 +154,24 @@ def _prepare(path: Path) -> Path:
     return path.absolute()
 
 
-def _save(path: Path, takes: Sequence[_Take]) -> None:
-    secrets = secrets_in([os.environ, *(take.options.environ for take in takes)])
-    save(path, [_scrubbed(take, secrets) for take in takes])
+def _save(path: Path, recorders: Sequence[_RunRecorder]) -> None:
+    secrets = secrets_in([os.environ, *(recorder.options.environ for recorder in recorders)])
+    save(path, [_scrubbed(recorder, secrets) for recorder in recorders])
 
 
-def _scrubbed(take: _Take, secrets: Mapping[str, str]) -> Any:
-    scrubber = Scrubber(take.options, secrets)
-    run = msgspec.json.decode(msgspec.json.encode(take.run))
+def _scrubbed(recorder: _RunRecorder, secrets: Mapping[str, str]) -> Any:
+    scrubber = Scrubber(recorder.options, secrets)
+    run = msgspec.json.decode(msgspec.json.encode(recorder.run))
     for turn in run["turns"]:
         scrubber.scrub_pieces([*turn.get("messages", ()), *turn.get("after_cancel", ())])
     return scrubber.scrub(run)
 
 
-def echoes_instructions(tag: str, message: object) -> bool:
-    """Whether this message of a built-in backend, as JSON data, is one of them."""
+def _echoes_instructions(tag: str, message: object) -> bool:
+    """Whether a built-in backend's message, as JSON data, repeats the agent's instructions.
+
+    Those are the vendor's prompt, and the user's AGENTS.md and skills. A recording leaves them out.
+    """
     match tag, message:
         case "codex", {"method": "rawResponseItem/completed", "params": {"item": {"role": role}}}:
             return bool(role != "assistant")  # AGENTS.md is sent in the user's name

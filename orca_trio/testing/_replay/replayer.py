@@ -1,11 +1,18 @@
-"""The backend that acts out a recording."""
+"""The backend that acts out a recording.
+
+A stand-in is the caller's backend with its adapter replaced: copies of the wrappers, if there are
+any, stand in front of a `_RecordedAgent`. A run's first turn claims a recorded run that has the
+same prompt and session, and each further turn takes the next recorded one. Once the last has been
+played, the run ends as the recorded one did.
+"""
 
 from __future__ import annotations
 
+import copy
 import difflib
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +21,12 @@ import msgspec
 import trio
 
 from ..._conversation.backend import Backend, Wrapper
+from ..._conversation.sources import BlockSource
 from ..._conversation.turn import Turn
+from ..._tasks import in_thread
 from ..._values.ambient import StrPath
 from ..._values.errors import AnyError, BackendFailed, Err, Ok, Result
-from ..._values.events import Notice
+from ..._values.events import Event, Notice
 from ..._values.outcomes import Reply
 from ..._values.requests import Denial
 from ..._wire.agent import TranslatingBackend
@@ -32,78 +41,196 @@ _SHOWN_CHARS = 300
 
 
 async def replay(path: StrPath, backend: Backend) -> Backend:
-    """A stand-in for `backend` that answers from a file which `record` wrote, and starts no CLI.
+    """Make a stand-in for a backend, which answers from a recording and starts no CLI.
 
-    Each recorded run serves once, for the same prompt in the same session. Nothing that the agent
-    did is done again: no command runs, no file is edited, and no tool or handler is called.
-    Raises `FileSystemError` if the file is missing, damaged or of a newer format.
+    Each recorded run serves once, for the same prompt in the same session. Any other run fails as
+    `protocol`, and shows the difference. Other options are not compared.
+
+    Nothing that the agent did is done again: no command runs, no file is edited, and no tool or
+    handler is called. The `denials` are the recorded ones, so a replay cannot test an `on_approval`
+    handler. Use `FakeBackend` or `FakeClaude` for that.
+
+    Args:
+        path: A file that `record` wrote.
+        backend: A built-in backend or another `TranslatingBackend`, whose translator reads the
+            file. It may be inside wrappers. Shallow copies of those run as usual, in front of the
+            recording.
+
+    Returns:
+        A backend with the same options and `tag`.
+
+    Raises:
+        FileSystemError: If the file is missing, damaged or of a newer format.
+        TypeError: For any other backend, a warm one or a session. Open those on the stand-in.
+
+    Example:
+        agent = await replay("recordings/fix.json", claude())
+        outcome = await agent.run("Fix the parser.")
     """
-    if not isinstance(backend, TranslatingBackend):
-        raise TypeError(f"replay takes a TranslatingBackend such as claude(), not {backend!r}")
-    file = Path(path)
-    return _Replay(file, backend, await trio.to_thread.run_sync(_runs_of, backend, file))
+    wrappers: list[Wrapper] = []
+    adapter = backend
+    while isinstance(adapter, Wrapper):
+        wrappers.append(adapter)
+        adapter = adapter.inner
+    if not isinstance(adapter, TranslatingBackend):
+        raise TypeError(f"replay takes a TranslatingBackend such as claude(), not {adapter!r}")
+    if isinstance(backend._source, BlockSource):
+        raise TypeError("replay takes no session or warm backend; open one on what it gives")
+    file, tags = Path(path), {adapter.tag, backend.tag}
+    agent = _RecordedAgent(file, adapter, await in_thread(_runs_of, adapter, tags, file))
+    stand_in: Backend = agent
+    for wrapper in map(copy.copy, reversed(wrappers)):
+        wrapper.inner, stand_in = stand_in, wrapper
+    return _WrappedReplay(stand_in, agent) if wrappers else agent
 
 
-def _runs_of(backend: TranslatingBackend, path: Path) -> list[RecordedRun]:
-    runs = [run for run in load(path) if run.backend == backend.tag]
+def _runs_of(backend: TranslatingBackend, tags: set[str], path: Path) -> list[RecordedRun]:
+    runs = [run for run in load(path) if run.backend in tags]
     try:
         for turn in (turn for run in runs for turn in run.turns):
             _typed([*turn.messages, *turn.after_cancel], backend.translator)
     except msgspec.ValidationError as error:
         raise damaged(path, f"a message does not fit {backend.tag}: {error}") from None
     # One that was cancelled before it began may not get as far as asking for its recording.
-    return sorted(runs, key=lambda run: run.cancelled_after is not None and not _was_heard(run))
+    return sorted(runs, key=lambda run: run.cancelled_after is not None and not _has_messages(run))
 
 
-class _Replay(Wrapper):
-    """Answers every turn by itself, so the backend inside it is never started."""
+@attrs.define
+class _ReplayedRun:
+    """How far one run has come through its recording."""
+
+    first_turn: Turn[Any]
+    """As the caller gave it, before any wrapper."""
+    recorded: RecordedRun | None = None
+    turns_played: int = 0
+    denials_given: bool = False
+    notices_of_wrappers: Counter[str] = attrs.Factory(Counter)
+    notices_of_recording: Counter[str] = attrs.Factory(Counter)
+
+    @property
+    def is_over(self) -> bool:
+        return self.recorded is not None and self.turns_played == len(self.recorded.turns)
+
+    @property
+    def error(self) -> AnyError | None:
+        """What the recorded run failed with, once all its turns have been played."""
+        described = self.recorded.error if self.recorded and self.is_over else None
+        return None if described is None else error_from(described)
+
+
+@attrs.frozen
+class _NoticeFilter:
+    """An event sink that leaves out each notice which the other source has given already.
+
+    A recording holds the notices of the wrappers too, and in a replay those give them again.
+    """
+
+    _turn: Turn[Any]
+    _ours: Counter[str]
+    _theirs: Counter[str]
+
+    def put_on(self, turn: Turn[Any]) -> Turn[Any]:
+        sink: Any = self
+        return attrs.evolve(turn, sink=sink)
+
+    @property
+    def agent_has_spoken(self) -> bool:
+        return self._turn._sink.agent_has_spoken
+
+    def take(self, events: Iterable[Event]) -> None:
+        self._turn.emit_all([event for event in events if self._is_new(event)])
+
+    def note_progress(self) -> None:
+        self._turn.note_progress()
+
+    def _is_new(self, event: Event) -> bool:
+        if not isinstance(event, Notice):
+            return True
+        self._ours[event.message] += 1
+        return self._ours[event.message] > self._theirs[event.message]
+
+
+class _WrappedReplay(Wrapper):
+    """Stands outside the caller's wrappers, because a recorded error has been through them."""
+
+    def __init__(self, inner: Backend, agent: _RecordedAgent) -> None:
+        super().__init__(inner)
+        self._agent = agent
+
+    async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
+        run = self._agent.run_of(turn)
+        notices = _NoticeFilter(run.first_turn, run.notices_of_wrappers, run.notices_of_recording)
+        reply = await super().drive(notices.put_on(turn))
+        return reply if run.error is None else Err(run.error)
+
+
+class _RecordedAgent(Backend):
+    """An adapter that feeds recorded messages to the translator of the one that it replaces."""
 
     def __init__(self, path: Path, like: TranslatingBackend, runs: list[RecordedRun]) -> None:
-        super().__init__(like)
+        self.tag, self.supports, self.reports_cost = like.tag, like.supports, like.reports_cost
+        self.fixed_at_launch = like.fixed_at_launch
+        self._given = like._given
         self._translator = like.translator
         self._path = path
         self._unplayed = runs
-        self._playing: dict[str, RecordedRun] = {}  # by run id
+        self._runs: dict[str, _ReplayedRun] = {}
+
+    def run_of(self, turn: Turn[Any]) -> _ReplayedRun:
+        return self._runs.setdefault(turn.run_id, _ReplayedRun(turn))
 
     async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
-        scrubber = Scrubber(turn.options, secrets_in([os.environ, turn.options.environ]))
-        is_repair = turn.is_repair
-        run = self._repairing(turn, scrubber) if is_repair else self._claim(turn, scrubber)
-        run = msgspec.convert(scrubber.restore(msgspec.to_builtins(run)), RecordedRun)
-        recorded = run.turns[is_repair]
+        run = self.run_of(turn)
+        recorded_run, recorded_turn = self._advance(run, turn)
         translator = self._translator.for_turn(turn)
-        await _Playback(turn, translator, recorded).play()
-        if recorded is run.turns[-1]:
-            await self._end_as_recorded(run, turn)
-        if translator.result is None:
+        notices = _NoticeFilter(run.first_turn, run.notices_of_recording, run.notices_of_wrappers)
+        await _Playback(notices.put_on(turn), translator, recorded_turn).play()
+        # A crash or a timeout is not on the wire, where the turn may even seem to end well.
+        if run.error is not None:
+            return Err(run.error)
+        if run.is_over and recorded_run.cancelled_after is not None:
+            await trio.sleep(recorded_run.cancelled_after + _CANCEL_GRACE_SECONDS)
+            raise self._mismatch("the recorded run was cancelled here, and this one was not")
+        if translator.result is None and run.is_over:
             raise self._mismatch("the recorded messages end before the turn does")
+        if translator.result is None:  # a wrapper went on from it, and its error was not saved
+            return Err(BackendFailed(self.tag, "the recorded turn broke off", "crashed"))
         if isinstance(translator.result, Err):
             return translator.result
         reply = translator.result.ok_value
-        denials = () if is_repair else _with_ours(run.denials, reply.denials)
+        denials = () if run.denials_given else _with_ours(recorded_run.denials, reply.denials)
+        run.denials_given = True
         return Ok(attrs.evolve(reply, denials=denials))
 
-    def _claim(self, turn: Turn[Any], scrubber: Scrubber) -> RecordedRun:
-        alike = [run for run in self._unplayed if _same_prompt(run.turns[0], turn, scrubber)]
-        if (run := next((run for run in alike if _same_session(run, turn)), None)) is None:
+    def _advance(self, run: _ReplayedRun, turn: Turn[Any]) -> tuple[RecordedRun, RecordedTurn]:
+        """Take the recorded turn that answers this one. Raises `BackendFailed` if there is none."""
+        scrubber = Scrubber(turn.options, secrets_in([os.environ, turn.options.environ]))
+        if run.recorded is None:
+            claimed = msgspec.to_builtins(self._claim(run, turn, scrubber))
+            run.recorded = msgspec.convert(scrubber.restore(claimed), RecordedRun)
+        elif run.is_over:
+            lack = "answer needed no repair" if turn.is_repair else "run had no further turn"
+            raise run.error or self._mismatch(f"the recorded {lack}, but now: {turn.prompt}")
+        elif not _same_prompt(due := run.recorded.turns[run.turns_played], turn, scrubber):
+            difference = _difference([scrubber.scrub(due.prompt)], scrubber.scrub(turn.prompt))
+            which = "the schema's repair" if turn.is_repair else "a later turn's"
+            raise self._mismatch(f"{which} prompt differs:\n{difference}")
+        run.turns_played += 1
+        return run.recorded, run.recorded.turns[run.turns_played - 1]
+
+    def _claim(self, run: _ReplayedRun, turn: Turn[Any], scrubber: Scrubber) -> RecordedRun:
+        # A run that never reached its agent was saved under the prompt that the caller gave.
+        alike = [
+            each
+            for each in self._unplayed
+            if _same_prompt(
+                each.turns[0], turn if _has_messages(each) else run.first_turn, scrubber
+            )
+        ]
+        if (claimed := next((each for each in alike if _same_session(each, turn)), None)) is None:
             raise self._mismatch(self._why_none(alike, turn, scrubber))
-        self._unplayed.remove(run)
-        self._playing[turn.run_id] = run
-
-        async def forget() -> None:
-            del self._playing[turn.run_id]
-
-        turn.on_cleanup(forget)
-        return run
-
-    def _repairing(self, turn: Turn[Any], scrubber: Scrubber) -> RecordedRun:
-        run = self._playing[turn.run_id]
-        if len(run.turns) < 2:
-            raise self._mismatch(f"the recorded answer needed no repair, but now: {turn.prompt}")
-        if not _same_prompt(run.turns[1], turn, scrubber):
-            difference = _difference([run.turns[1].prompt], scrubber.scrub(turn.prompt))
-            raise self._mismatch(f"the schema's repair prompt differs:\n{difference}")
-        return run
+        self._unplayed.remove(claimed)
+        return claimed
 
     def _why_none(self, alike: Sequence[RecordedRun], turn: Turn[Any], scrubber: Scrubber) -> str:
         prompt = scrubber.scrub(turn.prompt)
@@ -117,15 +244,6 @@ class _Replay(Wrapper):
             return f"no {self.tag} run is left for the prompt {prompt!r:.{_SHOWN_CHARS}}"
         recorded = [run.turns[0].prompt for run in self._unplayed]
         return f"the prompt differs from the nearest one left:\n{_difference(recorded, prompt)}"
-
-    async def _end_as_recorded(self, run: RecordedRun, turn: Turn[Any]) -> None:
-        # A crash or a timeout is not on the wire, where the turn may even seem to end well.
-        if run.error is not None:
-            raise error_from(run.error)
-        if run.cancelled_after is not None:
-            with trio.move_on_after(run.cancelled_after + _CANCEL_GRACE_SECONDS):
-                await trio.sleep_forever()
-            raise self._mismatch("the recorded run was cancelled here, and this one was not")
 
     def _mismatch(self, problem: str) -> BackendFailed:
         message = f"this run does not match {self._path}; if that is intended, record it again"
@@ -169,7 +287,7 @@ def _typed(messages: list[Any], translator: type[Translator]) -> list[Any]:
     return [msgspec.convert(message, translator.message_type) for message in messages]
 
 
-def _was_heard(run: RecordedRun) -> bool:
+def _has_messages(run: RecordedRun) -> bool:
     return bool(run.turns[0].messages or run.turns[0].after_cancel)
 
 
@@ -180,7 +298,7 @@ def _same_prompt(recorded: RecordedTurn, turn: Turn[Any], scrubber: Scrubber) ->
 def _same_session(run: RecordedRun, turn: Turn[Any]) -> bool:
     then, now = run.turns[0], turn.options
     # The session is learnt with the first message, so for a run that had none it is unknown.
-    return not _was_heard(run) or (then.resume, then.fork) == (now.resume, now.fork)
+    return not _has_messages(run) or (then.resume, then.fork) == (now.resume, now.fork)
 
 
 def _with_ours(recorded: Sequence[Denial], reported: Sequence[Denial]) -> list[Denial]:

@@ -33,7 +33,10 @@ class RecordedTurn(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
 
 
 class RecordedRun(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """Its turns, of which a second is a schema's repair, and what the wire does not tell."""
+    """A run's turns, and what the wire does not tell.
+
+    A turn after the first is a schema's repair, or another that a wrapper passed on.
+    """
 
     backend: str
     denials: list[Denial] = []

@@ -1,12 +1,14 @@
 """One conversation under test: the tasks that use it, and a record of what was done to it.
 
 Nothing here reads the runtime's own state. What should have happened is worked out from the
-machine's actions and the adapter's journal alone, so that the two can be compared.
+machine's actions and the adapter's trace alone, so that the two can be compared.
 """
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Literal, TypeAlias
 
@@ -18,10 +20,10 @@ from ..._conversation.backend import Backend
 from ..._conversation.conversation import Conversation
 from ..._conversation.options import Limits, Timeouts
 from ..._conversation.signal import AbortController
-from ..._values.events import Event, Notice, ToolCall, ToolResult
-from ..._values.outcomes import Outcome
+from ..._values.events import Event, Notice, Started, ToolCall, ToolResult, UsageUpdate
+from ..._values.outcomes import Outcome, Usage
 from .._checks.scenario import Scenario
-from .._checks.spy import Emission, Journal
+from .._checks.spy import Emission, RunTrace
 
 # Far apart and long, so that real seconds spent on real processes never decide anything.
 TIMEOUTS = Timeouts(startup=1000, idle=3000, total=10_000, cleanup=100)
@@ -50,13 +52,16 @@ class Caller:
 
 
 @attrs.define(eq=False)
-class Subject:
-    """Its methods are called from outside Trio's tasks, between ticks."""
+class TrackedRun:
+    """A run, its callers and what is expected of it.
+
+    Its methods are called from outside Trio's tasks, between ticks.
+    """
 
     name: str
     scenario: Scenario | None
     """None for a puppet, which does whatever the rules say."""
-    journal: Journal
+    trace: RunTrace
     nursery: trio.Nursery
     limits: Limits
     began: float = attrs.Factory(trio.current_time)
@@ -117,7 +122,7 @@ class Subject:
 
     def note_request(self, reason: str | None, *, arrives_at_once: bool = True) -> None:
         """Call just before anything that should cancel the run."""
-        if self.journal.conversation is not None and self.conversation.outcome is not None:
+        if self.trace.conversation is not None and self.conversation.outcome is not None:
             return
         if not (self.surely_cancelled or self.interrupted):
             self.reasons.append(reason)
@@ -128,7 +133,7 @@ class Subject:
         if self.conversation.outcome is None:
             self.surely_cancelled |= bool(self.reasons)
             now = trio.current_time()
-            if self.journal.ended_at is None and min(self.deadlines().values()) <= now:
+            if self.trace.ended_at is None and min(self.deadlines().values()) <= now:
                 self.surely_timed_out = True
             if self.stopping:
                 self.stopping_since = min(self.stopping_since, now)
@@ -172,13 +177,13 @@ class Subject:
     @property
     def interrupted(self) -> bool:
         """Whether Ctrl-C landed in the driver."""
-        return isinstance(self.journal.ending, KeyboardInterrupt)
+        return isinstance(self.trace.ending, KeyboardInterrupt)
 
     @property
     def stopping(self) -> bool:
         """Whether anything has happened that should end the run."""
         failed = self.surely_timed_out or self.over_limit or bool(self.side_errors)
-        return self.surely_cancelled or failed or self.journal.ended_at is not None
+        return self.surely_cancelled or failed or self.trace.ended_at is not None
 
     @property
     def over_limit(self) -> bool:
@@ -187,12 +192,12 @@ class Subject:
 
     def logged_events(self) -> list[Event]:
         """What every reader should get."""
-        events: list[Event] = []
+        kept: list[Emission] = []
         size = 0
         for emission in self._in_time():
             if (size := size + _size(emission)) <= self.limits.event_bytes:
-                events += emission.events
-        return events
+                kept.append(emission)
+        return list(_as_one_run(kept))
 
     def deadlines(self) -> dict[str, float]:
         """When each timeout that applies now will expire."""
@@ -235,21 +240,21 @@ class Subject:
         total = {"total": self.began + TIMEOUTS.total}
         current = {**total, "startup": self.began + TIMEOUTS.startup}
         open_calls: set[str] = set()
-        for emission in self.journal.emissions:
+        for emission in self.trace.emissions:
             real = [event for event in emission.events if not isinstance(event, Notice)]
             is_progress = real or (not emission.events and "startup" not in current)
             if is_progress and not emission.after_drive:
                 yield emission.time, current
                 _track_calls(open_calls, real)
                 current = total if open_calls else {**total, "idle": emission.time + TIMEOUTS.idle}
-        ended_at = self.journal.ended_at
+        ended_at = self.trace.ended_at
         yield trio.current_time() if ended_at is None else ended_at, current
 
     def _in_time(self) -> Iterator[Emission]:
-        return (emission for emission in self.journal.emissions if not emission.after_outcome)
+        return (emission for emission in self.trace.emissions if not emission.after_outcome)
 
     async def _stay(self, conversation: Conversation[Any], *, leaving_cancels: bool) -> None:
-        self.conversation = self.journal.conversation = conversation
+        self.conversation = self.trace.conversation = conversation
         await self._owner_wakes.wait()
         if self.owner_end == "raises" or leaving_cancels:
             self.note_request(OWNERS_REASON, arrives_at_once=leaving_cancels)
@@ -263,6 +268,22 @@ def _out_of_nursery(error: BaseException) -> BaseException:
         only: BaseException = error.exceptions[0]
         return only
     return error
+
+
+def _as_one_run(emissions: list[Emission]) -> Iterator[Event]:
+    """However many attempts a wrapper makes, the run starts once and its usage adds up."""
+    started_in: int | None = None
+    usage_of: dict[int, Usage] = {}
+    for emission in emissions:
+        for event in emission.events:
+            if isinstance(event, UsageUpdate):
+                usage_of[emission.attempt] = event.usage
+                yield attrs.evolve(event, usage=functools.reduce(operator.add, usage_of.values()))
+            elif not isinstance(event, Started) or event.parent_id is not None:
+                yield event
+            elif started_in in (None, emission.attempt):
+                started_in = emission.attempt
+                yield event
 
 
 def _size(emission: Emission) -> int:
