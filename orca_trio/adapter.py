@@ -36,7 +36,7 @@ from ._wire.decoding import amount, count, dig, listed, mapping, string, text_of
 from ._wire.failures import describe_failure
 from ._wire.feed import Feed
 from ._wire.mcp import ToolServer, answer_mcp, refuse_mcp
-from ._wire.program import PROCESS_OPTIONS, Program
+from ._wire.program import PROCESS_OPTIONS, Program, cwd_as_text
 from ._wire.rpc import JsonRpcProcess, RpcError
 from ._wire.translator import ToolKind, Translator, tools_of_kind
 
@@ -92,6 +92,7 @@ __all__ = [
     "amount",
     "answer_mcp",
     "count",
+    "cwd_as_text",
     "describe_failure",
     "dig",
     "listed",

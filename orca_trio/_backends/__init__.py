@@ -25,9 +25,20 @@ PROGRAMS: Mapping[str, Program] = {
 
 
 def select_backend(default: str = "claude", **options: Unpack[Options]) -> Backend:
-    """The backend that `ORCA_BACKEND` names, else `default`. `ORCA_BACKEND_MODEL` sets its model.
+    """Make the backend that the environment names, so that one program can run on any agent.
 
-    Raises ValueError for an unknown name.
+    `ORCA_BACKEND` is `claude`, `codex`, `opencode` or `pi`. `ORCA_BACKEND_MODEL`, if it is set,
+    replaces the `model` option, since a model's name means nothing to another CLI.
+
+    Args:
+        default: The backend to make if `ORCA_BACKEND` is unset or empty.
+        **options: Defaults for every run, as listed in `Options`.
+
+    Raises:
+        ValueError: If `default` or `ORCA_BACKEND` names no backend.
+
+    Example:
+        agent = select_backend("codex", access="read-only")
     """
     chosen = os.environ.get("ORCA_BACKEND", "").strip()
     for source, name in (("default", default), ("ORCA_BACKEND", chosen or default)):

@@ -83,8 +83,8 @@ class _FollowedTurn:
     mark: str | None
     began: float
     """By the process table's clock."""
-    sent_before: int
-    """How many bytes the process had been sent."""
+    sent_before: int | None
+    """How many bytes the process was sent before the prompt. None while it is being prepared."""
     overlapped: bool = False
     """Whether another run's turn has been followed at the same time."""
     decisions: set[trio.CancelScope] = attrs.Factory(set)
@@ -333,6 +333,18 @@ class AgentProcess(Transport):
             feed.fail(self._error)
         return feed
 
+    @contextmanager
+    def preparing(self, feed: Feed[Any]) -> Iterator[None]:
+        """Mark what is sent between `follow` and the prompt, such as a reset, as no part of it.
+
+        Without this, a reused process that dies having read any of that fails the run as `crashed`.
+        With it, the turn is repeated on a new process.
+        """
+        followed = self._followed[feed]
+        followed.sent_before = None
+        yield
+        followed.sent_before = self._child.bytes_sent
+
     @property
     def newest_feed(self) -> Feed[Any] | None:
         """The last of `feeds`, if any. With one conversation at a time, messages are for this."""
@@ -423,6 +435,8 @@ class AgentProcess(Transport):
     def _may_have_seen(self, turn: Turn[Any]) -> bool:
         for feed, followed in self._followed.items():
             if (feed.turn.run_id, feed.turn.is_repair) == (turn.run_id, turn.is_repair):
+                if followed.sent_before is None:
+                    return False
                 # If nothing was written after `follow`, the prompt went some other way.
                 on_stdin = self.prompts_on_stdin and self._child.bytes_sent > followed.sent_before
                 return not on_stdin or self._child.may_have_read(followed.sent_before)

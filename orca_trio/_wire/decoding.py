@@ -1,4 +1,7 @@
-"""JSON lines and server-sent events to messages, with no good one lost to a bad one."""
+"""Between bytes and messages, and from a message's fields to values of the type that is expected.
+
+A bad line never costs a good one, and an odd field reads as an empty value instead of raising.
+"""
 
 from __future__ import annotations
 
@@ -69,18 +72,22 @@ def encode_message(message: object) -> bytes:
 
 
 def count(value: object) -> int:
-    """A token count from the wire, where anything else means none."""
+    """Read a count, such as of tokens: the value if it is an integer above zero, else 0."""
     return value if type(value) is int and value > 0 else 0
 
 
 def amount(value: object) -> float | None:
-    """A cost or a delay from the wire, where anything else means unknown."""
+    """Read a cost or a delay: the value if it is a finite number and not negative, else None."""
     known = isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 1e15
     return float(value) if known else None  # type: ignore[arg-type]
 
 
 def dig(data: object, *keys: str) -> Any:
-    """`data[a][b]...`, or None as soon as something is missing or is no object."""
+    """Read a nested field: `data[a][b]...`, or None if a step is missing or is no object.
+
+    Example:
+        tokens = count(dig(message, "usage", "output_tokens"))
+    """
     for key in keys:
         if not isinstance(data, dict):
             return None
@@ -89,22 +96,22 @@ def dig(data: object, *keys: str) -> Any:
 
 
 def listed(value: object) -> list[Any]:
-    """A list from the wire, where anything else means an empty one."""
+    """Read a list: the value if it is one, else an empty list."""
     return value if isinstance(value, list) else []
 
 
 def mapping(value: object) -> dict[str, Any]:
-    """An object from the wire, where anything else means an empty one."""
+    """Read a JSON object: the value if it is one, else an empty dict."""
     return value if isinstance(value, dict) else {}
 
 
 def string(value: object) -> str:
-    """A string from the wire, where anything else means an empty one."""
+    """Read a string: the value if it is one, else an empty string."""
     return value if isinstance(value, str) else ""
 
 
 def text_of(content: object) -> str:
-    """The text in a string, or in a list of content blocks."""
+    """Read text: a string itself, or the `text` of each block in a list, joined by newlines."""
     if isinstance(content, str):
         return content
     return "\n".join(text for block in listed(content) if type(text := dig(block, "text")) is str)

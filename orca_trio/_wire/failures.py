@@ -53,7 +53,19 @@ def describe_failure(
     status: int | None = None,
     retry_after: float | None = None,
 ) -> BackendFailed:
-    """A failure of the model's API, classified by its status or text unless `kind` is given."""
+    """Make a `BackendFailed` of the right kind from what a CLI or a model's API said.
+
+    Args:
+        tag: The backend's name.
+        message: The error's text. It is cut to a few pages, and gains advice where there is any.
+        kind: Give it if it is known. Otherwise it comes from the status, then from the wording,
+            and is `model` if neither tells.
+        status: The HTTP status. Without it and `kind`, one is looked for in the text.
+        retry_after: How many seconds the API asked to be left alone.
+
+    Example:
+        assert describe_failure("minnow", "HTTP 429: slow down").kind == "rate_limited"
+    """
     message = message.strip()[:_LONGEST_MESSAGE] or "the agent reported an error with no message"
     if status is None and kind is None and (found := _STATUS_IN_TEXT.search(message)):
         status = int(found[1])

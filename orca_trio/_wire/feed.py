@@ -1,4 +1,12 @@
-"""What waits on an agent's messages: a turn through its feed, and a request for its response."""
+"""What waits on an agent's messages: a turn through its feed, and a request for its response.
+
+A feed stands between a reader, which must never block or fail, and one turn. The reader pushes
+messages in, the turn's translator makes events of them, and the feed emits those. A feed is open
+until it is *decided*: the translator has a result, the translator has raised, or the transport has
+gone. That wakes whoever waits for the result. After a failure it goes on taking messages, so that
+an interrupt can see the agent stop. It is *closed* by a success or by the turn's cleanup, and
+drops all that is pushed from then on.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +28,17 @@ T = TypeVar("T", bound=Translator)
 
 
 class Feed(Generic[T]):
-    """Push wire messages in from any task; the turn gets the events, and `result` the reply."""
+    """Carries one turn's wire messages to its translator, and the resulting events to the turn.
+
+    Push messages in from any task, and await `result` in `drive`. Pushing never blocks and never
+    raises: a bug in the translator is raised by `result`, so it fails this run and no other.
+    `AgentProcess.follow` makes a feed. With a transport of another kind, make one yourself, and
+    call `close` at the turn's cleanup.
+
+    Args:
+        turn: Where the events go.
+        translator: A new one, for this turn alone.
+    """
 
     def __init__(self, turn: Turn[Any], translator: T) -> None:
         self.turn = turn
@@ -43,11 +61,11 @@ class Feed(Generic[T]):
         return not (self._closed or self._broken or translator.ended) and translator.result is None
 
     def push(self, message: Any) -> None:
-        """Translate one message."""
+        """Translate one message, and emit its events unless the feed is `held`."""
         self.push_all((message,))
 
     def push_all(self, messages: Sequence[Any]) -> None:
-        """Translate several."""
+        """Translate several messages, for little more than the cost of one."""
         if self._closed:
             return
         if self._report_messages is not None:
@@ -60,17 +78,17 @@ class Feed(Generic[T]):
             self.flush()
 
     def notice(self, message: str) -> None:
-        """Report something that did not come through the protocol."""
+        """Emit a `Notice` of something that did not come through the protocol."""
         self.translator.events.append(Notice(message))
         self.flush()
 
     def fail(self, error: AnyError) -> None:
-        """The transport is gone. A reply that has already arrived still stands."""
+        """Say that the transport has gone. A result that has already arrived still stands."""
         self._error, self._broken = self._error or error, True
         self.flush()
 
     def flush(self) -> None:
-        """Hand over what the translator has produced."""
+        """Emit what the translator has produced, and wake whoever has waited for it."""
         translator = self.translator
         if not self._closed:
             if self._unreported and self._report_messages is not None:
@@ -86,13 +104,20 @@ class Feed(Generic[T]):
             self._wake()
 
     def close(self) -> None:
-        """Report any usage that is still owed, and take no more."""
+        """Emit any usage that has not been announced, and drop whatever is pushed afterwards."""
         self.translator.announce_usage()
         self.flush()
         self._closed = True
 
     async def until(self, condition: Callable[[], object]) -> None:
-        """Wait until a message makes `condition` true. Raises the error if the transport goes."""
+        """Wait until `condition()` is true. It is tried at once, and after each push.
+
+        Raises:
+            OrcaError: What `fail` was given, if the transport goes first.
+
+        Example:
+            await feed.until(lambda: feed.translator.ended)
+        """
         event = trio.Event()
         self._waiters[event] = condition
         try:
@@ -106,7 +131,14 @@ class Feed(Generic[T]):
             raise self._error
 
     async def result(self) -> Result[Reply, AnyError]:
-        """Wait for the turn's reply or failure."""
+        """Wait for the turn to be decided.
+
+        Returns:
+            What `drive` should return: the translator's result, or else the transport's failure.
+
+        Raises:
+            Exception: Whatever the translator raised.
+        """
         self.flush()
         await self._decided.wait()
         if self._bug is not None:
@@ -152,7 +184,10 @@ class _Waiter:
 
 
 class PendingRequests:
-    """No request outlives its transport: `fail` ends those that wait, and any that come later."""
+    """Pairs our requests with the agent's responses, by id.
+
+    No request outlives its transport: `fail` ends those that wait, and any that come later.
+    """
 
     def __init__(self) -> None:
         self._ids = itertools.count(1)

@@ -74,6 +74,10 @@ def data_file(program: Program, package: str, name: str) -> Iterator[Path]:
 def cwd_as_text(tag: str, options: RunOptions) -> str:
     """The run's directory, for an agent that is told of it in a message.
 
+    Args:
+        tag: The backend's name, for the error.
+        options: The run's.
+
     Raises:
         BackendFailed: With `kind="launch"`, if JSON could only name some other directory.
     """

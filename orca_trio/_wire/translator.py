@@ -28,19 +28,36 @@ def tools_of_kind(table: Mapping[str, ToolKind], *kinds: ToolKind) -> list[str]:
 
 
 class Translator(ABC):
-    """Follows one turn. All it knows comes through `feed`, so a recorded turn can be replayed.
+    """Turns one turn's wire messages into events and a result. It does no I/O.
 
-    Append deltas and notices to `events`, and use the methods here for the rest: they keep the
-    order of events, the retry bound and the kinds of failure the same on every backend.
+    Write a `feed` that appends deltas and notices to `events`, and uses the methods here for the
+    rest: they keep the order of events, the bound on retries and the kinds of failure the same on
+    every backend. The first call of `succeed` or `fail` sets the result.
+
+    A replay builds it with `for_turn`, and gives it only the recorded messages. So push whatever
+    else it must know, such as a session id, as a message of your own.
+
+    Args:
+        tag: The backend's name, for errors.
+        retries: How often one model request may be repeated before the turn fails.
+
+    Example:
+        class MinnowTranslator(Translator):
+            def feed(self, message):
+                if message.get("type") == "end":
+                    self.ended = True
+                    self.succeed(string(message.get("answer")))
     """
 
     message_type: ClassVar[Any] = dict[str, Any]
-    """What `feed` takes."""
+    """What `feed` takes: a dict, or a msgspec Struct. A replay converts messages to it."""
 
     def __init__(self, tag: str, retries: int = Limits().retries) -> None:
         self.tag = tag
         self.events: list[Event] = []
+        """What has been produced and not yet emitted."""
         self.result: Result[Reply, AnyError] | None = None
+        """The turn's reply or failure, once there is one."""
         self.ended = False
         """Set this when the agent itself has finished the turn, so that it needs no interrupt."""
         self.progressed = False
@@ -49,6 +66,7 @@ class Translator(ABC):
         self.usage: Usage | None = None
         """The turn's total. What `report_usage` has not announced is announced at the end."""
         self.denials: list[Denial] = []
+        """Append the calls that the CLI refused by itself. Those of `Turn.ask` are known."""
         self._retries = retries
         self._attempt = 0
         self._announced: Usage | None = None
@@ -65,12 +83,12 @@ class Translator(ABC):
         """Take the next message. One that is unknown or malformed is ignored."""
 
     def feed_all(self, messages: Sequence[Any]) -> None:
-        """Take several."""
+        """Take the messages of one read. Override it to give tokens a shorter path."""
         for message in messages:
             self.feed(message)
 
     def start(self, session_id: str) -> None:
-        """The agent has taken the prompt, and the session could be resumed from here."""
+        """Emit `Started`, once: the agent has the prompt, and the session could be resumed."""
         if self.session_id is None:
             self.session_id = session_id
             self.events.append(Started(session_id))
@@ -78,14 +96,21 @@ class Translator(ABC):
     def call(
         self, id: str, name: str, input: Mapping[str, Any], parent_id: str | None = None
     ) -> None:
-        """A tool call has begun. Repeats are ignored."""
+        """Emit a `ToolCall`, unless one with this id has been emitted before.
+
+        Args:
+            id: The call's id.
+            name: The tool's name.
+            input: Its arguments, with a shell's command line under `"command"`.
+            parent_id: If a subagent makes the call, the id of the call that started the subagent.
+        """
         if id not in self._seen_calls:
             self._seen_calls.add(id)
             self._open_calls[id] = parent_id
             self.events.append(ToolCall(id, name, input, parent_id=parent_id))
 
     def end_call(self, id: str, output: str, *, is_error: bool = False) -> None:
-        """A tool call is over. Ignored unless it is open."""
+        """Emit the `ToolResult` of a call. It is ignored unless the call is open."""
         if id in self._open_calls:
             parent_id = self._open_calls.pop(id)
             self.events.append(ToolResult(id, output, is_error, parent_id=parent_id))
@@ -103,7 +128,7 @@ class Translator(ABC):
             self.announce_usage()
 
     def announce_usage(self) -> None:
-        """Emit the total, if it has changed."""
+        """Emit `usage` as a `UsageUpdate` without waiting for tools, if it has changed."""
         if self.usage is not None and self.usage != self._announced:
             self._announced = self.usage
             self.events.append(UsageUpdate(self.usage))
@@ -117,7 +142,15 @@ class Translator(ABC):
         message_id: str | None = None,
         parent_id: str | None = None,
     ) -> None:
-        """The CLI is about to repeat a request. Past the bound, this fails the turn instead."""
+        """Emit `Retrying`, as the CLI is about to repeat a request. Past the bound, fail the turn.
+
+        Args:
+            message: Why the request failed.
+            status: Its HTTP status, if known.
+            retry_after: How many seconds the API asked to be left alone.
+            message_id: That of the deltas which the repeat makes void.
+            parent_id: As for `call`.
+        """
         self._attempt += 1
         error = describe_failure(self.tag, message, status=status, retry_after=retry_after)
         # One repeat lets the CLI refresh an expired token; more would not help.
@@ -133,7 +166,13 @@ class Translator(ABC):
         self._attempt = 0
 
     def succeed(self, output: str, structured: Any = None) -> None:
-        """End the turn with its final answer."""
+        """End the turn with its final answer.
+
+        Args:
+            output: The answer's text.
+            structured: The answer as JSON data, if the CLI gave it so. Otherwise a schema is
+                checked against the text.
+        """
         self._finish(Ok(Reply(output, self.session_id, structured, self.usage, self.denials)))
 
     def fail(
@@ -144,7 +183,7 @@ class Translator(ABC):
         status: int | None = None,
         retry_after: float | None = None,
     ) -> None:
-        """End the turn with a failure, classified by `status` or `message` unless `kind` is set."""
+        """End the turn with a failure. The arguments are those of `describe_failure`."""
         error = describe_failure(
             self.tag, message, kind=kind, status=status, retry_after=retry_after
         )

@@ -52,6 +52,15 @@ async def test_no_setting_gets_round_on_approval(agent, model):
     assert not (model.workdir / "ran").exists()
 
 
+async def test_a_refusal_that_quotes_an_undecodable_file_name_is_delivered(agent, model):
+    async def refuse(request):
+        return Deny("leave caf\udce9.txt alone")
+
+    outcome = await converse(agent, model.prompt(Shell("touch x"), Say("ok")), on_approval=refuse)
+    assert [denial.reason for denial in result_of(outcome).denials] == ["leave caf?.txt alone"]
+    assert "leave caf?.txt alone" in turns(model)[-1].text
+
+
 async def test_a_denial_by_the_users_own_rules_is_listed(agent, model):
     configure_project(model, {"permissions": {"deny": ["Bash(touch *)"]}})
     [denial] = result_of(await agent.run(model.prompt(Shell("touch ran")))).denials

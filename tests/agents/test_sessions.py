@@ -1,12 +1,13 @@
 """Many turns on one live process."""
 
 import os
+import shutil
 import signal
 
 import pytest
 import trio
 
-from orca_trio import Cancelled, Failed, TextDelta, Timeouts, UnsupportedFeature
+from orca_trio import Cancelled, Failed, Started, TextDelta, Timeouts, UnsupportedFeature
 from orca_trio.testing import Answer, Say, Shell, Stall
 from tests.agents.helpers import (
     AWAIT_GO,
@@ -94,3 +95,40 @@ async def test_the_turn_after_a_crash_resumes_in_a_new_process(agent, model):
         os.kill(*agent_pids(model), signal.SIGKILL)  # and between turns, where no turn is lost
         assert result_of(await session.run(model.prompt(Say("three")))).output == "three"
     assert "quince" in turns(model)[-1].text
+
+
+async def test_a_session_outlives_a_crash_as_its_first_turn_starts(agent, model):
+    async with agent.session() as session:
+        async with session.autonomous(model.prompt(Stall())) as convo:
+            await first(convo, Started)
+            os.kill(*agent_pids(model), signal.SIGKILL)
+            failure_of(await convo.await_result(), "crashed")
+        one = result_of(await session.run(model.prompt(Say("one"), text="quince")))
+        two = result_of(await session.run(model.prompt(Say("two"))))
+    assert (one.output, two.output, one.session_id) == ("one", "two", two.session_id)
+    assert "quince" in turns(model)[-1].text
+
+
+async def test_a_reused_process_works_where_cwd_leads_now(agent, model):
+    first_target, second_target, link = (model.workdir / name for name in ("a", "b", "link"))
+    async with agent.warm() as warm:
+        for target in (first_target, second_target):
+            target.mkdir()
+            link.unlink(missing_ok=True)
+            link.symlink_to(target)
+            result_of(await warm.run(model.prompt(Shell(f"touch in-{target.name}")), cwd=link))
+        made = sorted(str(path.relative_to(model.workdir)) for path in model.workdir.glob("?/in-*"))
+        assert made == ["a/in-a", "b/in-b"]
+        shutil.rmtree(second_target)
+        failure_of(await warm.run(model.prompt(Say("ok")), cwd=link), "launch")
+
+
+async def test_a_cancel_spares_what_an_earlier_turn_left_running(agent, model, slow_clock):
+    async with agent.session(access=unconfined(agent)) as session:
+        daemon = Shell("setsid sleep 655 >/dev/null 2>&1 </dev/null & sleep 0.1")
+        result_of(await session.run(model.prompt(daemon)))
+        for _ in range(5):
+            async with session.autonomous(model.prompt(Shell("touch running; sleep 600"))) as convo:
+                await tool_is_running(model)
+                await convo.cancel()
+                assert sleepers(model) == ["sleep 655"]

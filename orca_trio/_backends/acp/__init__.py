@@ -5,8 +5,16 @@ from __future__ import annotations
 from contextlib import AbstractAsyncContextManager
 from typing import Unpack
 
-from ...adapter import Backend, Options, Program, RunOptions, TranslatingBackend
-from .process import AcpClient
+from ...adapter import (
+    PROCESS_OPTIONS,
+    Backend,
+    Options,
+    Program,
+    RunOptions,
+    TranslatingBackend,
+    all_but,
+)
+from .process import AcpProcess
 from .translator import AcpTranslator
 
 __all__ = ["acp"]
@@ -17,18 +25,36 @@ class AcpBackend(TranslatingBackend):
 
     tag = "acp"
     translator = AcpTranslator
-    # Models are set per session, but an agent may keep the last choice as its default.
-    fixed_at_launch = frozenset(
-        {"cwd", "env", "inherit_env", "command", "extra_args", "keep_daemons", "model", "effort"}
+    supports = PROCESS_OPTIONS | {
+        *("model", "effort", "images", "resume", "fork"),
+        *("access", "on_approval"),
+    }
+    # A model is set for each session too, but an agent may keep the last choice as its default.
+    fixed_at_launch = all_but(
+        "images", "schema", "limits", "resume", "fork", "access", "on_approval"
     )
-    supports = fixed_at_launch | {"access", "resume", "fork", "images", "on_approval"}
 
-    def connect(self, options: RunOptions) -> AbstractAsyncContextManager[AcpClient]:
-        return AcpClient(Program(self.tag, self.tag), options).connected()
+    def connect(self, options: RunOptions) -> AbstractAsyncContextManager[AcpProcess]:
+        return AcpProcess(Program(self.tag, self.tag), options).connected()
 
 
 def acp(**options: Unpack[Options]) -> Backend:
-    """The ACP agent that `command` starts: `acp(command=["opencode", "acp"])`."""
+    """Make a backend for any agent that speaks the Agent Client Protocol, version 1, on stdio.
+
+    Nothing is started until a run is. The protocol cannot carry `system_prompt`, `tools`,
+    `on_question` or `access="read-only"`, so a run with one fails as `UnsupportedFeature`. So does
+    one with `images`, `resume`, `fork`, `model` or `effort`, if this agent does not offer that.
+    The agent chooses what it asks about, so `on_approval` may not see every command.
+
+    Args:
+        **options: Defaults for every run, as listed in `Options`. `command` is required.
+
+    Raises:
+        TypeError: Without `command`, for an unknown option, or for a value of the wrong type.
+
+    Example:
+        outcome = await acp(command=["opencode", "acp"]).run("Fix the failing test.")
+    """
     if options.get("command") is None:
         raise TypeError('acp() needs the agent to start, such as command=["opencode", "acp"]')
     return AcpBackend(**options)

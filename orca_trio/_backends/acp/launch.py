@@ -1,4 +1,4 @@
-"""What keeps known agents from doing harm or hanging.
+"""What an ACP agent is given, so that those which we know neither do harm nor hang.
 
 `command` may be any wrapper, so there is no telling which agent it starts: all of them get these.
 """
@@ -9,6 +9,16 @@ import json
 import re
 import secrets
 from collections.abc import Mapping
+
+from ...adapter import ToolKind
+
+TOOL_KINDS: Mapping[str, ToolKind] = {
+    "execute": "shell",
+    **dict.fromkeys(("edit", "delete", "move"), "edit"),
+    **dict.fromkeys(("read", "search"), "read"),
+    "fetch": "web",
+}
+"""By the protocol's own kinds, since its calls have no names."""
 
 _PASSWORD = "OPENCODE_SERVER_PASSWORD"
 _PERMISSIONS = "OPENCODE_PERMISSION"

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, Self
 
 import trio
@@ -18,8 +19,10 @@ from ...adapter import (
     Reply,
     Result,
     RunOptions,
+    StaleTransport,
     Turn,
     UnsupportedFeature,
+    cwd_as_text,
     describe_failure,
     dig,
     listed,
@@ -30,11 +33,103 @@ from .translator import AUTH_REQUIRED, PERMISSION, TURN, AcpTranslator, dollars_
 
 _PROTOCOL_VERSION = 1
 _CATEGORIES = {"model": "model", "effort": "thought_level"}
-
 _CANCEL_INTERVAL_SECONDS = 0.1
+_PRESUMED_ALIVE_SECONDS = 0.25
 
 
-class Sessions:
+class AcpProcess(JsonRpcProcess):
+    """Holds one session at a time, and is used again only if the agent can close that one."""
+
+    def __init__(self, program: Program, options: RunOptions) -> None:
+        super().__init__(program, options)
+        self._sessions = _SessionHolder(self)
+        self._unannounced: Feed[AcpTranslator] | None = None
+
+    @asynccontextmanager
+    async def connected(self) -> AsyncIterator[Self]:
+        """Start the agent and shake hands."""
+        async with self.running(env=launch.environment(self.options.environ)):
+            await self._sessions.greet()
+            yield self
+
+    async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
+        """Open a session unless the turn continues the open one, and prompt it."""
+        self._refuse_the_impossible(turn.options)
+        if not (continues := self._sessions.holds(turn.options)):
+            await self._open_session(turn.options)
+        await trio.lowlevel.checkpoint_if_cancelled()
+        # It is followed only now, because loading a session replays its history as updates.
+        self._unannounced = feed = self.follow(turn, AcpTranslator.for_turn(turn), self._cancel)
+        if continues:
+            turn.nursery.start_soon(self._announce_soon, feed)
+        else:
+            self._announce()
+        prompt = {"sessionId": self._sessions.id, "prompt": _content(turn)}
+        await self.call("session/prompt", prompt, feed.push)
+        return await feed.result()
+
+    async def release(self, session_id: str) -> None:
+        if not await self._sessions.close():
+            raise StaleTransport("the agent cannot close a session")
+
+    def receive_all(self, messages: Sequence[Any]) -> None:
+        self._announce()
+        for message in messages:
+            self.receive(message)
+
+    def on_notification(self, message: dict[str, Any]) -> None:
+        params = message.get("params")
+        spent = dollars_spent(dig(params, "update"))
+        if spent is not None and dig(params, "sessionId") == self._sessions.id:
+            self._sessions.spent = spent
+        super().on_notification(message)
+
+    def on_request(self, message: dict[str, Any]) -> None:
+        if message["method"] != PERMISSION:
+            super().on_request(message)
+            return
+        if (feed := self.newest_feed) is not None:
+            feed.push(message)  # it may be the first report of the call
+        decide = partial(requests.decide, message.get("params"))
+        self.answer(feed, decide, partial(self.respond, message), requests.CANCELLED)
+
+    def _refuse_the_impossible(self, options: RunOptions) -> None:
+        if options.access == "read-only":
+            raise UnsupportedFeature("access", "ACP cannot keep an agent from writing")
+        if options.images and not dig(self._sessions.capabilities, "promptCapabilities", "image"):
+            raise UnsupportedFeature("images", "this agent does not take images")
+
+    async def _open_session(self, options: RunOptions) -> None:
+        try:
+            await self._sessions.open(options)
+        except BaseException:
+            self.retire("the agent may hold a session that is half set up")
+            raise
+
+    def _announce(self) -> None:
+        """Tell the newest turn's translator of its session, once, which makes it emit `Started`."""
+        if (feed := self._unannounced) is not None:
+            self._unannounced = None
+            session = {"sessionId": self._sessions.id, "spent": self._sessions.spent}
+            feed.push({"method": TURN, "params": session})
+
+    async def _announce_soon(self, feed: Feed[AcpTranslator]) -> None:
+        # No agent acknowledges a prompt, and after `Started` a turn cannot be repeated. So one that
+        # has not been heard from since its last turn gets a moment to show that it has died.
+        await trio.sleep(_PRESUMED_ALIVE_SECONDS)
+        if self._unannounced is feed:
+            self._announce()
+
+    async def _cancel(self, feed: Feed[AcpTranslator]) -> None:
+        self._announce()
+        # An agent may lose a cancellation that comes before its work has begun.
+        while not feed.translator.ended:
+            self.notify("session/cancel", {"sessionId": feed.translator.session_id})
+            with trio.move_on_after(_CANCEL_INTERVAL_SECONDS):
+                await feed.until(lambda: feed.translator.ended)
+
+
+class _SessionHolder:
     """The one session that an agent holds for us, and what the agent can do with sessions."""
 
     def __init__(self, agent: JsonRpcProcess) -> None:
@@ -61,7 +156,7 @@ class Sessions:
     async def open(self, options: RunOptions) -> None:
         """Start, resume or fork a session."""
         method = self._opening_method(options)
-        params = {"cwd": str(options.cwd), "mcpServers": []}
+        params = {"cwd": cwd_as_text(self._tag, options), "mcpServers": []}
         if options.resume is not None:
             params["sessionId"] = options.resume
         opened = await self._ask(method, params)
@@ -129,89 +224,6 @@ def _offers(group: object) -> list[str]:
     if value := text_of(dig(group, "value")):
         return [value]
     return [offer for member in listed(dig(group, "options")) for offer in _offers(member)]
-
-
-class AcpClient(JsonRpcProcess):
-    """Holds one session at a time, and is used again only if the agent can close that one."""
-
-    def __init__(self, program: Program, options: RunOptions) -> None:
-        super().__init__(program, options)
-        self._sessions = Sessions(self)
-
-    @asynccontextmanager
-    async def connected(self) -> AsyncIterator[Self]:
-        """Start the agent and shake hands."""
-        async with self.running(env=launch.environment(self.options.environ)):
-            await self._sessions.greet()
-            yield self
-
-    async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
-        """Run one turn."""
-        self._refuse_the_impossible(turn.options)
-        await self._enter_session(turn.options)
-        await trio.lowlevel.checkpoint_if_cancelled()
-        # Only now, because loading a session replays its history as updates.
-        translator = AcpTranslator(self.program.tag, turn.options.limits.retries)
-        feed = self.follow(turn, translator, self._cancel)
-        session = {"sessionId": self._sessions.id}
-        feed.push({"method": TURN, "params": {**session, "spent": self._sessions.spent}})
-        await self.call("session/prompt", {**session, "prompt": _content(turn)}, feed.push)
-        return await feed.result()
-
-    async def release(self, session_id: str) -> None:
-        if not await self._sessions.close():
-            self._retire("it cannot close a session")
-
-    def on_notification(self, message: dict[str, Any]) -> None:
-        params = message.get("params")
-        spent = dollars_spent(dig(params, "update"))
-        if spent is not None and dig(params, "sessionId") == self._sessions.id:
-            self._sessions.spent = spent
-        super().on_notification(message)
-
-    def on_request(self, message: dict[str, Any]) -> None:
-        if message["method"] != PERMISSION:
-            super().on_request(message)
-        elif not self.feeds or (feed := self.feeds[-1]).translator.ended:
-            self.respond(message, requests.CANCELLED)
-        else:
-            feed.push(message)
-            feed.turn.nursery.start_soon(self._answer, message, feed)
-
-    def _refuse_the_impossible(self, options: RunOptions) -> None:
-        if options.access == "read-only":
-            raise UnsupportedFeature("access", "ACP cannot keep an agent from writing")
-        if options.questions:
-            raise UnsupportedFeature("on_question", "ACP gives an agent no way to ask a question")
-        if options.images and not dig(self._sessions.capabilities, "promptCapabilities", "image"):
-            raise UnsupportedFeature("images", "this agent does not take images")
-
-    async def _enter_session(self, options: RunOptions) -> None:
-        if self._sessions.holds(options):
-            return
-        try:
-            await self._sessions.open(options)
-        except BaseException:
-            self._retire("it may hold a session that is half set up")
-            raise
-
-    def _retire(self, reason: str) -> None:
-        message = f"the agent's process is not used again, since {reason}"
-        self.fail(BackendFailed(self.program.tag, message, "crashed"))
-
-    async def _answer(self, request: dict[str, Any], feed: Feed[AcpTranslator]) -> None:
-        answer = requests.CANCELLED
-        try:
-            answer = await requests.decide(feed, request.get("params"))
-        finally:
-            self.respond(request, answer)
-
-    async def _cancel(self, feed: Feed[AcpTranslator]) -> None:
-        # An agent may lose a cancellation that comes before its work has begun.
-        while not feed.translator.ended:
-            self.notify("session/cancel", {"sessionId": feed.translator.session_id})
-            with trio.move_on_after(_CANCEL_INTERVAL_SECONDS):
-                await feed.until(lambda: feed.translator.ended)
 
 
 def _content(turn: Turn[Any]) -> list[dict[str, str]]:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from ...adapter import ApprovalRequest, Deny, Feed, Notice, dig, listed, text_of
-from .translator import AcpTranslator, Call
+from .translator import AcpCall, AcpTranslator
 
 CANCELLED = {"outcome": {"outcome": "cancelled"}}
 
 
-async def decide(feed: Feed[AcpTranslator], params: object) -> dict[str, Any]:
+async def decide(params: object, feed: Feed[AcpTranslator]) -> dict[str, Any]:
     """The response to one request."""
     turn, request = feed.turn, _request(feed.translator, dig(params, "toolCall"))
     unasked = turn.options.access == "full" and not turn.options.approvals
@@ -29,6 +29,6 @@ async def decide(feed: Feed[AcpTranslator], params: object) -> dict[str, Any]:
 
 def _request(translator: AcpTranslator, report: object) -> ApprovalRequest:
     if (call := translator.calls.get(text_of(dig(report, "toolCallId")))) is None:
-        call = Call()  # a subagent's, in a session that we do not follow
+        call = AcpCall()  # a subagent's, in a session that we do not follow
         call.update(report if isinstance(report, dict) else {})
     return ApprovalRequest(call.name, call.input)

@@ -16,6 +16,7 @@ from ...adapter import (
     listed,
     text_of,
 )
+from .launch import TOOL_KINDS
 
 TURN = "orca/turn"
 """Our own message: the prompt is being sent to `sessionId`, which has cost `spent` so far."""
@@ -24,8 +25,8 @@ PERMISSION = "session/request_permission"
 AUTH_REQUIRED = -32000
 
 
-class Call:
-    """Each report holds only the fields that have changed."""
+class AcpCall:
+    """A tool call, put together from reports that each hold only the fields that have changed."""
 
     def __init__(self) -> None:
         self._fields: dict[str, Any] = {}
@@ -46,7 +47,7 @@ class Call:
         """The arguments, with a shell command as a string under `command`."""
         raw = self._fields.get("rawInput")
         arguments = dict(raw) if isinstance(raw, dict) else {}
-        if self._fields.get("kind") == "execute":
+        if TOOL_KINDS.get(text_of(self._fields.get("kind"))) == "shell":
             command = arguments.get("command") or text_of(self._fields.get("title"))
             is_argv = isinstance(command, list)
             arguments["command"] = shlex.join(map(str, command)) if is_argv else command
@@ -76,10 +77,10 @@ class AcpTranslator(Translator):
 
     def __init__(self, tag: str, retries: int) -> None:
         super().__init__(tag, retries)
-        self.calls: dict[str, Call] = {}
+        self.calls: dict[str, AcpCall] = {}
         self._answer: list[str] = []
         self._message_id: str | None = None
-        self._last_call: Call | None = None
+        self._last_call: AcpCall | None = None
         self._spent_before: float | None = None
         self._cost: float | None = None
 
@@ -124,7 +125,7 @@ class AcpTranslator(Translator):
             return
         self.progressed = True
         if (call := self.calls.get(id)) is None:
-            call = self.calls[id] = self._last_call = Call()
+            call = self.calls[id] = self._last_call = AcpCall()
             self._answer = []  # what came before a call was commentary
         call.update(report)
         # While a call is pending, the model may still be writing its input.

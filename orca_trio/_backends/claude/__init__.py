@@ -7,7 +7,15 @@ from typing import Unpack
 
 import attrs
 
-from ...adapter import Backend, Options, Program, RunOptions, TranslatingBackend, all_but
+from ...adapter import (
+    PROCESS_OPTIONS,
+    Backend,
+    Options,
+    Program,
+    RunOptions,
+    TranslatingBackend,
+    all_but,
+)
 from .process import ClaudeProcess
 from .translator import ClaudeTranslator
 
@@ -20,21 +28,32 @@ class ClaudeBackend(TranslatingBackend):
     """One process for each conversation; a warm one is cleared between conversations."""
 
     tag = PROGRAM.tag
-    supports = frozenset(
-        {
-            *("cwd", "env", "inherit_env", "command", "extra_args", "keep_daemons"),
-            *("model", "effort", "system_prompt", "images", "resume", "fork"),
-            *("access", "tools", "on_approval", "on_question"),
-        }
-    )
+    supports = PROCESS_OPTIONS | {
+        *("model", "effort", "system_prompt", "images", "resume", "fork"),
+        *("access", "tools", "on_approval", "on_question"),
+    }
     reports_cost = True
     translator = ClaudeTranslator
-    fixed_at_launch = all_but("images", "on_approval", "on_question")
+    fixed_at_launch = all_but("images", "limits", "on_approval", "on_question")
 
     def connect(self, options: RunOptions) -> AbstractAsyncContextManager[ClaudeProcess]:
         return ClaudeProcess(attrs.evolve(PROGRAM, tag=self.tag), options).connected()
 
 
 def claude(**options: Unpack[Options]) -> Backend:
-    """Claude Code. Nothing is started until a run is."""
+    """Make a backend that runs Claude Code. Nothing is started until a run is.
+
+    It needs the `claude` CLI on `PATH`, or at `command`, and uses that CLI's own login and
+    settings. If the CLI is missing, a run fails with `kind="launch"`.
+
+    Args:
+        **options: Defaults for every run, as listed in `Options`. `model` is whatever
+            `claude --model` takes, and `effort` is `low`, `medium`, `high`, `xhigh` or `max`.
+
+    Raises:
+        TypeError: For an unknown option, or a value of the wrong type.
+
+    Example:
+        outcome = await claude(access="read-only").run("What does this project do?")
+    """
     return ClaudeBackend(**options)

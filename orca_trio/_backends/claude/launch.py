@@ -14,7 +14,56 @@ import msgspec
 
 from ..._wire.mcp import SERVER_NAME
 from ..._wire.stamps import Stamp, home, stamp_files
-from ...adapter import RunOptions, UnsupportedFeature
+from ...adapter import RunOptions, ToolKind, UnsupportedFeature, tools_of_kind
+
+PYTHON_TOOL_PREFIX = f"mcp__{SERVER_NAME}__"
+QUESTION_TOOL = "AskUserQuestion"
+TOOL_KINDS: Mapping[str, ToolKind] = {
+    **dict.fromkeys(("Bash", "PowerShell"), "shell"),
+    **dict.fromkeys(("Edit", "MultiEdit", "Write", "NotebookEdit"), "edit"),
+    **dict.fromkeys(("Read", "Glob", "Grep"), "read"),
+    **dict.fromkeys(("WebFetch", "WebSearch"), "web"),
+    **dict.fromkeys(("Agent", "Task"), "agent"),
+}
+
+ENVIRONMENT = {
+    "CLAUDECODE": None,  # inherited from a Claude that runs the host, it would refuse to nest
+    # Work that outlives its turn would start turns of its own, which nobody asked for.
+    "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",
+    "CLAUDE_CODE_DISABLE_CRON": "1",
+    "CLAUDE_CODE_EMIT_SESSION_STATE_EVENTS": "1",
+}
+
+_EFFORTS = ("low", "medium", "high", "xhigh", "max")
+_ACTING_TOOLS = "|".join(tools_of_kind(TOOL_KINDS, "shell", "edit"))
+_READING_TOOLS = ",".join(tools_of_kind(TOOL_KINDS, "read"))
+_TOOLS_THAT_OUTLAST_A_TURN = (
+    *("Monitor", "ScheduleWakeup", "Workflow"),  # these start turns later
+    *("ListAgents", "SendMessage"),  # these start turns in other runs' processes
+    *("EnterPlanMode", "EnterWorktree"),  # these change `access` and `cwd`, even past a `/clear`
+)
+_PROTOCOL = (
+    "--print",
+    "--input-format=stream-json",
+    "--output-format=stream-json",
+    "--verbose",
+    "--include-partial-messages",
+    "--permission-prompt-tool=stdio",
+    f"--disallowedTools={','.join(_TOOLS_THAT_OUTLAST_A_TURN)}",
+)
+_ACCESS = {
+    "read-only": (
+        "--permission-mode=acceptEdits",  # there is nothing to edit with; it overrides `plan`
+        f"--tools={_READING_TOOLS},{QUESTION_TOOL}",
+        "--allowedTools=Read",
+        # Hooks and MCP servers run commands. Ignoring the project's settings would stop them too,
+        # but would also lose its CLAUDE.md and its deny rules.
+        "--strict-mcp-config",
+        '--settings={"disableAllHooks":true}',
+    ),
+    "write": ("--permission-mode=acceptEdits", "--allowedTools=Bash,Read"),
+    "full": ("--permission-mode=bypassPermissions",),
+}
 
 _HOLD_SCHEMAS = frozenset(
     {"items", "additionalProperties", "propertyNames", "contains", "anyOf", "allOf"}
@@ -33,50 +82,8 @@ _IN_A_CLAUDE_FOLDER = ("settings.json", "settings.local.json", "agents", "output
 _MANAGED = (Path("/etc/claude-code"), Path("/Library/Application Support/ClaudeCode"))
 
 
-PYTHON_TOOL_PREFIX = f"mcp__{SERVER_NAME}__"
-QUESTION_TOOL = "AskUserQuestion"
-
-ENVIRONMENT = {
-    "CLAUDECODE": None,  # inherited from a Claude that runs the host, it would refuse to nest
-    # Work that outlives its turn would start turns of its own, which nobody asked for.
-    "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",
-    "CLAUDE_CODE_DISABLE_CRON": "1",
-    "CLAUDE_CODE_EMIT_SESSION_STATE_EVENTS": "1",
-}
-
-_EFFORTS = ("low", "medium", "high", "xhigh", "max")
-_ACTING_TOOLS = "Bash|PowerShell|Edit|MultiEdit|Write|NotebookEdit"
-_TOOLS_THAT_OUTLAST_A_TURN = (
-    *("Monitor", "ScheduleWakeup", "Workflow"),  # these start turns later
-    *("ListAgents", "SendMessage"),  # these start turns in other runs' processes
-    *("EnterPlanMode", "EnterWorktree"),  # these change `access` and `cwd`, even past a `/clear`
-)
-_PROTOCOL = (
-    "--print",
-    "--input-format=stream-json",
-    "--output-format=stream-json",
-    "--verbose",
-    "--include-partial-messages",
-    "--permission-prompt-tool=stdio",
-    f"--disallowedTools={','.join(_TOOLS_THAT_OUTLAST_A_TURN)}",
-)
-_ACCESS = {
-    "read-only": (
-        "--permission-mode=acceptEdits",  # there is nothing to edit with; it overrides `plan`
-        f"--tools=Read,Glob,Grep,{QUESTION_TOOL}",
-        "--allowedTools=Read",
-        # Hooks and MCP servers run commands. Ignoring the project's settings would stop them too,
-        # but would also lose its CLAUDE.md and its deny rules.
-        "--strict-mcp-config",
-        '--settings={"disableAllHooks":true}',
-    ),
-    "write": ("--permission-mode=acceptEdits", "--allowedTools=Bash,Read"),
-    "full": ("--permission-mode=bypassPermissions",),
-}
-
-
 def arguments(options: RunOptions) -> list[str]:
-    """The flags. Raises `UnsupportedFeature`."""
+    """Claude's flags for these options. Raises `UnsupportedFeature` for an unknown effort."""
     if options.effort not in (None, *_EFFORTS):
         raise UnsupportedFeature("effort", f"Claude's levels are {', '.join(_EFFORTS)}")
     values = {"--model": options.model, "--effort": options.effort, "--resume": options.resume}
@@ -104,45 +111,45 @@ def handshake(options: RunOptions) -> dict[str, Any]:
     if options.system_prompt is not None:
         request["appendSystemPrompt"] = options.system_prompt
     if options.schema is not None:
-        request["jsonSchema"] = for_claude(options.schema.json_schema)
+        request["jsonSchema"] = _loosened(options.schema.json_schema)
     return request
 
 
-def for_claude(schema: Any) -> Any:
+def _loosened(schema: Any) -> Any:
     """Keep the keywords that Claude knows, for any other aborts its start-up.
 
     That can only loosen the schema, and the answer is checked against the whole of it afterwards.
     """
     if isinstance(schema, list):
-        return [for_claude(member) for member in schema]
+        return [_loosened(member) for member in schema]
     if not isinstance(schema, dict):
         return schema
     kept: dict[str, Any] = {}
     for keyword, value in schema.items():
         if keyword in _HOLD_NAMED_SCHEMAS:
-            kept[keyword] = {name: for_claude(member) for name, member in value.items()}
+            kept[keyword] = {name: _loosened(member) for name, member in value.items()}
         elif keyword in _HOLD_SCHEMAS:
-            kept[keyword] = for_claude(value)
+            kept[keyword] = _loosened(value)
         elif keyword in _PLAIN:
             kept[keyword] = value
     if "oneOf" in schema:  # once loosened, two of its members might both match
-        kept.setdefault("anyOf", for_claude(schema["oneOf"]))
+        kept.setdefault("anyOf", _loosened(schema["oneOf"]))
     if "prefixItems" in schema:
         rest = [kept["items"]] if kept.get("items") else []
-        kept["items"] = {"anyOf": [*for_claude(schema["prefixItems"]), *rest]}
+        kept["items"] = {"anyOf": [*_loosened(schema["prefixItems"]), *rest]}
     if hints := [f"{key}: {schema[key]}" for key in ("format", "pattern") if key in schema]:
         kept["description"] = " ".join([kept.get("description", ""), *hints]).strip()
     return kept
 
 
-class _Servers(msgspec.Struct, rename="camel"):
+class _McpSettings(msgspec.Struct, rename="camel"):
     mcp_servers: Any = None
     disabled_mcp_servers: Any = None
-    projects: dict[str, _Servers] = {}
+    projects: dict[str, _McpSettings] = {}
 
 
 def configuration_stamp(cwd: Path, environ: Mapping[str, str]) -> Stamp:
-    """Of what a process started now, in `cwd`, would load once and keep."""
+    """A stamp of the configuration that a process started now, in `cwd`, would load and keep."""
     moved = environ.get("CLAUDE_CONFIG_DIR")
     users = cwd / moved if moved else home(environ) / ".claude"
     real = Path(os.path.realpath(cwd))
@@ -155,21 +162,13 @@ def configuration_stamp(cwd: Path, environ: Mapping[str, str]) -> Stamp:
         *_MANAGED,
     )
     state = (users if moved else home(environ)) / ".claude.json"
-    return frozenset({_identity(real), *files, *_servers_in(state, project)})
-
-
-def _identity(directory: Path) -> tuple[object, ...]:
-    # A process stays in the directory that it started in, though another takes its name.
-    try:
-        return directory, directory.stat().st_ino
-    except OSError:
-        return (directory,)
+    return frozenset({*files, *_servers_in(state, project)})
 
 
 def _servers_in(state: Path, project: list[Path]) -> Iterator[tuple[object, ...]]:
     # Claude rewrites this file as it runs, so only its contents can show a real change.
     try:
-        users = msgspec.json.decode(state.read_bytes(), type=_Servers)
+        users = msgspec.json.decode(state.read_bytes(), type=_McpSettings)
     except (OSError, ValueError):
         return
     for scope in (users, *(users.projects.get(str(folder)) for folder in project)):

@@ -1,10 +1,15 @@
-"""One Claude process, and the turns on it."""
+"""One Claude process, and the turns on it.
+
+A process holds one conversation at a time. Before a warm one takes another, it is sent `/clear`.
+That does not make it read its settings again, so one whose settings have changed is replaced.
+"""
 
 from __future__ import annotations
 
 import uuid
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, Self
 
 from ..._tasks import in_thread
@@ -23,18 +28,21 @@ from ...adapter import (
     listed,
 )
 from . import launch, requests
-from .launch import configuration_stamp
-from .translator import SESSION_NOT_FOUND, TURN, ClaudeTranslator, Message
+from .translator import SESSION_NOT_FOUND, TURN, ClaudeMessage, ClaudeTranslator
 
 
 class ClaudeProcess(AgentProcess):
     """Holds one conversation at a time."""
 
-    message_type = Message
+    message_type = ClaudeMessage
     _clearing: str | None = None
+    """The id of a `/clear` that has no result yet."""
     _prompt_id: str | None = None
+    """The id of the present turn's prompt, once that has been sent."""
     _launched_with: Stamp | None = None
-    """None once the process is unlike a fresh one in a way that no file shows."""
+    """A stamp of the configuration that it loaded."""
+    _keeps_state = False
+    """Whether `/clear` would leave it unlike a new process, in a way that no file shows."""
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[Self]:
@@ -49,32 +57,28 @@ class ClaudeProcess(AgentProcess):
 
     async def drive(self, turn: Turn[Self]) -> Result[Reply, AnyError]:
         """Send the prompt, and wait for its result."""
-        translator = ClaudeTranslator(self.program.tag, turn.options.limits.retries)
-        feed = self.follow(turn, translator, self._stop_turn)
+        feed = self.follow(turn, ClaudeTranslator.for_turn(turn), self._stop_turn)
         self._prompt_id = None
         # Even a process that has never had a turn is stale: it read CLAUDE.md when it started.
         if turn.options.resume is None and not turn.transport_is_new:
-            await self._clear(feed)
+            with self.preparing(feed):
+                await self._clear(feed)
         self._prompt_id = self._say(_content(turn), as_text=True)
-        feed.push(Message(TURN, user_message_uuid=self._prompt_id))
+        feed.push(ClaudeMessage(TURN, user_message_uuid=self._prompt_id))
         return await feed.result()
 
-    def receive_all(self, messages: Sequence[Message]) -> None:
+    def receive_all(self, messages: Sequence[ClaudeMessage]) -> None:
         for message in messages:
             if message.event is None:
                 self.receive(message)
         if self.feeds:
             self.feeds[-1].push_all(messages)
 
-    def receive(self, message: Message) -> None:
+    def receive(self, message: ClaudeMessage) -> None:
         if message.type == "control_response":
             self.requests.resolve(dig(message.response, "request_id"), message.response)
         elif message.type == "control_request":
-            if dig(message.request, "tool_name") == "ExitPlanMode":  # `extra_args` began in it
-                self._launched_with = None
-            feed = self.feeds[-1] if self.feeds and not self.feeds[-1].translator.ended else None
-            nursery = feed.turn.nursery if feed else self.nursery
-            nursery.start_soon(self._answer, message, feed.turn if feed else None)
+            self._on_request(message)
         elif message.type == "result" and message.user_message_uuid == self._clearing:
             self._on_cleared(message)
 
@@ -89,7 +93,7 @@ class ClaudeProcess(AgentProcess):
 
     async def _stamp(self) -> Stamp:
         return await in_thread(
-            configuration_stamp,
+            launch.configuration_stamp,
             self.options.cwd,
             self.options.environ,
             abandon_on_cancel=True,
@@ -100,12 +104,11 @@ class ClaudeProcess(AgentProcess):
         if await self._stamp() != self._launched_with:
             raise StaleTransport("Claude's configuration has changed")
         await feed.until(lambda: self._clearing is None)
-        if self._launched_with is None:
+        if self._keeps_state:
             raise StaleTransport("Claude could not be cleared")
 
-    def _on_cleared(self, result: Message) -> None:
-        if self._clearing is not None and result.is_error:
-            self._launched_with = None
+    def _on_cleared(self, result: ClaudeMessage) -> None:
+        self._keeps_state |= self._clearing is not None and bool(result.is_error)
         self._clearing = None
 
     def _say(self, content: object, *, as_text: bool) -> str:
@@ -120,15 +123,24 @@ class ClaudeProcess(AgentProcess):
             lambda id: self.send({"type": "control_request", "request_id": id, "request": request})
         )
 
-    async def _answer(self, message: Message, turn: Turn[Any] | None) -> None:
-        body = await requests.answer(message.request, turn, self.options.tools)
+    def _on_request(self, message: ClaudeMessage) -> None:
+        request = message.request
+        # A process that `extra_args` began in plan mode does not go back to it.
+        self._keeps_state |= dig(request, "tool_name") == "ExitPlanMode"
+        self.answer(
+            self.newest_feed,
+            partial(requests.decide, request),
+            partial(self._respond, message.request_id),
+            requests.refusal(request, self.options.tools),
+        )
+
+    def _respond(self, request_id: object, body: dict[str, Any] | None) -> None:
         response = (
             {"subtype": "error", "error": "this client does not support that request"}
             if body is None
             else {"subtype": "success", "response": body}
         )
-        response["request_id"] = message.request_id
-        self.send({"type": "control_response", "response": response})
+        self.send({"type": "control_response", "response": {**response, "request_id": request_id}})
 
     async def _stop_turn(self, feed: Feed[ClaudeTranslator]) -> None:
         if self._prompt_id is None:

@@ -10,13 +10,14 @@ from ..._wire.feed import ask_questions
 from ...adapter import (
     ApprovalRequest,
     Deny,
+    Feed,
     Tool,
-    ToolOutput,
     Turn,
     answer_mcp,
     dig,
     listed,
     mapping,
+    refuse_mcp,
     string,
 )
 from .launch import QUESTION_TOOL
@@ -24,27 +25,36 @@ from .launch import QUESTION_TOOL
 _FORCE_PROMPT = {"hookSpecificOutput": {"hookEventName": "PreToolUse", "permissionDecision": "ask"}}
 
 
-async def answer(
-    request: object, turn: Turn[Any] | None, tools: Sequence[Tool]
-) -> dict[str, Any] | None:
-    """The response to a control request, or None if it is of a kind that we do not know."""
+async def decide(request: object, feed: Feed[Any]) -> dict[str, Any] | None:
+    """The response to a control request during a turn, or None if we do not know its kind."""
+    turn = feed.turn
     match dig(request, "subtype"):
         case "hook_callback":
-            return _FORCE_PROMPT if turn is None or turn.options.approvals else {}
+            return _FORCE_PROMPT if turn.options.approvals else {}
         case "can_use_tool":
-            return await _decide(str(dig(request, "tool_name")), dig(request, "input"), turn)
+            return await _permit(str(dig(request, "tool_name")), dig(request, "input"), turn)
         case "mcp_message":
-            call = _no_turn if turn is None else turn.call_tool
-            return {"mcp_response": await answer_mcp(dig(request, "message"), tools, call)}
+            message = dig(request, "message")
+            return {"mcp_response": await answer_mcp(message, turn.options.tools, turn.call_tool)}
+    return refusal(request, turn.options.tools)
+
+
+def refusal(request: object, tools: Sequence[Tool]) -> dict[str, Any] | None:
+    """The response when there is no turn to decide, which lets nothing run."""
+    match dig(request, "subtype"):
+        case "hook_callback":
+            return _FORCE_PROMPT
+        case "can_use_tool":
+            return _deny(NOBODY_TO_ASK)
+        case "mcp_message":
+            return {"mcp_response": refuse_mcp(dig(request, "message"), tools)}
         case "elicitation":
             return {"action": "decline"}
     return None
 
 
-async def _decide(tool: str, given: object, turn: Turn[Any] | None) -> dict[str, Any]:
+async def _permit(tool: str, given: object, turn: Turn[Any]) -> dict[str, Any]:
     arguments = mapping(given)
-    if turn is None:
-        return _deny(NOBODY_TO_ASK)
     if tool == QUESTION_TOOL:
         return await _put_questions(arguments, turn)
     decision = await turn.ask(ApprovalRequest(tool, arguments))
@@ -57,10 +67,6 @@ async def _put_questions(arguments: dict[str, Any], turn: Turn[Any]) -> dict[str
         return _deny(NOBODY_TO_ASK)
     texts = (string(dig(question, "question")) for question in questions)
     return _allow({**arguments, "answers": dict(zip(texts, answers, strict=True))})
-
-
-async def _no_turn(name: str, arguments: object) -> ToolOutput:
-    return ToolOutput("no conversation is running", is_error=True)
 
 
 def _allow(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -38,22 +38,24 @@ _ANSWER_TOOL = "StructuredOutput"
 _OUT_OF_TRIES = "error_max_structured_output_retries"
 
 
-class Delta(msgspec.Struct, gc=False, omit_defaults=True):
+class _StreamDelta(msgspec.Struct, gc=False, omit_defaults=True):
     text: str | None = None
     thinking: str | None = None
     stop_reason: Any = None
 
 
-class StreamEvent(msgspec.Struct, gc=False, omit_defaults=True):
+class _StreamEvent(msgspec.Struct, gc=False, omit_defaults=True):
     type: Any = None
-    delta: Delta | None = None
+    delta: _StreamDelta | None = None
     message: Any = None
     usage: Any = None
 
 
-class Message(msgspec.Struct, gc=False, omit_defaults=True):
+class ClaudeMessage(msgspec.Struct, gc=False, omit_defaults=True):
+    """The fields that we read, from every kind of line. Any of them may be missing or odd."""
+
     type: Any = None
-    event: StreamEvent | None = None
+    event: _StreamEvent | None = None
     parent_tool_use_id: str | None = None
     subtype: Any = None
     session_id: Any = None
@@ -81,7 +83,7 @@ class Message(msgspec.Struct, gc=False, omit_defaults=True):
 
 
 @attrs.define
-class _Response:
+class _StreamedResponse:
     """One response of the model, while it streams."""
 
     id: str | None = None
@@ -92,24 +94,26 @@ class _Response:
 class ClaudeTranslator(Translator):
     """Ignores everything until a `TURN` message says that its prompt has been sent."""
 
-    message_type = Message
+    message_type = ClaudeMessage
     _uuid: str | None = None
 
     def __init__(self, tag: str, retries: int = Limits().retries) -> None:
         super().__init__(tag, retries)
-        self._responses: dict[str | None, _Response] = {None: _Response()}  # by subagent
+        self._responses: dict[str | None, _StreamedResponse] = {
+            None: _StreamedResponse()
+        }  # by subagent
         self._streamed: set[str | None] = set()
         self._counted: set[object] = set()
         self._settled_usage = Usage()
-        self._verdict: Message | None = None
+        self._last_result: ClaudeMessage | None = None
         self._busy = False
-        self._asked: set[str] = set()
+        self._calls_put_to_us: set[str] = set()
         self._tool_errors: dict[str, str] = {}
-        self._last_try: Any = None
+        self._last_structured_answer: Any = None
         self._text = ""
-        self._cut_off = ""
+        self._text_before_limit = ""
 
-    def feed_all(self, messages: Sequence[Message]) -> None:
+    def feed_all(self, messages: Sequence[ClaudeMessage]) -> None:
         append, main = self.events.append, self._responses[None]
         for message in messages:
             # Nearly every message of a long run is this one.
@@ -124,7 +128,7 @@ class ClaudeTranslator(Translator):
             else:
                 self.feed(message)
 
-    def feed(self, message: Message) -> None:
+    def feed(self, message: ClaudeMessage) -> None:
         if message.type == TURN:
             self._uuid = str(message.user_message_uuid)
         elif self._uuid is None or self.ended:
@@ -143,11 +147,11 @@ class ClaudeTranslator(Translator):
             case "result":
                 self._on_result(message)
 
-    def _on_stream(self, event: StreamEvent, parent: str | None) -> None:
-        response = self._responses.setdefault(parent, _Response())
+    def _on_stream(self, event: _StreamEvent, parent: str | None) -> None:
+        response = self._responses.setdefault(parent, _StreamedResponse())
         self.progressed = self.progressed or event.type != "ping"
         if event.type == "message_start":
-            self._void(response, parent)
+            self._abandon_if_open(response, parent)
             response.id, response.complete = string(dig(event.message, "id")) or None, False
             response.usage = mapping(dig(event.message, "usage"))
         elif event.type == "message_delta":
@@ -160,26 +164,28 @@ class ClaudeTranslator(Translator):
             self.events.append(ThinkingDelta(thinking, parent_id=parent, message_id=response.id))
         self._streamed.add(response.id)
 
-    def _on_response_end(self, response: _Response, event: StreamEvent, parent: str | None) -> None:
+    def _on_response_end(
+        self, response: _StreamedResponse, event: _StreamEvent, parent: str | None
+    ) -> None:
         response.complete = True
         self.reset_retries()
         reason = event.delta and event.delta.stop_reason
         if parent is None and reason == "max_tokens":
-            self._cut_off += self._text  # Claude asks for the rest, and returns only that
+            self._text_before_limit += self._text  # Claude asks for the rest, and returns only that
         elif parent is None and reason == "tool_use":
-            self._cut_off = ""
+            self._text_before_limit = ""
         self._text = ""
         self.usage = (self.usage or Usage()) + _tokens({**response.usage, **mapping(event.usage)})
         if reason == "tool_use":  # the last one waits for the result, which knows the cost
             self.report_usage(self.usage, parent)
 
-    def _void(self, response: _Response, parent: str | None) -> None:
+    def _abandon_if_open(self, response: _StreamedResponse, parent: str | None) -> None:
         # When a stream breaks, Claude may ask again without announcing a retry.
         if not response.complete:
             response.complete = True
             self.retry("the model's stream broke off", message_id=response.id, parent_id=parent)
 
-    def _on_system(self, message: Message) -> None:
+    def _on_system(self, message: ClaudeMessage) -> None:
         match message.subtype:
             case "init" if isinstance(message.session_id, str):
                 self.start(message.session_id)
@@ -192,8 +198,8 @@ class ClaudeTranslator(Translator):
                 self.progressed = True
                 self.events.append(Notice("the context was compacted"))
 
-    def _on_retry(self, message: Message) -> None:
-        response = self._responses.setdefault(message.parent_tool_use_id, _Response())
+    def _on_retry(self, message: ClaudeMessage) -> None:
+        response = self._responses.setdefault(message.parent_tool_use_id, _StreamedResponse())
         status, delay = count(message.error_status) or None, amount(message.retry_delay_ms)
         cause = f"answered {status}" if status else "could not be reached, or broke off"
         self.retry(
@@ -211,7 +217,7 @@ class ClaudeTranslator(Translator):
         id = string(dig(body, "id")) or None
         whole = id not in self._streamed
         if whole:
-            self._void(self._responses.setdefault(parent, _Response()), parent)
+            self._abandon_if_open(self._responses.setdefault(parent, _StreamedResponse()), parent)
         for block in listed(dig(body, "content")):
             self._on_block(block, id, parent, whole=whole)
         if whole and id not in self._counted and (used := _tokens(dig(body, "usage"))).total:
@@ -223,7 +229,7 @@ class ClaudeTranslator(Translator):
     def _on_block(self, block: object, id: str | None, parent: str | None, *, whole: bool) -> None:
         match block:
             case {"type": "tool_use", "name": name, "input": answer} if name == _ANSWER_TOOL:
-                self._last_try = answer
+                self._last_structured_answer = answer
             case {"type": "tool_use", "id": str(call_id), "name": str(name)}:
                 name = name.removeprefix(PYTHON_TOOL_PREFIX)
                 self.call(call_id, name, mapping(dig(block, "input")), parent)
@@ -245,51 +251,53 @@ class ClaudeTranslator(Translator):
     def _on_request(self, request: object) -> None:
         # The runtime lists the refusals of its own that Claude will report back.
         if dig(request, "subtype") == "can_use_tool" and dig(request, "tool_name") != QUESTION_TOOL:
-            self._asked.add(str(dig(request, "tool_use_id")))
+            self._calls_put_to_us.add(str(dig(request, "tool_use_id")))
 
-    def _on_result(self, message: Message) -> None:
-        if self._verdict is None and message.user_message_uuid not in (None, self._uuid):
+    def _on_result(self, message: ClaudeMessage) -> None:
+        if self._last_result is None and message.user_message_uuid not in (None, self._uuid):
             return  # it answers an earlier prompt
-        self._verdict = message
+        self._last_result = message
         self._settled_usage += _result_usage(message)
         if self._settled_usage.total:
             self.usage = self._settled_usage
         for denied in listed(message.permission_denials):
-            if (id := str(dig(denied, "tool_use_id"))) not in self._asked:
+            if (id := str(dig(denied, "tool_use_id"))) not in self._calls_put_to_us:
                 reason = self._tool_errors.get(id, "denied by Claude's permission rules")
                 self.denials.append(Denial(str(dig(denied, "tool_name")), reason))
         self._conclude()
 
     def _conclude(self) -> None:
         # A prompt can have several results, and only going idle shows which was the last.
-        if (verdict := self._verdict) is None or (self._busy and not _is_failure(verdict)):
+        if (result := self._last_result) is None or (self._busy and not _is_failure(result)):
             return
         self.ended = True
-        text = self._cut_off + string(verdict.result)
-        if verdict.subtype == _OUT_OF_TRIES:
-            self.succeed(text, self._last_try)  # the runtime's own check will say what is wrong
-        elif verdict.stop_reason == "max_tokens" or "output token maximum" in _complaint(verdict):
+        text = self._text_before_limit + string(result.result)
+        if result.subtype == _OUT_OF_TRIES:
+            self.succeed(
+                text, self._last_structured_answer
+            )  # the runtime's own check will say what is wrong
+        elif result.stop_reason == "max_tokens" or "output token maximum" in _complaint(result):
             self.fail_truncated()
-        elif _is_failure(verdict):
-            self._fail_with(verdict)
+        elif _is_failure(result):
+            self._fail_with(result)
         else:
-            self.succeed(text, verdict.structured_output)
+            self.succeed(text, result.structured_output)
 
-    def _fail_with(self, verdict: Message) -> None:
-        complaint = _complaint(verdict) or f"the turn ended as {verdict.subtype}"
+    def _fail_with(self, result: ClaudeMessage) -> None:
+        complaint = _complaint(result) or f"the turn ended as {result.subtype}"
         if any(phrase in complaint for phrase in SESSION_NOT_FOUND):
             self.fail(complaint, kind="session_not_found")
         else:
-            self.fail(complaint, status=count(verdict.api_error_status) or None)
+            self.fail(complaint, status=count(result.api_error_status) or None)
 
 
-def _is_failure(result: Message) -> bool:
+def _is_failure(result: ClaudeMessage) -> bool:
     # An API error has the subtype "success".
     failed = bool(result.is_error) or result.subtype not in (None, "success")
     return failed or result.stop_reason == "refusal"
 
 
-def _complaint(result: Message) -> str:
+def _complaint(result: ClaudeMessage) -> str:
     if not _is_failure(result):
         return ""
     return string(result.result) or "; ".join(map(str, listed(result.errors)))
@@ -300,7 +308,7 @@ def _tokens(usage: object) -> Usage:
     return Usage(*(count(dig(usage, f"{name}_tokens")) for name in names))
 
 
-def _result_usage(result: Message) -> Usage:
+def _result_usage(result: ClaudeMessage) -> Usage:
     # Of the result's figures, only these are for this turn alone and include its subagents.
     if not (by_model := mapping(result.model_usage_since_last_result)):
         return _tokens(result.usage)

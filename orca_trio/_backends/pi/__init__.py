@@ -5,8 +5,15 @@ from __future__ import annotations
 from contextlib import AbstractAsyncContextManager
 from typing import Unpack
 
-from ...adapter import Backend, Options, Program, RunOptions, TranslatingBackend
-from .launch import launch_arguments
+from ...adapter import (
+    PROCESS_OPTIONS,
+    Backend,
+    Options,
+    Program,
+    RunOptions,
+    TranslatingBackend,
+    all_but,
+)
 from .process import PiProcess
 from .translator import PiTranslator
 
@@ -19,24 +26,37 @@ class PiBackend(TranslatingBackend):
     """One process serves one conversation at a time."""
 
     tag = PROGRAM.tag
-    supports = frozenset(
-        {
-            *("cwd", "env", "inherit_env", "command", "extra_args", "keep_daemons"),
-            *("model", "effort", "system_prompt", "images", "resume", "fork"),
-            *("access", "tools", "on_approval", "on_question"),
-        }
-    )
+    supports = PROCESS_OPTIONS | {
+        *("model", "effort", "system_prompt", "images", "resume", "fork"),
+        *("access", "tools", "on_approval", "on_question"),
+    }
     reports_cost = True
     translator = PiTranslator
-    # The extension sets the rest for each turn.
-    fixed_at_launch = frozenset(
-        {"cwd", "env", "inherit_env", "command", "extra_args", "keep_daemons", "model", "effort"}
+    # Our extension is what lets most of these change from turn to turn.
+    fixed_at_launch = all_but(
+        *("system_prompt", "access", "tools", "schema", "resume", "fork"),
+        *("on_approval", "on_question", "images", "limits"),
     )
 
     def connect(self, options: RunOptions) -> AbstractAsyncContextManager[PiProcess]:
-        return PiProcess(PROGRAM, options).running(launch_arguments(options))
+        return PiProcess(PROGRAM, options).connected()
 
 
 def pi(**options: Unpack[Options]) -> Backend:
-    """The Pi coding agent. `model` is `provider/id`, or any pattern that `pi --model` takes."""
+    """Make a backend that runs the Pi coding agent. Nothing is started until a run is.
+
+    It needs the `pi` CLI on `PATH`, or at `command`, and uses that CLI's own login, settings and
+    extensions. If the CLI is missing, a run fails with `kind="launch"`.
+
+    Args:
+        **options: Defaults for every run, as listed in `Options`. `model` is `provider/id`, or any
+            pattern that `pi --model` takes. `effort` is `off`, `minimal`, `low`, `medium`, `high`,
+            `xhigh` or `max`, and the model must have that level.
+
+    Raises:
+        TypeError: For an unknown option, or a value of the wrong type.
+
+    Example:
+        outcome = await pi(effort="high").run("Fix the failing test.")
+    """
     return PiBackend(**options)

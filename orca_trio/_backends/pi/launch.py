@@ -6,15 +6,20 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ...adapter import RunOptions, UnsupportedFeature, listed
+from ...adapter import RunOptions, ToolKind, UnsupportedFeature, listed, tools_of_kind
 
-EXTENSION = Path(__file__).with_name("extension.mjs")
+EXTENSION = "extension.mjs"
 ANSWER_TOOL = "StructuredOutput"
 QUESTION_TOOL = "ask_user"
+TOOL_KINDS: Mapping[str, ToolKind] = {
+    **dict.fromkeys(("bash", "powershell"), "shell"),
+    **dict.fromkeys(("edit", "write"), "edit"),
+    **dict.fromkeys(("read", "grep", "find", "ls"), "read"),
+}
 
 _EFFORTS = ("off", "minimal", "low", "medium", "high", "xhigh", "max")
-_READING_TOOLS = ("read", "grep", "find", "ls")
-_TAKEN_NAMES = {*_READING_TOOLS, "bash", "powershell", "edit", "write", ANSWER_TOOL, QUESTION_TOOL}
+_READING_TOOLS = tools_of_kind(TOOL_KINDS, "read")
+_TAKEN_NAMES = {*TOOL_KINDS, ANSWER_TOOL, QUESTION_TOOL}
 _ANSWER_RULE = f"When your work is done, give your final answer by calling {ANSWER_TOOL}, alone."
 _QUESTION_SCHEMA = {
     "type": "object",
@@ -26,16 +31,16 @@ _QUESTION_SCHEMA = {
 }
 
 
-def launch_arguments(options: RunOptions) -> list[str]:
-    """Flags outlast `new_session`, and leave the user's settings alone."""
-    arguments = ["--mode", "rpc", "--extension", str(EXTENSION)]
+def arguments(options: RunOptions, extension: Path) -> list[str]:
+    """Pi's flags. Unlike its commands, they outlast `new_session` and change no user's settings."""
+    flags = ["--mode", "rpc", "--extension", str(extension)]
     if options.model is not None:
-        arguments += ["--model", options.model]
+        flags += ["--model", options.model]
     if options.effort is not None:
         if options.effort not in _EFFORTS:  # Pi would only warn
             raise UnsupportedFeature("effort", f"Pi's levels are {', '.join(_EFFORTS)}")
-        arguments += ["--thinking", options.effort]
-    return arguments
+        flags += ["--thinking", options.effort]
+    return flags
 
 
 def turn_settings(options: RunOptions) -> dict[str, Any]:

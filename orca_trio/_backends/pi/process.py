@@ -1,15 +1,23 @@
-"""A `pi --mode rpc` process: puts it in the right session, prompts it and interrupts it."""
+"""A `pi --mode rpc` process: puts it in the right session, prompts it and interrupts it.
+
+A turn has three steps. The process enters a session, unless it is already in the one to resume.
+Our extension is told the turn's tools and rules, and reports what Pi has made of them. Only if
+that report is right is the prompt sent.
+"""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any, Self
 
-import msgspec
 import trio
 
+from ..._wire.decoding import encode_message
+from ..._wire.program import data_file
 from ...adapter import (
     AgentProcess,
     AnyError,
@@ -28,9 +36,8 @@ from ...adapter import (
     listed,
     text_of,
 )
-from .launch import require_capable_model, require_offered_tools, turn_settings
-from .requests import answer, unpack
-from .translator import TURN, Message, PiTranslator
+from . import launch, requests
+from .translator import TURN, PiMessage, PiTranslator
 
 _CHANNEL = "orca-trio"  # the name of the extension's command, status line and dialogs
 _DIALOGS = ("select", "confirm", "input", "editor")
@@ -38,32 +45,39 @@ _UNKNOWN_MODEL = re.compile(r'Model ".*" not found')
 
 
 class PiProcess(AgentProcess):
-    """Pi holds one session at a time, and runs commands as they come: so we send one by one."""
+    """Holds one session at a time. Pi would run our commands concurrently, so each is awaited."""
 
-    message_type = Message
+    message_type = PiMessage
 
     def __init__(self, program: Program, options: RunOptions) -> None:
         super().__init__(program, options)
         self._used = False
         self._has_extension = False
-        self._live_id: str | None = None
-        self._prompted: Feed[PiTranslator] | None = None
-        self._answered: trio.Event | None = None
+        self._live_id: str | None = None  # the session that it is in, if that is up to date
+        self._prompted: Feed[PiTranslator] | None = None  # the last turn whose prompt was sent
+        self._answered: trio.Event | None = None  # set once the last command has its response
         self._report: dict[str, Any] | None = None
         self._extension_error = ""
 
+    @asynccontextmanager
+    async def connected(self) -> AsyncIterator[Self]:
+        """Start it with our extension."""
+        with data_file(self.program, __package__, launch.EXTENSION) as extension:
+            async with self.running(launch.arguments(self.options, extension)):
+                yield self
+
     async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
-        """Run one turn."""
-        settings = turn_settings(turn.options)
-        translator = PiTranslator(self.program.tag, turn.options.limits.retries)
-        feed = self.follow(turn, translator, self._abort)
-        await self._enter_session(turn.options)
-        report = await self._call_extension("configure", **settings)
+        """Set the process up for the turn, send the prompt, and wait for its result."""
+        settings = launch.turn_settings(turn.options)
+        feed = self.follow(turn, PiTranslator.for_turn(turn), self._abort)
+        with self.preparing(feed):
+            await self._enter_session(turn.options)
+            report = await self._call_extension("configure", **settings)
         self._live_id = self._check_session(turn.options, report)
-        require_capable_model(turn.options, report)
-        require_offered_tools(settings, report)
+        launch.require_capable_model(turn.options, report)
+        launch.require_offered_tools(settings, report)
         permitted = settings["harmless"] if settings["readOnly"] else None
-        feed.push(Message(TURN, data={"sessionId": self._live_id, "permitted": permitted}))
+        feed.push(PiMessage(TURN, data={"sessionId": self._live_id, "permitted": permitted}))
         await self._prompt(feed)
         return await feed.result()
 
@@ -72,12 +86,12 @@ class PiProcess(AgentProcess):
         self._live_id = None
         await super().tidy()
 
-    def receive_all(self, messages: Sequence[Message]) -> None:
+    def receive_all(self, messages: Sequence[PiMessage]) -> None:
         events = [m for m in messages if m.type == "message_update" or not self._intercept(m)]
         if self.feeds:
             self.feeds[-1].push_all(events)
 
-    def receive(self, message: Message) -> None:
+    def receive(self, message: PiMessage) -> None:
         self.receive_all((message,))
 
     def diagnose(self, exit_code: int, output: str) -> BackendFailed:
@@ -114,9 +128,8 @@ class PiProcess(AgentProcess):
         if not session_id or (not options.fork and options.resume not in (None, session_id)):
             raise self._give_up(f"Pi opened the wrong session: {session_id!r}", "protocol")
         if options.resume and os.path.realpath(cwd) != os.path.realpath(options.cwd):
-            error = UnsupportedFeature("cwd", f"this Pi can resume that session only in {cwd}")
-            self.fail(error)  # its next new session would be there too
-            raise error
+            self.retire("its next new session would be in another run's directory")
+            raise UnsupportedFeature("cwd", f"this Pi can resume that session only in {cwd}")
         return session_id
 
     async def _prompt(self, feed: Feed[PiTranslator]) -> None:
@@ -133,8 +146,8 @@ class PiProcess(AgentProcess):
             self.send({"type": "prompt", "message": text, "images": images})
 
     async def _abort(self, feed: Feed[PiTranslator]) -> None:
-        if not self._has_extension:  # nothing has begun, and waiting for the launch would be slow
-            raise self._give_up("Pi was stopped as it started", "crashed")
+        if not self._has_extension:  # ending it is quicker than waiting for it to start
+            raise BackendFailed(self.program.tag, "Pi was stopped as it started", "launch")
         if self._answered is not None:
             await self._answered.wait()
         if self._prompted is feed:
@@ -150,14 +163,14 @@ class PiProcess(AgentProcess):
             self._answered = answered
             self.send({"id": id, "type": type, **fields})
 
-        response: Message = await self.requests.ask(send, lambda _: answered.set())
+        response: PiMessage = await self.requests.ask(send, lambda _: answered.set())
         if response.success is not True:
             raise self._give_up(f"Pi refused {type}: {text_of(response.error)}", "protocol")
         return response.data
 
     async def _call_extension(self, action: str, **fields: object) -> dict[str, Any]:
         self._report, self._extension_error = None, "it gave no answer"
-        request = msgspec.json.encode({"action": action, **fields}).decode()
+        request = encode_message({"action": action, **fields}).decode()
         response = await self._request("prompt", message=f"/{_CHANNEL} {request}")
         # Pi 0.99 added this field. Asking for `--version` instead would cost a second launch.
         if dig(response, "disposition") is None:
@@ -180,29 +193,30 @@ class PiProcess(AgentProcess):
         self.fail(error)
         return error
 
-    def _intercept(self, message: Message) -> bool:
+    def _intercept(self, message: PiMessage) -> bool:
         """Handle what is meant for the process. False leaves the message to the turn."""
         if message.type == "response" and message.id is not None:
             self.requests.resolve(message.id, message)
         elif message.type == "extension_ui_request" and message.method in _DIALOGS:
             self._on_dialog(message)
         elif message.type == "extension_ui_request" and message.status_key == _CHANNEL:
-            self._report = unpack(message.status_text)
+            self._report = requests.unpack(message.status_text)
         elif message.type == "extension_error" and message.event == "command":
             self._extension_error = text_of(message.error)
         else:
             return False
         return True
 
-    def _on_dialog(self, dialog: Message) -> None:
-        request = unpack(dialog.placeholder) if dialog.title == _CHANNEL else None
-        if request is not None and self.feeds:
-            turn = self.feeds[-1].turn
-            turn.nursery.start_soon(self._answer_dialog, dialog.id, turn, request)
+    def _on_dialog(self, dialog: PiMessage) -> None:
+        request = requests.unpack(dialog.placeholder) if dialog.title == _CHANNEL else None
+        if request is not None:
+            respond = partial(self._send_decision, dialog.id)
+            decide = partial(requests.decide, request)
+            self.answer(self.newest_feed, decide, respond, requests.REFUSAL)
             return
         self.send({"type": "extension_ui_response", "id": dialog.id, "cancelled": True})
-        if self.feeds:
-            self.feeds[-1].notice(f"refused a dialog from an extension: {text_of(dialog.title)}")
+        if feed := self.newest_feed:
+            feed.notice(f"refused a dialog from an extension: {text_of(dialog.title)}")
 
-    async def _answer_dialog(self, id: object, turn: Turn[Any], request: dict[str, Any]) -> None:
-        self.send({"type": "extension_ui_response", "id": id, "value": await answer(turn, request)})
+    def _send_decision(self, id: object, decision: tuple[bool, str]) -> None:
+        self.send({"type": "extension_ui_response", "id": id, "value": requests.pack(decision)})

@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from ..._wire.decoding import MessageDecoder, encode_message
-from ...adapter import ApprovalRequest, Deny, Question, Turn, listed, text_of
+from ...adapter import ApprovalRequest, Deny, Feed, Question, listed, text_of
 from .launch import QUESTION_TOOL
+
+REFUSAL = False, "no conversation is running"
 
 _decoder = MessageDecoder()
 
@@ -17,13 +19,15 @@ def unpack(text: object) -> dict[str, Any] | None:
     return decoded if isinstance(decoded, dict) else None
 
 
-async def answer(turn: Turn[Any], request: dict[str, Any]) -> str:
-    """The reply to one request, packed for the extension."""
-    ok, text = await _decide(turn, request)
+def pack(decision: tuple[bool, str]) -> str:
+    """A decision, as the text that the extension reads."""
+    ok, text = decision
     return encode_message({"ok": ok, "text": text}).decode()
 
 
-async def _decide(turn: Turn[Any], request: dict[str, Any]) -> tuple[bool, str]:
+async def decide(request: dict[str, Any], feed: Feed[Any]) -> tuple[bool, str]:
+    """Whether a request is granted, and the answer, the tool's output or the reason why not."""
+    turn = feed.turn
     name, input = request.get("name"), request.get("input")
     if not isinstance(name, str) or not isinstance(input, dict):
         return False, "the request could not be read"

@@ -32,7 +32,7 @@ TURN = "orca_turn"
 _FAILED = ("error", "aborted")
 
 
-class Message(msgspec.Struct, rename="camel", omit_defaults=True, gc=False):
+class PiMessage(msgspec.Struct, rename="camel", omit_defaults=True, gc=False):
     """The fields that we read, from every kind of record. Any of them may be missing or odd.
 
     Most of each delta's line is a usage report; a dict would spend its time building that.
@@ -68,7 +68,7 @@ class Message(msgspec.Struct, rename="camel", omit_defaults=True, gc=False):
 class PiTranslator(Translator):
     """Only `agent_settled` ends a turn: retries and compaction come after `agent_end`."""
 
-    message_type = Message
+    message_type = PiMessage
 
     def __init__(self, tag: str, retries: int = Limits().retries) -> None:
         super().__init__(tag, retries)
@@ -81,10 +81,10 @@ class PiTranslator(Translator):
         self._last: dict[str, Any] = {}
         self._structured: Any = None
 
-    def feed(self, message: Message) -> None:
+    def feed(self, message: PiMessage) -> None:
         self.feed_all((message,))
 
-    def feed_all(self, messages: Sequence[Message]) -> None:
+    def feed_all(self, messages: Sequence[PiMessage]) -> None:
         for message in messages:
             kind = message.type
             if kind == "message_update":
@@ -103,12 +103,12 @@ class PiTranslator(Translator):
         else:
             self.progressed = True  # a long tool call is being written
 
-    def _on_turn(self, message: Message) -> None:
+    def _on_turn(self, message: PiMessage) -> None:
         session_id, permitted = dig(message.data, "sessionId"), dig(message.data, "permitted")
         self._known_id = session_id if isinstance(session_id, str) else None
         self._permitted = permitted if isinstance(permitted, list) else None
 
-    def _on_response(self, message: Message) -> None:
+    def _on_response(self, message: PiMessage) -> None:
         if message.command != "prompt":
             return
         if message.success is False:
@@ -117,13 +117,13 @@ class PiTranslator(Translator):
             self.ended = True
             self.fail("one of Pi's extensions took the prompt, so no agent ran", kind="protocol")
 
-    def _on_extension_error(self, message: Message) -> None:
+    def _on_extension_error(self, message: PiMessage) -> None:
         if message.event == "send_user_message" and not self.running:
             self._refused(text_of(message.error))
         else:
             self.events.append(Notice(f"an extension failed: {text_of(message.error)}"))
 
-    def _on_ui_request(self, message: Message) -> None:
+    def _on_ui_request(self, message: PiMessage) -> None:
         if message.method == "notify" and (text := text_of(message.message)):
             self.events.append(Notice(text))
 
@@ -131,17 +131,17 @@ class PiTranslator(Translator):
         self.ended = True
         self.fail(reason)
 
-    def _on_agent_start(self, _: Message) -> None:
+    def _on_agent_start(self, _: PiMessage) -> None:
         self.running = True
 
-    def _on_message_start(self, message: Message) -> None:
+    def _on_message_start(self, message: PiMessage) -> None:
         if dig(message.message, "role") == "assistant":
             self._announce_session()
             self._responses += 1
             # The time keeps ids apart across turns, as a schema repair is a second one in a run.
             self._message_id = f"{count(message.message.get('timestamp'))}-{self._responses}"
 
-    def _on_message_end(self, message: Message) -> None:
+    def _on_message_end(self, message: PiMessage) -> None:
         match dig(message.message, "role"):
             case "user":  # Pi creates the session's file with its first message
                 self._announce_session()
@@ -164,7 +164,7 @@ class PiTranslator(Translator):
                 self._open_call(block.get("id"), block.get("name"), block.get("arguments"))
         self._add_usage(response.get("usage"))
 
-    def _on_tool_start(self, message: Message) -> None:
+    def _on_tool_start(self, message: PiMessage) -> None:
         self._open_call(message.tool_call_id, message.tool_name, message.args)
 
     def _open_call(self, id: object, name: object, arguments: object) -> None:
@@ -173,7 +173,7 @@ class PiTranslator(Translator):
         elif isinstance(id, str) and isinstance(name, str):
             self.call(id, name, mapping(arguments))
 
-    def _on_tool_end(self, message: Message) -> None:
+    def _on_tool_end(self, message: PiMessage) -> None:
         name, failed = message.tool_name, message.is_error is True
         if isinstance(message.tool_call_id, str):
             output = text_of(dig(message.result, "content"))
@@ -181,15 +181,15 @@ class PiTranslator(Translator):
         if failed and self._permitted and isinstance(name, str) and name not in self._permitted:
             self.denials.append(Denial(name, "this run is read-only"))
 
-    def _on_retry(self, message: Message) -> None:
+    def _on_retry(self, message: PiMessage) -> None:
         self.retry(text_of(message.error_message), message_id=self._message_id)
 
-    def _on_compaction_start(self, _: Message) -> None:
+    def _on_compaction_start(self, _: PiMessage) -> None:
         self._announce_session()  # it may come before the prompt, but never in a new session
         self.events.append(Notice("Pi is compacting the conversation"))
         self.progressed = True
 
-    def _on_compaction_end(self, message: Message) -> None:
+    def _on_compaction_end(self, message: PiMessage) -> None:
         self.progressed = True
         self._add_usage(dig(message.result, "usage"))
         if problem := text_of(message.error_message):
@@ -205,7 +205,7 @@ class PiTranslator(Translator):
         if (usage := Usage(input, output, cache_read, cache_write, cost)).total:
             self.report_usage(usage if self.usage is None else self.usage + usage)
 
-    def _on_settled(self, message: Message) -> None:
+    def _on_settled(self, message: PiMessage) -> None:
         self.ended = True
         reason = self._last.get("stopReason")
         if reason == "error":
@@ -233,7 +233,7 @@ def _blocks(response: dict[str, Any], kind: str) -> list[dict[str, Any]]:
     return [block for block in listed(response.get("content")) if dig(block, "type") == kind]
 
 
-_HANDLERS: dict[str, Callable[[PiTranslator, Message], None]] = {
+_HANDLERS: dict[str, Callable[[PiTranslator, PiMessage], None]] = {
     TURN: PiTranslator._on_turn,
     "response": PiTranslator._on_response,
     "extension_error": PiTranslator._on_extension_error,

@@ -6,6 +6,7 @@ maps methods to errors. Each step of a script is a list, of a method below and i
 
 import json
 import os
+import select
 import subprocess
 import sys
 
@@ -37,6 +38,7 @@ def receive():
 
 class Agent:
     greeted = False
+    deaf = False
 
     def __init__(self):
         self.sessions = {}
@@ -52,6 +54,9 @@ class Agent:
             elif method != "session/cancel":
                 handle = getattr(self, method.replace("/", "_"))
                 send(id=message["id"], **handle(**params))
+            if self.deaf:
+                select.select([sys.stdin], [], [])
+                sys.exit(3)
 
     def initialize(self, protocolVersion, clientCapabilities):
         require(protocolVersion == 1, "unknown version")
@@ -151,6 +156,10 @@ class Agent:
 
     def respond(self, response):
         self.response = response
+
+    def go_deaf(self):
+        """After this turn, exit without reading as soon as more is sent."""
+        self.deaf = True
 
     def exit(self, code):
         sys.exit(code)

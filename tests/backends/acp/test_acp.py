@@ -17,7 +17,9 @@ from orca_trio import (
     Cancelled,
     Denial,
     Deny,
+    Limits,
     Notice,
+    Started,
     TextDelta,
     ThinkingDelta,
     ToolCall,
@@ -220,6 +222,36 @@ async def test_a_session_goes_on_after_a_cancel_that_the_agent_first_lost():
         after = await report(session, "three")
     assert convo.outcome == Cancelled("enough")
     assert (after["pid"], after["history"][::2]) == (before["pid"], ["one", "three"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can prove it")
+async def test_a_session_resumes_elsewhere_if_its_agent_dies_with_the_prompt_unread():
+    async with fake(REPORT).session() as session:
+        before = await report(session, scripted(REPORT, ["go_deaf"]))
+        after = await report(session, "two")
+        failure_of(await session.run(scripted(["exit", 3])), "crashed")
+    assert (after["pid"] != before["pid"], after["history"]) == (True, ["resumed", "two"])
+
+
+async def test_a_later_turn_starts_though_the_agent_says_nothing():
+    async with fake(REPORT).session() as session:
+        await report(session)
+        async with session.autonomous(scripted(["stall"])) as convo:
+            assert await first(convo, Started) == Started(session.id)
+
+
+async def test_a_process_whose_session_was_half_set_up_is_replaced():
+    async with fake(REPORT, refuse={"session/fork": {"code": 1, "message": "no"}}).warm() as agent:
+        before = await report(agent)
+        failure_of(await agent.run("go", resume="old", fork=True), "session_not_found")
+        assert (await report(agent))["pid"] != before["pid"]
+
+
+async def test_one_runs_line_limit_does_not_stay_on_a_warm_process():
+    async with fake(REPORT).warm() as agent:
+        small = await agent.run(scripted(["say", "x"]), limits=Limits(line_bytes=500))
+        large = await agent.run(scripted(["say", "x" * 5000]))
+    assert result_of(small).session_id.split("-")[1] == result_of(large).session_id.split("-")[1]
 
 
 async def test_a_schema_is_asked_for_in_words_and_repaired_once():

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from orca_trio import Retrying, Started, TextDelta, Usage
 from orca_trio._backends.pi import PROGRAM
 from orca_trio._backends.pi.process import PiProcess
-from orca_trio._backends.pi.translator import TURN, Message, PiTranslator
+from orca_trio._backends.pi.translator import TURN, PiMessage, PiTranslator
 from orca_trio._conversation.options import RunOptions
 from tests.backends.damage import DROPPED, damaged, json_values, places
 from tests.backends.pi.wire import (
@@ -33,7 +33,7 @@ def opening(permitted=None):
 def translate(*records, retries=5):
     translator = PiTranslator("pi", retries)
     for record in records:
-        translator.feed(msgspec.convert(record, Message))
+        translator.feed(msgspec.convert(record, PiMessage))
     return translator
 
 
@@ -153,7 +153,7 @@ REAL = [
     *response({"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "hi"}),
     SETTLED,
 ]
-FIELDS = st.sampled_from(Message.__struct_encode_fields__)
+FIELDS = st.sampled_from(PiMessage.__struct_encode_fields__)
 KINDS = st.sampled_from([record["type"] for record in REAL])
 
 
@@ -161,7 +161,7 @@ def survive(records):
     process = PiProcess(PROGRAM, RunOptions(cwd=Path()))
     process.send = msgspec.json.encode
     for record in records:
-        process.receive(msgspec.convert(record, Message))
+        process.receive(msgspec.convert(record, PiMessage))
     done = translate(*records, SETTLED)
     assert done.ended
     assert isinstance(done.result.map(lambda reply: reply.output).unwrap_or(""), str)
