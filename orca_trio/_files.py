@@ -1,4 +1,4 @@
-"""Blocking file helpers. Call them in a worker thread."""
+"""Durable writes, and the errors of files. What touches the disk blocks, so needs a thread."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import errno
 import os
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 
 from ._values.errors import FileSystemError
@@ -27,6 +28,15 @@ def file_error(path: str | os.PathLike[str], error: OSError) -> FileSystemError:
     cause = error.strerror or str(error) or type(error).__name__
     remedy = _REMEDIES.get(error.errno or 0)
     return FileSystemError(os.fspath(path), f"{cause}; {remedy}" if remedy else cause)
+
+
+@contextlib.contextmanager
+def as_file_errors(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Raise an `OSError` from the block as a `FileSystemError` about `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise file_error(path, error) from error
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:

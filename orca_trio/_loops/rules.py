@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import trio
 
-from .._values.ambient import StrPath, resolve_directory, working_in
+from .._values.ambient import StrPath, resolve_directory
 from .._values.arguments import require_count, require_positive, string_list
 from .._values.errors import AnyError, CommandFailed, Err, Ok, Result
 from .._values.shapes import encode_json
@@ -180,9 +180,10 @@ class StuckDetector:
         if not isinstance(git(), Git):  # a fake that has only the methods that its owner calls
             return None
         fingerprints = []
-        for directory in self._directories:
-            with working_in(resolve_directory(directory)):
-                fingerprint = await git().fingerprint()
+        # An override may have a directory of its own, beside the flow's.
+        places = {git()._here().directory, *map(resolve_directory, self._directories)}
+        for directory in sorted(places, key=str):
+            fingerprint = await git(directory).fingerprint()
             if not isinstance(fingerprint, Ok):
                 return None
             fingerprints.append(fingerprint.ok_value)

@@ -14,8 +14,9 @@ from typing import TypeVar
 
 import trio
 
-from .._values.errors import AnyError, Err, Result, UnsupportedFeature
-from .storage import StateStorage, blaming
+from .._files import as_file_errors
+from .._values.errors import AnyError, Err, FileSystemError, Result, UnsupportedFeature
+from .storage import StateStorage
 from .store import StateStore
 
 __all__ = ["StateStorage", "StateStore", "open_snapshot_store", "open_sqlite_store"]
@@ -26,7 +27,26 @@ S = TypeVar("S")
 async def open_sqlite_store(
     path: str | os.PathLike[str], state_type: type[S]
 ) -> Result[StateStore[S], AnyError]:
-    """Open the store in one SQLite file, creating it and its folders if need be."""
+    """Open a store that is one SQLite file. It keeps itself out of git.
+
+    Args:
+        path: The file, which is created with its folders if need be. A relative path starts at the
+            process's directory, and not at a flow's.
+        state_type: The type of the state: an attrs class, a dataclass, a `TypedDict`, a pydantic
+            model, or any other that msgspec knows, such as `list[str]`.
+
+    Returns:
+        The store, which you close. It is an `Err` of `FileSystemError` if the store is open
+        already, in any process, or is damaged, or of a newer format.
+
+    Raises:
+        TypeError: If `state_type` is not a type.
+
+    Example:
+        async with or_throw(await open_sqlite_store(".orca/state.db", list[str])) as store:
+            done = or_throw(await store.load()) or []
+            or_throw(await store.checkpoint([*done, "parser"]))
+    """
 
     def connect(place: Path) -> StateStorage:
         from .sqlite import SqliteStorage
@@ -39,7 +59,25 @@ async def open_sqlite_store(
 async def open_snapshot_store(
     folder: str | os.PathLike[str], state_type: type[S]
 ) -> Result[StateStore[S], AnyError]:
-    """Open the store kept as readable JSON files under a folder, creating it if need be."""
+    """Open a store of JSON files that you can read and edit. It keeps itself out of git.
+
+    Args:
+        folder: The files go in its subfolder `orca-store`, which is created if need be. A relative
+            path starts at the process's directory, and not at a flow's.
+        state_type: The type of the state: an attrs class, a dataclass, a `TypedDict`, a pydantic
+            model, or any other that msgspec knows, such as `list[str]`.
+
+    Returns:
+        The store, which you close. It is an `Err` of `FileSystemError` if the store is open
+        already, in any process, or is damaged, or of a newer format.
+
+    Raises:
+        TypeError: If `state_type` is not a type.
+
+    Example:
+        async with or_throw(await open_snapshot_store(".orca", int)) as store, flow(store=store):
+            plan = await stage("plan", agent.run, "Plan the parser.")
+    """
 
     def connect(place: Path) -> StateStorage:
         from .snapshot import SnapshotStorage
@@ -58,7 +96,15 @@ async def _open(
 
     def connect_to_real_path() -> StateStorage:
         # Every name for a store must lead to the same lock, and a later chdir must not move it.
-        with blaming(path):
-            return connect(Path(os.path.realpath(path)))
+        with as_file_errors(path):
+            return connect(_real_path(path))
 
     return await StateStore.open(connect_to_real_path, state_type)
+
+
+def _real_path(path: Path) -> Path:
+    try:
+        return Path(os.path.realpath(path))
+    except FileNotFoundError:  # the path itself need not exist, but a relative one needs a start
+        problem = "the current directory has been deleted; give an absolute path"
+        raise FileSystemError(str(path), problem) from None

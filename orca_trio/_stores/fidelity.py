@@ -53,14 +53,19 @@ def _changes(saved: object, loaded: object, path: str) -> Iterator[str]:
         return
     # Unequal is not yet changed: a class may compare by identity.
     before, after = _parts(saved), _parts(loaded)
-    if before is None or after is None or before.keys() != after.keys() or _recast(saved, loaded):
+    if (
+        before is None
+        or after is None
+        or before.keys() != after.keys()
+        or _changed_type(saved, loaded)
+    ):
         yield f"{path}: {reprlib.repr(saved)} would load as {reprlib.repr(loaded)}"
     else:
         for step, part in before.items():
             yield from _changes(part, after[step], path + step)
 
 
-def _recast(saved: object, loaded: object) -> bool:
+def _changed_type(saved: object, loaded: object) -> bool:
     # A tuple that comes back as a list has lost nothing worth failing a save for.
     both_sequences = isinstance(saved, list | tuple) and isinstance(loaded, list | tuple)
     return type(saved) is not type(loaded) and not both_sequences

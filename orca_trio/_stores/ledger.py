@@ -23,9 +23,10 @@ from typing import Annotated, Literal, NamedTuple, TypeVar, cast
 
 import msgspec
 
+from .._files import as_file_errors
 from .._values.errors import Err, FileSystemError
 from .._values.shapes import encode_json, shape_of
-from .storage import StateStorage, blaming
+from .storage import StateStorage
 
 T = TypeVar("T")
 
@@ -39,14 +40,14 @@ _BRANCH = re.compile(r"\Abranch-[0-9a-f]{16}\Z")
 _Hash = Annotated[str, msgspec.Meta(pattern=_HASH.pattern)]
 
 
-class _Stamp(msgspec.Struct):
+class _FormatMark(msgspec.Struct):
     """The part of `head` that no later version may change."""
 
     format: Literal["orca-trio-store"]
     version: Annotated[int, msgspec.Meta(ge=1)]
 
 
-class _Head(_Stamp):
+class _Head(_FormatMark):
     pages: Annotated[int, msgspec.Meta(ge=0)]
     recent: list[_Hash]
     notes: dict[str, msgspec.Raw]
@@ -65,6 +66,8 @@ class Saved(NamedTuple):
 
 
 class Ledger:
+    """The operations of a `StateStore`, on JSON texts and not on typed values."""
+
     def __init__(self, storage: StateStorage) -> None:
         self._storage = storage
         self.path = storage.locate(HEAD)
@@ -73,7 +76,7 @@ class Ledger:
         """Start a new store, or make sure that this version can read the existing one."""
         if self._read(HEAD) is None:
             self._write({HEAD: _text(_Head("orca-trio-store", FORMAT_VERSION, 0, [], {}))})
-        if (version := self._require(HEAD, _Stamp).version) > FORMAT_VERSION:
+        if (version := self._require(HEAD, _FormatMark).version) > FORMAT_VERSION:
             raise FileSystemError(
                 self.path,
                 f"the store has format version {version}, and this orca_trio reads up to"
@@ -82,7 +85,7 @@ class Ledger:
         self._head()
 
     def close(self) -> None:
-        with blaming(self.path):
+        with as_file_errors(self.path):
             self._storage.close()
 
     def checkpoint(self, state: str, notes: Mapping[str, str]) -> str:
@@ -156,12 +159,12 @@ class Ledger:
 
     def _read(self, key: str) -> Saved | None:
         path = self._storage.locate(key)
-        with blaming(path):
+        with as_file_errors(path):
             text = self._storage.read(key)
         return None if text is None else Saved(text, path)
 
     def _write(self, records: Mapping[str, str]) -> None:
-        with blaming(self.path):
+        with as_file_errors(self.path):
             self._storage.write(records)
 
 

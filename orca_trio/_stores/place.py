@@ -14,14 +14,16 @@ from .._files import SCRATCH_PATTERN, write_atomically
 from .._logs import logger
 from .._values.errors import FileSystemError
 
+REMOVED = "the store was removed or replaced while open (by `git clean -x`?); open it again"
 _SIGNATURE = b"# Written by orca_trio, to keep its stores out of git."
 
 
+_editing = threading.Lock()  # two stores may be opening in one folder
 _held: set[io.FileIO] = set()
 _no_fork = threading.RLock()  # a fork must not fall between opening a file and listing it above
 
 
-def _disown_in_child() -> None:
+def _drop_locks_in_fork() -> None:
     # exec closes the descriptors, but a bare fork would keep the locks after their owner's death.
     while _held:
         _held.pop().close()
@@ -29,7 +31,7 @@ def _disown_in_child() -> None:
 
 
 os.register_at_fork(
-    before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_disown_in_child
+    before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_drop_locks_in_fork
 )
 
 
@@ -82,18 +84,12 @@ class WriterLock:
         return FileSystemError(str(self._store), message)
 
 
-REMOVED = "the store was removed or replaced while open (by `git clean -x`?); open it again"
-
-
 def is_at(path: Path, file: os.stat_result) -> bool:
     """Whether `path` still names the file that it once did."""
     try:
         return os.path.samestat(path.stat(), file)
     except FileNotFoundError:
         return False
-
-
-_editing = threading.Lock()  # two stores may be opening in one folder
 
 
 def ignore_folder(folder: Path) -> None:

@@ -8,19 +8,21 @@ from pathlib import Path
 
 import msgspec
 
-from .._files import SCRATCH_PATTERN, make_folders, write_atomically
+from .._files import SCRATCH_PATTERN, as_file_errors, make_folders, write_atomically
 from .._values.errors import FileSystemError
 from .ledger import HEAD, RESTORE
 from .place import WriterLock, ignore_folder
-from .storage import StateStorage, blaming
+from .storage import StateStorage
 
 
 class SnapshotStorage(StateStorage):
+    """The storage behind `open_snapshot_store`. It holds the writer's lock until it is closed."""
+
     def __init__(self, folder: Path) -> None:
         # A folder of its own can ignore itself whole, whatever else the given one holds.
         self._root = folder / "orca-store"
         make_folders(self._root)
-        self._refuse_strangers()
+        self._refuse_foreign_files()
         with contextlib.ExitStack() as on_failure:
             self._lock = WriterLock(self._root / "lock", store=folder)
             on_failure.callback(self._lock.release)
@@ -43,7 +45,7 @@ class SnapshotStorage(StateStorage):
         self._lock.confirm()
         for key, text in records.items():
             file = self._file(key)
-            with blaming(file):
+            with as_file_errors(file):
                 if not file.parent.exists():
                     make_folders(file.parent)
                 write_atomically(file, _indented(text))
@@ -57,17 +59,17 @@ class SnapshotStorage(StateStorage):
     def _file(self, key: str) -> Path:
         return self._root / f"{key}.json"
 
-    def _refuse_strangers(self) -> None:
+    def _refuse_foreign_files(self) -> None:
         # A new store here would hide the user's files, or bury a store that lost only its head.
-        strangers = [
+        foreign = [
             entry
             for entry in self._root.iterdir()
             if entry.name not in ("lock", ".gitignore") and not entry.match(SCRATCH_PATTERN)
         ]
-        if strangers and not self._file(HEAD).exists():
+        if foreign and not self._file(HEAD).exists():
             raise FileSystemError(
                 self.locate(HEAD),
-                f"missing, though its folder holds {strangers[0].name!r}; if that is yours, use"
+                f"missing, though its folder holds {foreign[0].name!r}; if that is yours, use"
                 f" another folder, and otherwise {RESTORE}",
             )
 

@@ -34,6 +34,8 @@ _REMEDIES = {
 
 
 class SqliteStorage(StateStorage):
+    """The storage behind `open_sqlite_store`. It holds the writer's lock until it is closed."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         if path.exists() and not path.is_file():

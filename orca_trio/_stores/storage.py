@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import abc
-import contextlib
-from collections.abc import Iterator, Mapping
-
-from .._files import file_error
+from collections.abc import Mapping
 
 
 class StateStorage(abc.ABC):
-    """JSON texts by key: all that a `StateStore` needs from the place where it lives.
+    """The place where a `StateStore` keeps its records, which are JSON texts by key.
+
+    To keep a store in a place of your own, subclass this with `read` and `write`, and open it with
+    `StateStore.open`. `orca_trio.testing.check_state_store` tests the result.
 
     The methods may block. They are called in worker threads, one call at a time, though not
     always in the same thread. They report failure by raising `OSError` or `FileSystemError`.
@@ -30,17 +30,8 @@ class StateStorage(abc.ABC):
         """
 
     def close(self) -> None:  # noqa: B027 (optional, so not abstract)
-        """Release whatever is held. Called once, and last."""
+        """Release a connection or a lock. It is called once, and last. By default, nothing."""
 
     def locate(self, key: str) -> str:
-        """Where a person would look for this record; the `path` of errors about it."""
+        """Say where a person would look for this record. Errors about it have that as `path`."""
         return f"{type(self).__name__}:{key}"
-
-
-@contextlib.contextmanager
-def blaming(path: object) -> Iterator[None]:
-    """Raise an `OSError` from the block as a `FileSystemError` about `path`."""
-    try:
-        yield
-    except OSError as error:
-        raise file_error(str(path), error) from error

@@ -8,12 +8,13 @@ from typing import Any, Generic, TypeVar, final, overload
 
 import trio
 
+from .._files import as_file_errors
 from .._tasks import in_thread
 from .._values.errors import AnyError, Err, FileSystemError, Ok, Result, or_throw
 from .._values.shapes import shape_of
 from .fidelity import UNDECLARED, faithful_json
 from .ledger import Ledger, Saved, digest_of
-from .storage import StateStorage, blaming
+from .storage import StateStorage
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -24,15 +25,19 @@ D = TypeVar("D")
 class StateStore(trio.abc.AsyncResource, Generic[S]):
     """Durable checkpoints of a typed state, with branches and notes beside them.
 
-    Get one from `open_sqlite_store`, `open_snapshot_store` or `StateStore.open`. Any number of
-    tasks may share it, and their calls take turns. A call that raises `trio.Cancelled` has changed
-    nothing: once its turn has begun, it finishes and returns.
+    Get one from `open_sqlite_store`, `open_snapshot_store` or `StateStore.open`, and close it with
+    `async with` or `aclose`. Use it directly, or pass it as `store=` to a flow or a loop.
+
+    A failure is an `Err` of `FileSystemError`, and a call on a closed store raises
+    `trio.ClosedResourceError`. Any number of tasks may share it, and their calls take turns. A call
+    that raises `trio.Cancelled` has changed nothing: once its turn has begun, it finishes and
+    returns.
     """
 
     def __init__(self, ledger: Ledger, state_type: type[S]) -> None:
         self._ledger = ledger
         self._state_type = state_type
-        # Both the lock and the thread budget, so a save never queues behind unrelated threads.
+        # It makes calls take turns, and keeps them from queueing behind unrelated threads.
         self._turn = trio.CapacityLimiter(1)
         self._closed = False
         self._released = False
@@ -44,9 +49,23 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
     async def open(
         connect: Callable[[], StateStorage], state_type: type[T]
     ) -> Result[StateStore[T], AnyError]:
-        """Open a store on your own storage. `connect` is called once, in a worker thread."""
+        """Open a store on a `StateStorage` of your own.
+
+        Args:
+            connect: Makes the storage. It is called once, in a worker thread.
+            state_type: The type of the state, as for `open_sqlite_store`.
+
+        Returns:
+            The store, or an `Err` if the storage fails or holds what this version cannot read.
+
+        Raises:
+            TypeError: If `state_type` is not a type.
+
+        Example:
+            store = or_throw(await StateStore.open(lambda: TableStorage("jobs"), list[str]))
+        """
         _check_type(state_type)
-        opened = await in_thread(_attempt, lambda: _open_ledger(connect))
+        opened = await in_thread(_result_of, lambda: _open_ledger(connect))
         return opened.map(lambda ledger: StateStore(ledger, state_type))
 
     async def aclose(self) -> None:
@@ -59,7 +78,15 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
     async def checkpoint(
         self, state: S, *, notes: Mapping[str, object] | None = None
     ) -> Result[str, AnyError]:
-        """Make `state` the latest, and give its hash. `notes` are saved with it, all or nothing."""
+        """Save a state as the latest, and add it to the history.
+
+        Args:
+            state: One that would not load back as it is, such as a NaN, is refused with an `Err`.
+            notes: Notes by key, which are saved together with the state or not at all.
+
+        Returns:
+            The state's hash, once it is durable. The same JSON has the same hash.
+        """
         return await self._checkpoint(state, lambda _: notes or {})
 
     @overload
@@ -67,7 +94,16 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
     @overload
     async def load(self, hash: str) -> Result[S, AnyError]: ...
     async def load(self, hash: str | None = None) -> Result[S | None, AnyError]:
-        """The state of a checkpoint or a branch; by default the latest, or None in a new store."""
+        """Read a saved state.
+
+        Args:
+            hash: The hash of a checkpoint, or the name of a branch. By default, the latest
+                checkpoint.
+
+        Returns:
+            The state, or None for the latest of a store that has no checkpoint. It is an `Err` if
+            `hash` is unknown, or if what was saved does not fit the state's type or its own checks.
+        """
 
         def read() -> S | None:
             saved = self._ledger.latest() if hash is None else self._ledger.state(hash)
@@ -76,11 +112,18 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
         return await self._run(read)
 
     async def history(self) -> Result[list[str], AnyError]:
-        """The hash of every checkpoint, oldest first."""
+        """List the hash of every checkpoint, oldest first. Branches and notes are not in it."""
         return await self._run(self._ledger.history)
 
     async def branch(self, hash: str) -> Result[str, AnyError]:
-        """Copy the state of a checkpoint or a branch into a new branch, and give its name."""
+        """Give a parallel task a copy of a state, to change with `save_branch`.
+
+        Args:
+            hash: The checkpoint or the branch to copy.
+
+        Returns:
+            The name of the new branch, which `load`, `save_branch` and `merge` take.
+        """
 
         def copy() -> str:
             origin = self._ledger.state(hash)
@@ -90,7 +133,15 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
         return await self._run(copy)
 
     async def save_branch(self, branch: str, state: S) -> Result[str, AnyError]:
-        """Replace a branch's state, and give its name back. The history does not change."""
+        """Replace the state of a branch. The history and the latest state do not change.
+
+        Args:
+            branch: A name that `branch` gave.
+            state: The new state, which is checked as in `checkpoint`.
+
+        Returns:
+            The same name.
+        """
         return await self._save(
             lambda: self._encode_state(state), lambda text: self._ledger.save_branch(branch, text)
         )
@@ -98,7 +149,18 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
     async def merge(
         self, branches: Iterable[str], reducer: Callable[[list[S]], S]
     ) -> Result[S, AnyError]:
-        """What `reducer` makes of the branches' states. Pass it to `checkpoint` to keep it."""
+        """Combine the states of several branches. Nothing is saved.
+
+        Args:
+            branches: Names of branches, or hashes of checkpoints.
+            reducer: Makes one state from theirs, which it gets in the same order.
+
+        Returns:
+            What `reducer` gives. Pass that to `checkpoint` to keep it.
+
+        Raises:
+            TypeError: If `branches` is one name and not a list.
+        """
         if isinstance(branches, str):
             raise TypeError("merge() takes a list of branches, not a single one")
         names = list(branches)
@@ -110,7 +172,16 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
     async def save_note(
         self, key: str, value: object, note_type: Any = UNDECLARED
     ) -> Result[None, AnyError]:
-        """Keep a value under a name. With `note_type`, refuse one that would not load as that."""
+        """Keep a value under a name, until it is overwritten.
+
+        Args:
+            key: Any string.
+            value: Anything that JSON can hold. It need not have the state's type.
+            note_type: If given, a value that would not load back as this type is refused.
+
+        Returns:
+            `Ok(None)` once the note is durable.
+        """
         return await self._save(
             lambda: self._encode_note(key, value, note_type),
             lambda text: self._ledger.save_note(key, text),
@@ -129,7 +200,16 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
     async def load_note(
         self, key: str, note_type: Any, *, default: object = None
     ) -> Result[Any, AnyError]:
-        """The value last saved under `key`, or `default` if there never was one."""
+        """Read the value that was last saved under a name.
+
+        Args:
+            key: As given to `save_note`, or in the `notes` of `checkpoint`.
+            note_type: The type to load it as.
+            default: What to give if there is no such note.
+
+        Returns:
+            The value or `default`. It is an `Err` if the note does not fit `note_type`.
+        """
         _check_key(key)
 
         def read() -> object:
@@ -152,14 +232,14 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
 
     async def _save(self, encode: Callable[[], D], write: Callable[[D], T]) -> Result[T, AnyError]:
         # Encoding comes before the first await, after which other tasks could change the value.
-        encoded = _attempt(encode)
+        encoded = _result_of(encode)
         return await self._run(lambda: write(or_throw(encoded)))
 
     async def _run(self, work: Callable[[], T]) -> Result[T, AnyError]:
         def take_turn() -> Result[T, AnyError]:
             if self._closed:
                 raise trio.ClosedResourceError("this store is closed")
-            return _attempt(work)
+            return _result_of(work)
 
         return await trio.to_thread.run_sync(take_turn, limiter=self._turn)
 
@@ -200,7 +280,7 @@ def check_store(store: object) -> None:
 
 
 def _open_ledger(connect: Callable[[], StateStorage]) -> Ledger:
-    with blaming(getattr(connect, "__name__", "the storage")):
+    with as_file_errors(str(getattr(connect, "__name__", "the storage"))):
         storage = connect()
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(storage.close)
@@ -210,7 +290,7 @@ def _open_ledger(connect: Callable[[], StateStorage]) -> Ledger:
     return ledger
 
 
-def _attempt(work: Callable[[], T]) -> Result[T, AnyError]:
+def _result_of(work: Callable[[], T]) -> Result[T, AnyError]:
     try:
         return Ok(work())
     except FileSystemError as error:

@@ -51,12 +51,14 @@ _BYTES_PER_STEP = 16384  # parsed between two checkpoints
 
 # Tens of thousands of ordinary objects would set off a full collection, which stalls the loop.
 class StatusEntry(msgspec.Struct, frozen=True, gc=False):
-    """One changed path. A rename is a deletion and an addition."""
+    """One changed path, from `Git.status`. A rename is a deletion and an addition."""
 
     path: str
-    """Relative to the tool's directory, as `add` and `fs()` take it."""
+    """Relative to the directory of the `Git`, as `add` and `fs()` take it."""
     staged: Change | None
+    """How the index differs from HEAD: `"added"`, `"modified"`, `"deleted"` or None."""
     unstaged: Change | None
+    """How the file differs from the index: one of those, `"untracked"` or `"conflicted"`."""
     is_repository: bool = False
     """Whether it is a submodule, or another repository inside this one."""
 
@@ -104,6 +106,7 @@ def _relative(path: str, prefix: str) -> str:
 
 
 async def read_diff(here: Checkout, base: str | None) -> str:
+    """The patch behind `Git.diff`."""
     top = await here.top()
     start = await _resolve(top, base)
     async with _staged(top, await read_status(top)) as scratch:
@@ -113,6 +116,7 @@ async def read_diff(here: Checkout, base: str | None) -> str:
 
 
 async def read_fingerprint(here: Checkout) -> str:
+    """The string behind `Git.fingerprint`."""
     top = await here.top()
     changes = await read_status(top)
     async with _staged(top, changes) as scratch:
@@ -120,7 +124,7 @@ async def read_fingerprint(here: Checkout) -> str:
     for entry in [entry for entry in changes if entry.is_repository]:
         # A tree holds only the commit of an inner repository, not the edits on top of it.
         inner = top.directory / entry.path
-        if await trio.Path(inner, ".git").exists() and await top.at(inner).top() != top:
+        if await in_thread((inner / ".git").exists) and await top.at(inner).top() != top:
             parts += [entry.path, await read_fingerprint(top.at(inner))]
     return hashlib.sha256(os.fsencode("\0".join(parts))).hexdigest()
 
@@ -134,10 +138,11 @@ async def _resolve(top: Checkout, base: str | None) -> str:
 
 @contextlib.asynccontextmanager
 async def _staged(top: Checkout, changes: Sequence[StatusEntry]) -> AsyncIterator[Checkout]:
+    """The same working tree, with all of it staged in a temporary index and object folder."""
     index = await top.locate("--git-path", "index")
     objects = await top.locate("--git-path", "objects")
     async with _scratch_folder() as folder:
-        await in_thread(_furnish, folder, index, objects)
+        await in_thread(_copy_index, folder, index, objects)
         env = git_environment(*_SCRATCH_SETTINGS)
         env.update(GIT_INDEX_FILE=f"{folder}/index", GIT_OBJECT_DIRECTORY=f"{folder}/objects")
         scratch = attrs.evolve(top, env=env)
@@ -168,7 +173,8 @@ async def _scratch_folder() -> AsyncIterator[Path]:
         raise file_error(error.filename or "the temporary folder", error) from error
 
 
-def _furnish(folder: Path, index: Path, objects: Path) -> None:
+def _copy_index(folder: Path, index: Path, objects: Path) -> None:
+    """Give `folder` a copy of the index, and an object folder that falls back on the real one."""
     (folder / "objects/info").mkdir(parents=True)
     (folder / "objects/info/alternates").write_bytes(os.fsencode(objects) + b"\n")
     with contextlib.suppress(FileNotFoundError):  # nothing was ever staged

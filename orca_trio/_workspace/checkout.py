@@ -12,15 +12,17 @@ import attrs
 import trio
 
 from .._conversation.options import lay_over_host
-from .._files import file_error
+from .._files import as_file_errors
+from .._values.ambient import resolve_directory
 from .._values.errors import CommandFailed, FileSystemError
-from .commands import Invocation
+from .commands import DEFAULT_TIMEOUT, Invocation
+from .targets import Target
 
 WRITE_GRACE = 1.0
 """Time for a cancelled write to finish. After it comes SIGTERM, on which git drops its locks."""
 
 # A host started from a hook, or by `git rebase --exec`, inherits some of these.
-_REDIRECTIONS = (
+_LOCATION_VARIABLES = (
     "GIT_ALTERNATE_OBJECT_DIRECTORIES",
     "GIT_COMMON_DIR",
     "GIT_CONFIG",
@@ -46,7 +48,7 @@ _RETRY_SECONDS = 0.02
 
 
 GIT_ENVIRONMENT: Mapping[str, str | None] = {
-    **dict.fromkeys(_REDIRECTIONS),
+    **dict.fromkeys(_LOCATION_VARIABLES),
     "GCM_INTERACTIVE": "never",
     "GIT_ASKPASS": "",  # unset, git would go on to core.askPass and SSH_ASKPASS
     "GIT_EDITOR": "false",
@@ -70,7 +72,7 @@ _SETTINGS = (
 
 
 def git_environment(*settings: str) -> dict[str, str]:
-    """Settings travel here, not as `-c`, so that an error quotes a command worth reading."""
+    """The environment for git. Settings go here and not in `-c`, to keep errors readable."""
     environ = lay_over_host(GIT_ENVIRONMENT)
     quoted = " ".join(f"'{setting}'" for setting in (*_SETTINGS, *settings))
     inherited = environ.get("GIT_CONFIG_PARAMETERS", "")
@@ -84,6 +86,10 @@ class Checkout:
     directory: Path
     timeout: float
     env: Mapping[str, str] = attrs.field(factory=git_environment, repr=False)
+
+    @classmethod
+    def of(cls, target: Target) -> Checkout:
+        return cls(resolve_directory(target.cwd), target.timeout or DEFAULT_TIMEOUT)
 
     def at(self, directory: Path) -> Checkout:
         return attrs.evolve(self, directory=directory)
@@ -148,13 +154,14 @@ _queues: weakref.WeakValueDictionary[tuple[object, Path], trio.Lock] = weakref.W
 
 @asynccontextmanager
 async def writing_to(checkout: Checkout) -> AsyncIterator[None]:
-    """Tasks queue in order. Other processes are kept out by `flock`, which dies with its owner."""
+    """Hold the repository's write lock, which all its worktrees share.
+
+    Tasks queue in order. Other processes are kept out by `flock`, which ends with its owner.
+    """
     repository = await checkout.locate("--git-common-dir")
     async with _queues.setdefault((trio.lowlevel.current_trio_token(), repository), trio.Lock()):
-        try:
+        with as_file_errors(repository):
             descriptor = os.open(repository, os.O_RDONLY)
-        except OSError as error:
-            raise file_error(repository, error) from error
         try:
             await _acquire(descriptor, repository, checkout.timeout)
             yield

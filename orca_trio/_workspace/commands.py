@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Awaitable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Never, TypeAlias, TypeVar, cast
+from typing import Any, Never, TypeAlias, TypeVar, overload
 
 import attrs
 import trio
@@ -23,6 +23,7 @@ from .._values.arguments import require_positive, require_string, string_list
 from .._values.errors import AnyError, CommandFailed, Err, Ok, OrcaError, Result, UnsupportedFeature
 
 T = TypeVar("T")
+E = TypeVar("E", bound=Exception)
 
 DEFAULT_TIMEOUT = 600.0
 TAIL_BYTES = 1024 * 1024
@@ -36,19 +37,95 @@ else:
     Unsupported: TypeAlias = Never
 
 
-async def refusal() -> Err[Unsupported] | None:
-    """What a tool answers where it cannot work."""
+@attrs.frozen
+class CommandOutput:
+    """What a program wrote before it exited with 0. `Command.run` gives it."""
+
+    stdout: str
+    """Decoded as UTF-8, with U+FFFD in place of other bytes."""
+    stderr: str
+    """Decoded in the same way."""
+    duration: float
+    """In seconds."""
+    truncated: bool = False
+    """Whether a stream passed `max_output`. That stream's first line says so too."""
+
+
+class Command:
+    """Runs programs. `command()` gives one.
+
+    For a fake, subclass it and pass an instance as `flow(command=...)`. The gates of loops then go
+    through the fake too.
+    """
+
+    async def run(
+        self,
+        argv: Sequence[StrPath],
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        cwd: StrPath | None = None,
+        env: Mapping[str, str | None] | None = None,
+        stdin: str | bytes | None = None,
+        max_output: int = TAIL_BYTES,
+    ) -> Result[CommandOutput, CommandFailed | Unsupported]:
+        """Run a program to its end, without a shell.
+
+        When this returns or is cancelled, every process that the program started has ended.
+
+        Args:
+            argv: The program and its arguments.
+            timeout: The seconds after which it is stopped.
+            cwd: Where it runs. By default in the directory of the enclosing flow or worktree, or
+                else the process's, and a relative path starts there.
+            env: Variables to lay over the host's. A value of None unsets one.
+            stdin: Its whole input. The host's own is never inherited.
+            max_output: How many bytes to keep from the end of each output stream.
+
+        Returns:
+            The output if it exits with 0, and otherwise an `Err` of `CommandFailed`, with secrets
+            redacted. If it could not start or timed out, the error's `exit_code` is None, and its
+            `stderr` ends with the cause.
+
+        Raises:
+            TypeError: If `argv` is one string and not a list.
+            ValueError: If `argv` is empty, or `timeout` or `max_output` is not above zero.
+        """
+        require_positive("timeout", timeout)
+        require_positive("max_output", max_output)
+        invocation = Invocation(
+            _argv(argv), resolve_directory(cwd), _environ(env or {}), timeout, _input(stdin)
+        )
+        if (refused := await refuse_windows()) is not None:
+            return refused
+        stdout, stderr = Tail(max_output), Tail(max_output)
+        started = trio.current_time()
+        try:
+            await invocation.run(stdout, stderr)
+        except CommandFailed as error:
+            return Err(error)
+        duration = trio.current_time() - started
+        truncated = bool(stdout.dropped or stderr.dropped)
+        return Ok(CommandOutput(marked_text(stdout), marked_text(stderr), duration, truncated))
+
+
+async def refuse_windows() -> Err[Unsupported] | None:
+    """The workspace's answer on Windows, and None anywhere else."""
     if sys.platform == "win32":
         await trio.lowlevel.checkpoint()
-        return Err(UnsupportedFeature("Windows", "the tools need Linux or macOS; use WSL"))
+        return Err(UnsupportedFeature("Windows", "the workspace needs Linux or macOS; use WSL"))
     return None
 
 
-async def attempt(steps: Awaitable[T]) -> Result[T, AnyError]:
+@overload
+async def attempt(steps: Awaitable[T]) -> Result[T, AnyError]: ...
+@overload
+async def attempt(steps: Awaitable[T], expected: type[E]) -> Result[T, E]: ...
+async def attempt(steps: Awaitable[T], expected: type[Exception] = OrcaError) -> Result[T, Any]:
+    """What `steps` gives as an `Ok`, or the `expected` error that it raises as an `Err`."""
     try:
         return Ok(await steps)
-    except OrcaError as error:
-        return Err(cast("AnyError", error))
+    except expected as error:
+        return Err(error)
 
 
 @attrs.frozen
@@ -77,7 +154,7 @@ class Invocation:
 
     async def read(self, accept: Collection[int] = (0,)) -> tuple[int, bytearray]:
         """The exit code and all of stdout: output that is to be parsed is never cut."""
-        stdout = _Whole()
+        stdout = _WholeOutput()
         try:
             return await self.run(stdout, Tail(TAIL_BYTES), accept), stdout.data
         except _TooLarge:
@@ -122,7 +199,7 @@ class _TooLarge(Exception):
     pass
 
 
-class _Whole(Tail):
+class _WholeOutput(Tail):
     """Keeps all of a stream, beside the tail that an error would quote."""
 
     def __init__(self) -> None:
@@ -134,53 +211,6 @@ class _Whole(Tail):
         self.data += data
         if len(self.data) > WHOLE_OUTPUT_BYTES:
             raise _TooLarge
-
-
-@attrs.frozen
-class CommandOutput:
-    """What a command that exited with 0 wrote, and how many seconds it took."""
-
-    stdout: str
-    stderr: str
-    duration: float
-    truncated: bool = False
-    """Whether a stream passed `max_output`. That stream's first line says so too."""
-
-
-class Command:
-    """What `command()` gives. Subclass it for a fake."""
-
-    async def run(
-        self,
-        argv: Sequence[StrPath],
-        *,
-        timeout: float = DEFAULT_TIMEOUT,
-        cwd: StrPath | None = None,
-        env: Mapping[str, str | None] | None = None,
-        stdin: str | bytes | None = None,
-        max_output: int = TAIL_BYTES,
-    ) -> Result[CommandOutput, CommandFailed | Unsupported]:
-        """Run a program to its end, and stop all that it started.
-
-        `env` is laid over the host's, and None unsets. Of each stream, the last `max_output`
-        bytes are kept.
-        """
-        require_positive("timeout", timeout)
-        require_positive("max_output", max_output)
-        invocation = Invocation(
-            _argv(argv), resolve_directory(cwd), _environ(env or {}), timeout, _input(stdin)
-        )
-        if (refused := await refusal()) is not None:
-            return refused
-        stdout, stderr = Tail(max_output), Tail(max_output)
-        started = trio.current_time()
-        try:
-            await invocation.run(stdout, stderr)
-        except CommandFailed as error:
-            return Err(error)
-        duration = trio.current_time() - started
-        truncated = bool(stdout.dropped or stderr.dropped)
-        return Ok(CommandOutput(marked_text(stdout), marked_text(stderr), duration, truncated))
 
 
 def _argv(argv: Sequence[StrPath]) -> list[str]:

@@ -14,35 +14,66 @@ from .._tasks import in_thread
 from .._values.ambient import StrPath, resolve_directory
 from .._values.arguments import require_string
 from .._values.errors import Err, FileSystemError, Ok, Result
-from .commands import Unsupported, refusal
+from .commands import Unsupported, refuse_windows
 
 T = TypeVar("T")
 
-_Error: TypeAlias = FileSystemError | Unsupported
+_FileFailure: TypeAlias = FileSystemError | Unsupported
 
 
 class FileSystem:
-    """What `fs()` gives. Subclass it for a fake."""
+    """Text files. `fs()` gives one.
 
-    async def read_text(self, path: StrPath, *, encoding: str = "utf-8") -> Result[str, _Error]:
-        """The file's text, with its line ends and any byte order mark."""
+    A relative path starts at the directory of the enclosing flow or worktree, or else the
+    process's. A failure is an `Err` of `FileSystemError`. Line ends are never translated, so text
+    that is read and written back stays as it was.
+
+    For a fake, subclass it and pass an instance as `flow(fs=...)`.
+    """
+
+    async def read_text(
+        self, path: StrPath, *, encoding: str = "utf-8"
+    ) -> Result[str, _FileFailure]:
+        """Read a whole file.
+
+        Args:
+            path: A regular file.
+            encoding: How to decode it. A byte order mark is kept, unless this is `"utf-8-sig"`.
+
+        Returns:
+            The text. Bytes that do not fit the encoding are an `Err` that gives their position.
+        """
         return await _in_thread(path, lambda file: _read(file).decode(encoding))
 
     async def write_text(
         self, path: StrPath, text: str, *, encoding: str = "utf-8"
-    ) -> Result[None, _Error]:
-        """Replace or create a file, atomically and durably. Missing folders are made."""
+    ) -> Result[None, _FileFailure]:
+        """Create or replace a file. Readers and crashes see all of the old text or all of the new.
+
+        Args:
+            path: The file. Missing folders are made, a symlink is followed, and a file that exists
+                keeps its mode.
+            text: Its new content.
+            encoding: How to encode that.
+
+        Returns:
+            `Ok(None)` once the text has been synced to the disk.
+        """
         require_string("text", text)
         return await _in_thread(path, lambda file: _write(file, text.encode(encoding)))
 
-    async def exists(self, path: StrPath) -> Result[bool, _Error]:
-        """Whether a file or folder is there. Not being allowed to look is an `Err`."""
+    async def exists(self, path: StrPath) -> Result[bool, _FileFailure]:
+        """Tell whether there is a file or a folder at `path`. A symlink is followed.
+
+        Returns:
+            The answer, or an `Err` if there is no telling, as without permission to look.
+        """
         return await _in_thread(path, _exists)
 
 
-async def _in_thread(path: StrPath, work: Callable[[Path], T]) -> Result[T, _Error]:
+async def _in_thread(path: StrPath, work: Callable[[Path], T]) -> Result[T, _FileFailure]:
     file = resolve_directory(os.fspath(path))
-    if (refused := await refusal()) is not None:
+    if (refused := await refuse_windows()) is not None:
         return refused
     try:
         return Ok(await in_thread(work, file))
@@ -69,5 +100,9 @@ def _exists(file: Path) -> bool:
     try:
         file.stat()
     except (FileNotFoundError, NotADirectoryError):
+        # A directory that is gone, or was never made, is given a path beneath the null device.
+        # Nothing can be said of the files that are named from there.
+        if file.is_relative_to(os.devnull):
+            raise
         return False
     return True

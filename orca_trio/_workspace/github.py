@@ -10,10 +10,11 @@ import msgspec
 
 from .._conversation.options import lay_over_host
 from .._values.ambient import StrPath, resolve_directory
-from .._values.arguments import require_count, require_positive, require_string, require_text
+from .._values.arguments import require_count, require_string, require_text
 from .._values.errors import AnyError, CommandFailed, Result
 from .checkout import GIT_ENVIRONMENT, Checkout
 from .commands import DEFAULT_TIMEOUT, Invocation, attempt
+from .targets import Target, target_of
 
 T = TypeVar("T")
 
@@ -30,24 +31,147 @@ _PULL_REQUEST_URL = re.compile(r"^https?://\S+/pull/(\d+)$", re.MULTILINE)
 
 @attrs.frozen
 class PullRequest:
-    """An open pull request. `created` is false if it was there already."""
+    """An open pull request. `GitHub.create_pull_request` gives it."""
 
     number: int
     url: str
     created: bool
+    """False if it was open already."""
 
 
 @attrs.frozen
 class Issue:
-    """An issue. `state` is in lower case, such as "open"."""
+    """An issue and its discussion. `GitHub.read_issue` gives it."""
 
     number: int
     title: str
     body: str
     state: str
+    """In lower case, such as `"open"`."""
     url: str
     labels: tuple[str, ...] = ()
+    """The names of its labels."""
     comments: tuple[str, ...] = ()
+    """The text of each comment."""
+
+
+class GitHub:
+    """A repository on GitHub. `gh()` gives one, and describes the arguments.
+
+    A failure is an `Err` of `CommandFailed`. The `gh` program never prompts.
+
+    For a fake, subclass it and pass an instance as `flow(gh=...)`. The subclass need not call
+    `__init__`, and the methods that it does not override are the real ones.
+    """
+
+    # Class-level, so that a fake with an `__init__` of its own need not call this one.
+    _made_with = Target()
+
+    def __init__(
+        self,
+        cwd: StrPath | None = None,
+        *,
+        repo: str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        self._made_with = Target(cwd, repo, timeout)
+
+    async def create_pull_request(
+        self,
+        title: str,
+        body: str = "",
+        *,
+        head: str | None = None,
+        base: str | None = None,
+        draft: bool = False,
+    ) -> Result[PullRequest, AnyError]:
+        """Open a pull request from a branch that has been pushed. It is safe to repeat.
+
+        Args:
+            title: Its title.
+            body: Its description, in Markdown.
+            head: The branch with the changes, by default the current one. Write `OWNER:BRANCH`
+                for a fork's.
+            base: The branch to merge into. By default, `gh` chooses.
+            draft: Whether to open it as a draft.
+
+        Returns:
+            The new pull request. If one is open from `head` already (and to `base`, where that is
+            given), then that one, unchanged and with `created` false.
+
+        Raises:
+            ValueError: If `title` is blank.
+        """
+        require_text("title", title)
+        require_string("body", body)
+        options = [f"--title={title}", *(["--draft"] if draft else [])]
+        return await attempt(self._ensure_pull_request(head, base, options, body))
+
+    async def read_issue(self, number: int) -> Result[Issue, AnyError]:
+        """Fetch the issue `number`, with its labels and the text of its comments.
+
+        Raises:
+            ValueError: If `number` is not above zero.
+        """
+        return await attempt(self._read_issue(_number(number)))
+
+    async def comment(self, number: int, body: str) -> Result[str, AnyError]:
+        """Post a comment. Repeating the call posts it again.
+
+        Args:
+            number: An issue or a pull request.
+            body: The comment, in Markdown.
+
+        Returns:
+            The comment's URL.
+
+        Raises:
+            ValueError: If `number` is not above zero, or `body` is blank.
+        """
+        require_text("body", body)
+        arguments = ("issue", "comment", _number(number), "--body-file=-")
+        return await attempt(_text(self._invocation(*arguments, body=body)))
+
+    async def _ensure_pull_request(
+        self, head: str | None, base: str | None, options: list[str], body: str
+    ) -> PullRequest:
+        head = head or await Checkout.of(target_of(self, self._made_with)).current_branch()
+        base_option = [f"--base={base}"] if base else []
+        if existing := await self._find_pull_request(head, base_option):
+            return existing
+        arguments = ("pr", "create", f"--head={head}", *base_option, *options, "--body-file=-")
+        try:
+            return await _created(self._invocation(*arguments, body=body))
+        except CommandFailed as error:
+            failure = error
+        # Another run may have come first, or only the answer was lost.
+        if existing := (await attempt(self._find_pull_request(head, base_option))).ok():
+            return existing
+        raise failure
+
+    async def _find_pull_request(self, head: str, base_option: list[str]) -> PullRequest | None:
+        owner, _, branch = head.rpartition(":")
+        filters = ("--state=open", "--limit=1000", f"--head={branch}", *base_option)
+        listing = self._invocation("pr", "list", *filters, _json_option(_ListedPullRequest))
+        for listed in await _decoded(listing, list[_ListedPullRequest]):
+            if listed.comes_from(owner):
+                return PullRequest(listed.number, listed.url, created=False)
+        return None
+
+    async def _read_issue(self, number: str) -> Issue:
+        viewing = self._invocation("issue", "view", number, _json_option(_ViewedIssue))
+        seen = await _decoded(viewing, _ViewedIssue)
+        labels = tuple(label.name for label in seen.labels)
+        comments = tuple(comment.body for comment in seen.comments)
+        state = seen.state.lower()
+        return Issue(seen.number, seen.title, seen.body, state, seen.url, labels, comments)
+
+    def _invocation(self, *arguments: str, body: str = "") -> Invocation:
+        target = target_of(self, self._made_with)
+        argv = ["gh", *arguments, *([f"--repo={target.repo}"] if target.repo else [])]
+        directory, env = resolve_directory(target.cwd), lay_over_host(_ENVIRONMENT)
+        timeout = target.timeout or DEFAULT_TIMEOUT
+        return Invocation(argv, directory, env, timeout, body.encode(errors="replace"))
 
 
 class _Owner(msgspec.Struct):
@@ -83,94 +207,6 @@ class _ViewedIssue(msgspec.Struct):
     url: str
     labels: list[_Label]
     comments: list[_Comment]
-
-
-class GitHub:
-    """What `gh()` gives. Subclass it for a fake. `timeout` bounds each `gh` process."""
-
-    # Class-level, so that a fake with an `__init__` of its own need not call this one.
-    _cwd: StrPath | None = None
-    _repo: str | None = None
-    _timeout = DEFAULT_TIMEOUT
-
-    def __init__(
-        self,
-        cwd: StrPath | None = None,
-        *,
-        repo: str | None = None,
-        timeout: float = DEFAULT_TIMEOUT,
-    ) -> None:
-        require_positive("timeout", timeout)
-        self._cwd = cwd
-        self._repo = repo
-        self._timeout = timeout
-
-    async def create_pull_request(
-        self,
-        title: str,
-        body: str = "",
-        *,
-        head: str | None = None,
-        base: str | None = None,
-        draft: bool = False,
-    ) -> Result[PullRequest, AnyError]:
-        """Open a pull request from a pushed branch, or give the one that is open, unchanged.
-
-        `head` is the current branch unless given; write `OWNER:BRANCH` for a fork's.
-        """
-        require_text("title", title)
-        require_string("body", body)
-        options = [f"--title={title}", *(["--draft"] if draft else [])]
-        return await attempt(self._ensure_pull_request(head, base, options, body))
-
-    async def read_issue(self, number: int) -> Result[Issue, AnyError]:
-        """An issue, with its labels and the text of its comments."""
-        return await attempt(self._read_issue(_number(number)))
-
-    async def comment(self, number: int, body: str) -> Result[str, AnyError]:
-        """Comment on an issue or a pull request, and give the comment's URL."""
-        require_text("body", body)
-        arguments = ("issue", "comment", _number(number), "--body-file=-")
-        return await attempt(_text(self._invocation(*arguments, body=body)))
-
-    async def _ensure_pull_request(
-        self, head: str | None, base: str | None, options: list[str], body: str
-    ) -> PullRequest:
-        head = head or await Checkout(resolve_directory(self._cwd), self._timeout).current_branch()
-        target = [f"--base={base}"] if base else []
-        if existing := await self._find_pull_request(head, target):
-            return existing
-        arguments = ("pr", "create", f"--head={head}", *target, *options, "--body-file=-")
-        try:
-            return await _created(self._invocation(*arguments, body=body))
-        except CommandFailed as error:
-            failure = error
-        # Another run may have come first, or only the answer was lost.
-        if existing := (await attempt(self._find_pull_request(head, target))).ok():
-            return existing
-        raise failure
-
-    async def _find_pull_request(self, head: str, target: list[str]) -> PullRequest | None:
-        owner, _, branch = head.rpartition(":")
-        filters = ("--state=open", "--limit=1000", f"--head={branch}", *target)
-        listing = self._invocation("pr", "list", *filters, _json_option(_ListedPullRequest))
-        for listed in await _decoded(listing, list[_ListedPullRequest]):
-            if listed.comes_from(owner):
-                return PullRequest(listed.number, listed.url, created=False)
-        return None
-
-    async def _read_issue(self, number: str) -> Issue:
-        viewing = self._invocation("issue", "view", number, _json_option(_ViewedIssue))
-        seen = await _decoded(viewing, _ViewedIssue)
-        labels = tuple(label.name for label in seen.labels)
-        comments = tuple(comment.body for comment in seen.comments)
-        state = seen.state.lower()
-        return Issue(seen.number, seen.title, seen.body, state, seen.url, labels, comments)
-
-    def _invocation(self, *arguments: str, body: str = "") -> Invocation:
-        argv = ["gh", *arguments, *([f"--repo={self._repo}"] if self._repo else [])]
-        directory, env = resolve_directory(self._cwd), lay_over_host(_ENVIRONMENT)
-        return Invocation(argv, directory, env, self._timeout, body.encode(errors="replace"))
 
 
 def _number(number: int) -> str:

@@ -5,75 +5,144 @@ from __future__ import annotations
 from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager
 
-from .._values.ambient import StrPath, resolve_directory
-from .._values.arguments import require_positive, require_text, string_list
+from .._values.ambient import StrPath
+from .._values.arguments import require_text, string_list
 from .._values.errors import AnyError, Result
 from . import writes
 from .changes import StatusEntry, read_diff, read_fingerprint, read_status
 from .checkout import Checkout
-from .commands import DEFAULT_TIMEOUT, attempt
+from .commands import attempt
+from .targets import Target, target_of
 from .worktrees import Worktree, open_worktree
 
 
 class Git:
-    """What `git()` gives. Subclass it for a fake. `timeout` bounds each git process."""
+    """A git repository. `git()` gives one, and describes the arguments. It needs git 2.34.
+
+    A failure is an `Err` of `CommandFailed`, unless the method names another error, or of
+    `FileSystemError` if a lock or a scratch folder could not be had. An empty or wrongly typed
+    argument raises. Git never prompts. Reads write nothing to the repository, and writes take turns
+    across tasks and processes. A cancelled write gets a moment to finish, so it may have been made.
+
+    For a fake, subclass it and pass an instance as `flow(git=...)`. The subclass need not call
+    `__init__`, and the methods that it does not override are the real ones.
+    """
 
     # Class-level, so that a fake with an `__init__` of its own need not call this one.
-    _cwd: StrPath | None = None
-    _timeout = DEFAULT_TIMEOUT
+    _made_with = Target()
 
-    def __init__(self, cwd: StrPath | None = None, *, timeout: float = DEFAULT_TIMEOUT) -> None:
-        require_positive("timeout", timeout)
-        self._cwd = cwd
-        self._timeout = timeout
+    def __init__(self, cwd: StrPath | None = None, *, timeout: float | None = None) -> None:
+        self._made_with = Target(cwd, timeout=timeout)
 
     async def status(self) -> Result[tuple[StatusEntry, ...], AnyError]:
-        """Every changed or untracked path in the working tree. Empty when it is clean."""
+        """List the changed and untracked paths of the whole working tree.
+
+        Returns:
+            An entry for each file, and so none if the tree is clean. Ignored files are left out.
+        """
         return await attempt(read_status(self._here()))
 
     async def diff(self, base: str | None = None) -> Result[str, AnyError]:
-        """The working tree against HEAD or `base` as a patch, untracked files included."""
+        """Make a patch of the working tree against a commit, with untracked files included.
+
+        It works before the first commit too. Files inside a submodule or another inner repository
+        are left out.
+
+        Args:
+            base: The commit to compare with. By default, HEAD.
+
+        Returns:
+            The whole patch, which is empty if nothing differs. One over 256 MiB is an `Err`.
+        """
         if base is not None:
             require_text("base", base)
         return await attempt(read_diff(self._here(), base))
 
     async def head(self, ref: str = "HEAD") -> Result[str, AnyError]:
-        """The hash of the current commit, or of the one that `ref` names. An `Err` if none."""
+        """Find the hash of a commit.
+
+        Args:
+            ref: A branch, a tag, or any other name that git has for a commit.
+
+        Returns:
+            The full hash, or an `Err` if `ref` names no commit, as HEAD does in a new repository.
+        """
         require_text("ref", ref)
         return await attempt(self._here().commit_of(ref))
 
     async def fingerprint(self) -> Result[str, AnyError]:
-        """A string that changes when HEAD does, or any file that is not ignored."""
+        """Sum up the working tree, so as to tell later whether anything has changed.
+
+        Returns:
+            A string that changes with HEAD, and with the content or the executable bit of any file
+            that is not ignored, in submodules too. Staging and timestamps do not count.
+        """
         return await attempt(read_fingerprint(self._here()))
 
     async def add(self, paths: Iterable[StrPath]) -> Result[None, AnyError]:
-        """Stage files and folders, deletions included. No path is a pattern; `["."]` is all."""
+        """Stage files and folders, deletions included.
+
+        Args:
+            paths: Literal paths, never patterns. Relative ones start at this object's directory,
+                so `["."]` stages all that is beneath it.
+
+        Raises:
+            TypeError: If `paths` is one path and not a list.
+            ValueError: If a path is empty or holds a null character.
+        """
         return await attempt(writes.add(self._here(), string_list("paths", paths)))
 
     async def commit(self, message: str) -> Result[str, AnyError]:
-        """Commit what is staged and give its hash, or `Err(NothingToCommit())`. Hooks run."""
+        """Commit what is staged. The repository's hooks run.
+
+        Args:
+            message: The commit message. Lines that start with `#` are kept.
+
+        Returns:
+            The new commit's hash, or `Err(NothingToCommit())` if nothing is staged.
+        """
         require_text("message", message)
         return await attempt(writes.commit(self._here(), message))
 
     async def branch(self, name: str) -> Result[None, AnyError]:
-        """Create a branch at HEAD, without switching to it, or `Err(BranchAlreadyExists(...))`."""
+        """Create a branch at HEAD, without switching to it.
+
+        Returns:
+            `Ok(None)`, or an `Err` of `BranchAlreadyExists` if `name` is taken.
+        """
         require_text("name", name)
         return await attempt(writes.branch(self._here(), name))
 
     async def checkout(self, ref: str) -> Result[None, AnyError]:
-        """Switch to a branch or a commit, unless that would overwrite local changes."""
+        """Switch to the branch or commit `ref`.
+
+        Returns:
+            `Ok(None)`, or an `Err` if that would overwrite local changes or ignored files.
+        """
         require_text("ref", ref)
         return await attempt(writes.checkout(self._here(), ref))
 
     async def fast_forward(self, ref: str) -> Result[None, AnyError]:
-        """Move the current branch ahead to `ref`, such as a worktree's branch. Never merges."""
+        """Move the current branch ahead to `ref`, such as the branch of a worktree.
+
+        Returns:
+            `Ok(None)`, or an `Err` if the two have diverged: it never makes a merge commit.
+        """
         require_text("ref", ref)
         return await attempt(writes.fast_forward(self._here(), ref))
 
     async def push(
         self, remote: str = "origin", branch: str | None = None
     ) -> Result[None, AnyError]:
-        """Push one branch, by default the current one, or `Err(PushRejected(...))`. No force."""
+        """Push one branch and set its upstream. It never forces.
+
+        Args:
+            remote: The name or the URL of the remote.
+            branch: A local branch. By default, the current one.
+
+        Returns:
+            `Ok(None)`, or an `Err` of `PushRejected` if the remote refuses it.
+        """
         require_text("remote", remote)
         if branch is not None:
             require_text("branch", branch)
@@ -82,9 +151,26 @@ class Git:
     def worktree(
         self, branch: str | None = None, *, base: str = "HEAD"
     ) -> AbstractAsyncContextManager[Result[Worktree, AnyError]]:
-        """Make a checkout on a new branch, and work in it for the length of the block.
+        """Make a checkout on a new branch, and work in it for the length of an `async with` block.
 
-        Commits stay on the branch. A checkout with unsaved work stays on disk.
+        The checkout is the directory of everything in the block, agents included, and a path into
+        the original means the same place in the copy. Uncommitted and ignored files are not copied.
+        However the block ends, commits stay on the branch, and the checkout is removed unless it
+        holds unsaved work. A branch that got no commit is removed with it.
+
+        Args:
+            branch: The name of the new branch. By default, a fresh one beneath `orca/`.
+            base: The commit to start from.
+
+        Returns:
+            A block that gives `Ok(Worktree(...))` or an `Err`. After an `Err` its directory is one
+            that cannot exist, so code that overlooks the error cannot edit the original.
+
+        Example:
+            async with git().worktree() as made:
+                worktree = or_throw(made)
+                await agent.run("Fix the parser, and commit.")
+            or_throw(await git().fast_forward(worktree.branch))
         """
         if branch is not None:
             require_text("branch", branch)
@@ -92,4 +178,4 @@ class Git:
         return open_worktree(self._here(), branch, base)
 
     def _here(self) -> Checkout:
-        return Checkout(resolve_directory(self._cwd), self._timeout)
+        return Checkout.of(target_of(self, self._made_with))

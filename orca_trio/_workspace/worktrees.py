@@ -13,7 +13,7 @@ from pathlib import Path
 import attrs
 import trio
 
-from .._files import file_error
+from .._files import as_file_errors
 from .._logs import logger
 from .._tasks import in_thread
 from .._values.ambient import working_in
@@ -30,11 +30,14 @@ _CLEANUP_SECONDS = 60  # then the checkout is left, rather than hold up a cancel
 
 @attrs.define(eq=False)
 class Worktree:
-    """A checkout at `path`, on a new `branch` that starts at the commit `base`."""
+    """A checkout on a branch of its own. `Git.worktree` gives it."""
 
     path: Path
+    """The root of the checkout."""
     branch: str
+    """The new branch, which holds the commits made in the block."""
     base: str
+    """The hash of the commit that the branch started at."""
     kept: bool = False
     """After the block: whether the checkout is still on disk, as it holds unsaved work."""
 
@@ -44,6 +47,7 @@ class Worktree:
 async def open_worktree(
     here: Checkout, branch: str | None, base: str
 ) -> AsyncIterator[Result[Worktree, AnyError]]:
+    """The block behind `Git.worktree`."""
     async with contextlib.AsyncExitStack() as stack:
         made = await attempt(_enter(stack, here, branch, base))
         if isinstance(made, Err):
@@ -64,7 +68,7 @@ async def _enter(
     except OrcaError:
         stack.enter_context(working_in(_NOWHERE, mirror=(top.directory, _NOWHERE)))
         raise
-    inside = _counterpart(top, worktree, here.directory)
+    inside = _same_place_in_copy(top, worktree, here.directory)
     stack.enter_context(working_in(inside, mirror=(top.directory, worktree.path)))
     return worktree
 
@@ -76,7 +80,7 @@ def _plan(top: Checkout, branch: str | None, base: str) -> Worktree:
     return Worktree(path, as_name(branch or f"orca/{unique}"), base)
 
 
-def _counterpart(top: Checkout, worktree: Worktree, directory: Path) -> Path:
+def _same_place_in_copy(top: Checkout, worktree: Worktree, directory: Path) -> Path:
     real = directory.resolve()
     inside = real.is_relative_to(top.directory)
     return worktree.path / real.relative_to(top.directory) if inside else worktree.path
@@ -87,26 +91,28 @@ async def _create(top: Checkout, worktree: Worktree, directory: Path) -> None:
         raise BranchAlreadyExists(worktree.branch)
     path = worktree.path
     try:
-        await _make_folder(path.parent, ignored=True)
+        await in_thread(_make_ignored_folder, path.parent)
         await top.write(
             "worktree", "add", "--quiet", "-b", worktree.branch, str(path), worktree.base
         )
         # A folder with no tracked file in it is not checked out.
-        await _make_folder(_counterpart(top, worktree, directory))
+        await in_thread(_make_folder, _same_place_in_copy(top, worktree, directory))
     except BaseException:
         with trio.move_on_after(_CLEANUP_SECONDS, shield=True):
             await _undo(top, worktree)
         raise
 
 
-async def _make_folder(folder: Path, *, ignored: bool = False) -> None:
-    rules = trio.Path(folder, ".gitignore")
-    try:
-        await trio.Path(folder).mkdir(parents=True, exist_ok=True)
-        if ignored and not await rules.exists():
-            await rules.write_text("*\n")
-    except OSError as error:
-        raise file_error(folder, error) from error
+def _make_folder(folder: Path) -> None:
+    with as_file_errors(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+
+
+def _make_ignored_folder(folder: Path) -> None:
+    _make_folder(folder)
+    with as_file_errors(folder):
+        if not (rules := folder / ".gitignore").exists():
+            rules.write_text("*\n")
 
 
 async def _undo(top: Checkout, worktree: Worktree) -> None:
@@ -129,7 +135,7 @@ async def _leave(top: Checkout, worktree: Worktree) -> None:
 
 
 async def _remove_if_saved(top: Checkout, worktree: Worktree) -> None:
-    if await trio.Path(worktree.path).exists() and await _holds_work(top.at(worktree.path)):
+    if await in_thread(worktree.path.exists) and await _holds_work(top.at(worktree.path)):
         return
     async with writing_to(top):
         if await _holds_worktrees(top, worktree):

@@ -193,3 +193,12 @@ async def test_a_backends_run_is_a_stage_as_it_is():
         assert plain.result.output == "text"
         assert (typed.result.structured, loose.result.structured) == ((1, 2), {"a": 1})
     assert len(backend.calls) == 3
+
+
+async def test_an_error_that_a_saved_stage_raises_stays_an_exception():
+    async def fail() -> Result[int, AnyError]:
+        raise FileSystemError("the user's file", "is gone")
+
+    async with await Memory().open() as store, flow(store=store):
+        with pytest.raises(FileSystemError, match="is gone"):
+            await stage("fail", fail)

@@ -244,3 +244,41 @@ async def test_a_fake_git_needs_only_what_its_owner_calls(base, tmp_path):
     idle = loop("idle").step("idle", lambda n: None).until(never_done).guard(max_iterations=4)
     async with flow(cwd=tmp_path, git=Fake()):
         assert await stop_of(idle) == ("ceiling", 4, 0)
+
+
+def fail(*_):
+    raise NothingToCommit
+
+
+def through_each_hook(hook):
+    """A run of a loop for each place that takes a function of the user's."""
+    once = COUNTING.until(times(1))
+    return [
+        lambda: once.step("step", hook).run(0),
+        lambda: once.reason(agent(), hook).run(0),
+        lambda: once.reason(agent(), "go", fold=hook).run(0),
+        lambda: COUNTING.until(hook).run(0),
+        lambda: once.run(0, on_cycle=hook),
+    ]
+
+
+@pytest.mark.parametrize("run", through_each_hook(fail))
+async def test_an_error_that_the_users_function_raises_stays_an_exception(run):
+    with pytest.raises(NothingToCommit):
+        await run()
+
+
+@pytest.mark.parametrize("run", through_each_hook(lambda *_: Err("no exception")))
+async def test_any_err_that_the_users_function_gives_is_the_result(run):
+    assert await run() == Err("no exception")
+
+
+@pytest.mark.parametrize("run", through_each_hook(lambda *_: Cancelled()))
+async def test_a_cancelled_from_the_users_function_stops_the_loop(run):
+    assert or_throw(await run()).stop_reason == "cancelled"
+
+
+async def test_an_inner_loop_that_fell_short_is_a_state_like_any_other():
+    inner = COUNTING.until(never_done).guard(max_iterations=1)
+    outer = loop("outer").step("inner", lambda _: inner.run(0)).until(times(1))
+    assert or_throw(await outer.run()).state.stop_reason == "ceiling"

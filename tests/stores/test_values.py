@@ -10,7 +10,7 @@ import attrs
 import pydantic
 import pytest
 
-from orca_trio import Ok, StateStore, Usage
+from orca_trio import Ok, StateStore, Usage, or_throw
 
 from .support import MemoryStorage, State, complaint, store_on
 
@@ -116,3 +116,20 @@ async def test_misuse_raises():
             await store.merge("branch", max)
         with pytest.raises(TypeError, match="key is a str"):
             await store.save_note(1, 1)
+
+
+@dataclasses.dataclass
+class Positive:
+    number: int
+
+    def __post_init__(self):
+        assert self.number > 0, "too small"
+
+
+async def test_a_state_that_fails_its_own_assert_on_load_is_an_err(open_store, path):
+    async with or_throw(await open_store(path, dict[str, int])) as store:
+        saved = or_throw(await store.checkpoint({"number": 0}, notes={"note": {"number": 0}}))
+    async with or_throw(await open_store(path, Positive)) as store:
+        loads = [await store.load(), await store.branch(saved)]
+        for result in (*loads, await store.load_note("note", Positive)):
+            assert "AssertionError: too small" in complaint(result)

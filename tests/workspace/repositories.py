@@ -1,4 +1,4 @@
-"""Plain git, to set up and to check what the tool did."""
+"""Plain git, to set up and to check what `git()` did."""
 
 import subprocess
 from pathlib import Path
