@@ -27,12 +27,12 @@ from ._loops import (
     Finding,
     Loop,
     LoopOutcome,
+    Rule,
     loop,
     review_and_fix,
     times,
     until_gates_green,
 )
-from ._loops.rules import Rule
 from ._stores import StateStorage, StateStore, open_snapshot_store, open_sqlite_store
 from ._values.ambient import StrPath
 from ._values.errors import (

@@ -1,4 +1,4 @@
-"""Flows: a directory, tools, a budget and saved stages for everything beneath them."""
+"""Flows: a directory, a workspace, a budget and saved stages for everything beneath them."""
 
 from .fanning import fan_out
 from .flows import Flow, flow

@@ -11,11 +11,11 @@ from .._tasks import open_plain_nursery
 from .._values.arguments import require_count, require_function
 from .._values.errors import Err, Ok, Result
 from .._values.outcomes import Cancelled, Failed, Outcome, Success
-from .verdicts import succeeded
+from .results import succeeded
 
 R = TypeVar("R", bound=Result[Any, Any] | Outcome[Any])
 
-_LOST = Cancelled("enough others succeeded first")
+_NOT_NEEDED = Cancelled("enough others succeeded first")
 
 
 @overload
@@ -29,18 +29,35 @@ async def fan_out(
 async def fan_out(
     jobs: Iterable[Callable[[], Awaitable[Any]]], *, limit: int = 8, first: int | None = None
 ) -> list[Any]:
-    """Run the jobs, at most `limit` at once, and give their results in the order of the jobs.
+    """Run many jobs, a few at a time, and collect what they give.
 
-    With `first=n`, the n-th success cancels the rest, whose entries are `Cancelled`. They have
-    finished cleaning up when this returns.
+    A job that fails does not disturb the others. One that raises cancels them, and its exception
+    is raised here. Every job has finished cleaning up when this returns.
+
+    Args:
+        jobs: Async functions of no arguments, each of which gives a `Result` or an `Outcome`.
+        limit: How many may run at once. They start in order.
+        first: Cancel the rest once this many have succeeded. A loop that did not converge is no
+            success. By default, every job runs to its end.
+
+    Returns:
+        One entry for each job, in the order of the jobs. Those that `first` made unnecessary are
+        `Cancelled`, so there are never more than `first` successes.
+
+    Raises:
+        TypeError: If a job is not a function, or gives neither a `Result` nor an `Outcome`.
+        ValueError: If `limit` or `first` is not above zero, or there are fewer jobs than `first`.
+
+    Example:
+        outcomes = await fan_out([partial(agent.run, task) for task in tasks], limit=4)
     """
     jobs = list(jobs)
     _check(jobs, limit, first)
-    results: list[Any] = [_LOST] * len(jobs)
+    results: list[Any] = [_NOT_NEEDED] * len(jobs)
     places = trio.Semaphore(limit)
     successes = 0
 
-    async def attempt(index: int, job: Callable[[], Awaitable[Any]]) -> None:
+    async def run_job(index: int, job: Callable[[], Awaitable[Any]]) -> None:
         nonlocal successes
         await trio.lowlevel.checkpoint_if_cancelled()
         result = _checked(await job())
@@ -57,7 +74,7 @@ async def fan_out(
     async with open_plain_nursery() as nursery:
         for index, job in enumerate(jobs):
             await places.acquire()
-            nursery.start_soon(attempt, index, job, name=f"orca_trio fan_out job {index}")
+            nursery.start_soon(run_job, index, job, name=f"orca_trio fan_out job {index}")
     return results
 
 

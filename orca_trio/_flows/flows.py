@@ -1,4 +1,4 @@
-"""`flow`: the directory, tools, store and budget of everything beneath one block."""
+"""`flow`: the directory, workspace, store and budget of everything beneath one block."""
 
 from __future__ import annotations
 
@@ -18,51 +18,13 @@ from .._values.ambient import StrPath, resolve_directory, working_in
 from .._values.errors import or_throw
 from .._values.outcomes import Usage
 from .._workspace import Command, FileSystem, Git, GitHub, overriding
-from .meter import Budget, Meter
-from .metering import metering, open_meter, save_meter
-
-
-class Scope(msgspec.Struct, frozen=True):
-    """A flow, a stage or a cycle, as seen from inside."""
-
-    store: StateStore[Any] | None = None
-    path: tuple[str, ...] = ()
-    """The names of the stages and cycles around it, outermost first."""
-    stages: set[tuple[str, ...]] = msgspec.field(default_factory=set)
-    """The paths of the stages that are running or done."""
-    budgets: Counter[tuple[str, ...]] = msgspec.field(default_factory=Counter)
-    """How many nested flows with a budget each path has had."""
-
-    def key(self, kind: str, *names: str) -> str:
-        """The key of a note. Quoting keeps a stage `a/b` apart from a stage `b` inside `a`."""
-        return f"{kind}:{'/'.join(quote(name, safe=' ') for name in (*self.path, *names))}"
-
-    def beneath(self, *names: str) -> Scope:
-        """A part of this scope."""
-        return Scope(self.store, (*self.path, *names), self.stages, self.budgets)
-
-
-_scope: ContextVar[Scope | None] = ContextVar("orca_trio.scope", default=None)
-
-
-def current_scope() -> Scope:
-    """Outside any flow, a new one that saves and remembers nothing."""
-    return _scope.get() or Scope()
-
-
-@contextmanager
-def inside(scope: Scope) -> Iterator[None]:
-    """Put this task, and those started from it, in `scope`."""
-    token = _scope.set(scope)
-    try:
-        yield
-    finally:
-        _scope.reset(token)
+from .meter import Budget, Meter, open_meter
+from .results import as_result
 
 
 @final
 class Flow:
-    """What a flow has used. It stays readable after the block."""
+    """What the agents beneath a `flow` block have used. It stays readable after the block."""
 
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
@@ -72,12 +34,18 @@ class Flow:
 
     @property
     def usage(self) -> Usage:
-        """The sum over every run beneath it, and over earlier runs of a flow with its store."""
+        """The sum over every run beneath the flow: running, failed, cancelled or successful.
+
+        With a store, it includes what the flow used in earlier runs of the program.
+        """
         return self._meter.spent.usage
 
     @property
     def exhausted(self) -> bool:
-        """Whether its budget is spent, so that no agent can run beneath it."""
+        """Whether the flow's own budget is spent, so that no agent can run beneath it.
+
+        Check this and not the last outcome: a run that ends as it passes the budget succeeds.
+        """
         return self._meter.exhausted is not None
 
 
@@ -92,28 +60,95 @@ def flow(
     command: Command | None = None,
     gh: GitHub | None = None,
 ) -> AbstractAsyncContextManager[Flow, None]:
-    """Set these for the block and the tasks started from it. What is not given is inherited.
+    """Set the directory, store, budget and workspace for an `async with` block and its tasks.
 
-    A spent budget cancels the agents beneath it, and not the block. `cost_budget` is in dollars.
-    Raises `FileSystemError` if the store cannot load or keep the flow's usage.
+    Flows nest. An inner one inherits what it does not set, and its runs count against every flow
+    around it. Once a budget is reached, running agents are cancelled, and later runs are
+    `Cancelled` without starting. The block itself goes on. Usage is reported after it is spent, so
+    each running agent can overshoot a little.
+
+    Args:
+        cwd: The directory for backends and the workspace. A relative path starts at the outer
+            flow's, or else the process's. The process's own directory does not change.
+        store: Where stages and usage are saved, so that a rerun skips finished stages and starts
+            from the saved total. Its state may have any type, and you close it.
+        token_budget: A bound on `usage.total`, cached tokens included.
+        cost_budget: A bound in dollars. A run whose cost cannot be known fails as
+            `UnsupportedFeature`.
+        git: What `git()` gives in the block, such as `git(timeout=30)` or a fake.
+        fs: The same for `fs()`.
+        command: The same for `command()`.
+        gh: The same for `gh()`.
+
+    Returns:
+        A block that gives a `Flow`. Exceptions leave it as they are, and not in a group.
+
+    Raises:
+        ValueError: If a budget is not above zero.
+        FileSystemError: From the block, if the store cannot load or save the flow's usage.
+        RuntimeError: From the block, if this flow is running already with the same store.
+
+    Example:
+        async with flow(cwd="services/api", token_budget=2_000_000) as f:
+            await agent.run("Fix the failing test.")
+        print(f.usage.total, f.exhausted)
     """
     check_store(store)
     place = None if cwd is None else Path(cwd)
-    tools = {"git": git, "fs": fs, "command": command, "gh": gh}
-    return Block(_open(place, store, Budget(token_budget, cost_budget), tools))
+    workspace = {"git": git, "fs": fs, "command": command, "gh": gh}
+    return Block(_open(place, store, Budget(token_budget, cost_budget), workspace))
+
+
+class Scope(msgspec.Struct, frozen=True):
+    """Where a task is among flows, stages and cycles, which decides where its work is saved."""
+
+    store: StateStore[Any] | None = None
+    path: tuple[str, ...] = ()
+    """The names of the stages and cycles around it, outermost first."""
+    stages: set[tuple[str, ...]] = msgspec.field(default_factory=set)
+    """The paths of the stages that are running or done."""
+    budgets: Counter[tuple[str, ...]] = msgspec.field(default_factory=Counter)
+    """How many nested flows with a budget each path has had."""
+
+    def key(self, kind: str, *names: str) -> str:
+        """The key of a note. Quoting keeps a stage `a/b` apart from a stage `b` inside `a`."""
+        return f"{kind}:{'/'.join(quote(name, safe=' ') for name in (*self.path, *names))}"
+
+    def beneath(self, *names: str) -> Scope:
+        """The scope of a part of this one, such as a cycle. Stage names in it are its own."""
+        return Scope(self.store, (*self.path, *names), self.stages, self.budgets)
+
+
+_scope: ContextVar[Scope | None] = ContextVar("orca_trio.scope", default=None)
+
+
+def current_scope() -> Scope:
+    """The current task's scope. Outside any flow, a new one that saves and remembers nothing."""
+    return _scope.get() or Scope()
+
+
+@contextmanager
+def inside(scope: Scope) -> Iterator[None]:
+    """Put this task, and those started from it, in `scope`."""
+    token = _scope.set(scope)
+    try:
+        yield
+    finally:
+        _scope.reset(token)
 
 
 @asynccontextmanager
 async def _open(
-    cwd: Path | None, store: StateStore[Any] | None, budget: Budget, tools: dict[str, Any]
+    cwd: Path | None, store: StateStore[Any] | None, budget: Budget, workspace: dict[str, Any]
 ) -> AsyncIterator[Flow]:
     scope, key = _place_in_store(current_scope(), store, budget)
-    meter = or_throw(await open_meter("the flow", budget, scope.store if key else None, key))
+    usage_store = scope.store if key else None
+    meter = or_throw(await as_result(open_meter("the flow", budget, usage_store, key)))
     directory = nullcontext() if cwd is None else working_in(resolve_directory(cwd))
-    with directory, overriding(**tools), inside(scope):
-        async with metering(meter):
+    with directory, overriding(**workspace), inside(scope):
+        async with meter.in_force():
             yield Flow(meter)
-    or_throw(await save_meter(meter))
+    or_throw(await as_result(meter.save()))
 
 
 def _place_in_store(
@@ -124,6 +159,6 @@ def _place_in_store(
         return Scope(store, outer.path), outer.key("flow-usage")
     if budget == Budget():
         return outer, ""
-    # It has no name, so a rerun knows it by its stage and by its turn there.
+    # A nested flow has no name, so a rerun knows it by its stage and its order within that.
     outer.budgets[outer.path] += 1
     return outer, outer.key("nested-flow-usage", str(outer.budgets[outer.path]))

@@ -1,33 +1,54 @@
-"""Sums what the runs beneath it use, and stops them once a budget is spent.
+"""Budgets: a meter sums what the runs beneath it use, and stops them once too much is spent.
+
+Each flow and each loop has a meter, which reads the stream of records. It keeps the latest usage of
+each running agent, and one sum for those that have ended. It starts out within its budget, and
+becomes exhausted, for good, when the total reaches that. It then cancels the runs that are going
+on, and each later one as it starts. With a store, it starts from the total of earlier runs of the
+program and saves each change, so that a crash renews no budget.
+
+One kind of run is spared: one that may just have finished its answer, which is paid for already. It
+gets a moment of grace to end, and is cancelled at its first sign of more work. No backend says that
+a usage report is its last. But a response that called a tool is always followed by another, so a
+run may have finished only if its latest event is a report that followed no tool call.
 
 Tokens are always known, but a price may come late (at the end of a turn) or never (a run that was
 cut short, a model with no price list). So a cost budget counts the known cost, plus the unpriced
 tokens of ended runs at the average known price. Where that average would be a blind guess, the
 meter stops every run rather than let them go on unmetered.
-
-A run that may just have finished its answer is paid for already. It gets a moment to end, and is
-stopped at the first sign of more work.
-
-No backend says that a usage report is its last. But a response that called a tool is followed by
-another, so only a report that comes after no tool call can be.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any, Literal, TypeAlias
 
 import attrs
 import trio
 
 from .._conversation.conversation import Conversation
-from .._conversation.records import Record, RunEnded, RunEvents, RunStarted, current_reporter
+from .._conversation.records import (
+    Record,
+    RunEnded,
+    RunEvents,
+    RunStarted,
+    current_reporter,
+    observing,
+)
+from .._logs import logger
+from .._stores.store import StateStore
+from .._tasks import open_plain_nursery
 from .._values.arguments import require_positive
 from .._values.errors import UnsupportedFeature
 from .._values.events import Event, Notice, ToolCall, ToolResult, UsageUpdate
 from .._values.outcomes import Success, Usage
+from .results import Halt, or_halt
 
-_SECONDS_TO_END = 2
+_GRACE_SECONDS = 2
+
+_RunPhase: TypeAlias = Literal["working", "using tools", "maybe finished"]
+
+_notes_in_use: set[tuple[StateStore[Any], str]] = set()
 
 
 def optional_bound(_: object, field: attrs.Attribute[Any], value: object) -> None:
@@ -38,7 +59,7 @@ def optional_bound(_: object, field: attrs.Attribute[Any], value: object) -> Non
 
 @attrs.frozen
 class Budget:
-    """None is no bound."""
+    """The most that may be spent. None is no bound."""
 
     token_budget: int | None = attrs.field(default=None, validator=optional_bound)
     cost_budget: float | None = attrs.field(default=None, validator=optional_bound)
@@ -74,38 +95,44 @@ class Spent:
 
 
 class Meter:
-    """Takes constant time for each event, however many runs there are."""
+    """An observer of records. Each takes it constant time, however many runs there are."""
 
     def __init__(self, owner: str, budget: Budget, earlier: Spent | None = None) -> None:
-        self.on_change: Callable[[], object] = _nothing
-        self.on_cancel: Callable[[], object] = _nothing
+        self.on_cancel: Callable[[], object] = lambda: None
+        """Called each time that the meter cancels a run."""
         self._owner = owner
         self._budget = budget
-        self.is_bounded = budget != Budget()
-        self._endings = Endings()
-        self._patient = True
-        self._overdrawn = trio.Event()
+        self._is_bounded = budget != Budget()
+        self._grants_grace = True
+        self._ran_out = trio.Event()
         self._ended = earlier or Spent()
         self._running: dict[Conversation[Any], Spent] = {}
+        self._phases: dict[Conversation[Any], _RunPhase] = {}
         self._running_tokens = 0
         self._running_cost = 0.0
         self._unpriced: UnsupportedFeature | None = None
-        self.exhausted = self._overdraft()
-        """Why no run may go on, once that is so."""
+        self.exhausted = self._why_exhausted()
+        """The reason why no run may go on, or None while the budget lasts."""
 
     @property
     def spent(self) -> Spent:
-        """By all runs so far, whether running, failed, cancelled or successful."""
+        """The total of all runs so far, whether running, failed, cancelled or successful."""
         return sum(self._running.values(), self._ended)
 
-    async def stop_stragglers(self) -> None:
-        """Time the runs that were left to end. Once this is over, no run is left so."""
-        try:
-            await self._overdrawn.wait()
-            await trio.sleep(_SECONDS_TO_END)
-        finally:
-            self._patient = False
-            self._stop_all()
+    @asynccontextmanager
+    async def in_force(self) -> AsyncIterator[None]:
+        """Meter the runs that start in the block. Call `save` after it."""
+        with observing(self):
+            if not self._is_bounded:
+                yield
+                return
+            async with open_plain_nursery() as nursery:
+                nursery.start_soon(self._end_grace, name="orca_trio budget")
+                yield
+                nursery.cancel_scope.cancel()
+
+    async def save(self) -> None:
+        """Bring the store up to date, if there is one. Raises `Halt` if that fails."""
 
     def __call__(self, record: Record) -> None:
         match record.what:
@@ -116,9 +143,20 @@ class Meter:
             case RunEnded(conversation):
                 self._on_end(conversation)
 
+    async def _end_grace(self) -> None:
+        """Cancel the runs that were spared, a moment after the budget has run out."""
+        try:
+            await self._ran_out.wait()
+            await trio.sleep(_GRACE_SECONDS)
+        finally:
+            # A run can outlive the block. With no task left to time its grace, it gets none.
+            self._grants_grace = False
+            self._stop_all()
+
     def _on_start(self, started: RunStarted) -> None:
         conversation = started.conversation
         self._running[conversation] = Spent()
+        self._phases[conversation] = "working"
         if self._budget.cost_budget is not None and not started.reports_cost:
             started.refuse(_unenforceable(f"the {conversation.backend} backend reports no cost"))
         if self._unpriced is not None:  # refused and not cancelled, so that the caller learns why
@@ -127,8 +165,8 @@ class Meter:
             self._stop(conversation)
 
     def _on_events(self, conversation: Conversation[Any], events: Sequence[Event]) -> None:
-        if self.is_bounded:
-            self._endings.saw(conversation, events)
+        if self._is_bounded:
+            self._phases[conversation] = _phase_after(events, self._phases[conversation])
         if self._count(conversation):
             self._enforce()
         if self.exhausted is not None:
@@ -136,7 +174,7 @@ class Meter:
 
     def _on_end(self, conversation: Conversation[Any]) -> None:
         self._count(conversation)
-        self._endings.forget(conversation)
+        del self._phases[conversation]
         last = self._running.pop(conversation)
         self._running_tokens -= last.usage.total
         self._running_cost -= last.known_cost
@@ -146,26 +184,31 @@ class Meter:
         self._enforce()
 
     def _count(self, conversation: Conversation[Any]) -> bool:
+        """Bring the totals up to date with this run's usage, and tell whether it had changed."""
         before, usage = self._running[conversation], conversation.usage
         if usage is None or usage is before.usage:
             return False
         self._running[conversation] = after = before.updated(usage)
         self._running_tokens += usage.total - before.usage.total
         self._running_cost += after.known_cost - before.known_cost
-        self.on_change()
+        self._on_change()
         return True
 
     def _is_unpriceable(self, conversation: Conversation[Any], last: Spent) -> bool:
         if self._budget.cost_budget is None or last.priced_tokens >= last.usage.total:
             return False
-        # A success had its chance to name a price, so its model has none.
+        # A run that succeeded would have named a price if its model had one. A run that was cut
+        # short is counted at the average price, for which some price must be known.
         return isinstance(conversation.outcome, Success) or not self._ended.priced_tokens
+
+    def _on_change(self) -> None:
+        """Called whenever the total has changed."""
 
     def _enforce(self) -> None:
         if self.exhausted is None:
-            self.exhausted = self._overdraft()
+            self.exhausted = self._why_exhausted()
             if self.exhausted is not None:
-                self._overdrawn.set()
+                self._ran_out.set()
                 self._stop_all()
 
     def _stop_all(self) -> None:
@@ -173,8 +216,8 @@ class Meter:
             self._stop_unless_ending(conversation)
 
     def _stop_unless_ending(self, conversation: Conversation[Any]) -> None:
-        spared = self._patient and self._endings.may_be_ending(conversation)
-        if not (spared or is_cleaning_up(conversation)):
+        spared = self._grants_grace and self._phases.get(conversation) == "maybe finished"
+        if not (spared or _is_cleaning_up(conversation)):
             self._stop(conversation)
 
     def _stop(self, conversation: Conversation[Any]) -> None:
@@ -182,7 +225,7 @@ class Meter:
             conversation.cancel_nowait(self.exhausted)
             self.on_cancel()
 
-    def _overdraft(self) -> str | None:
+    def _why_exhausted(self) -> str | None:
         tokens, cost = self._budget.token_budget, self._budget.cost_budget
         if tokens is not None and self._ended.usage.total + self._running_tokens >= tokens:
             return f"{self._owner} has spent its budget of {tokens} tokens"
@@ -191,45 +234,103 @@ class Meter:
         return None if self._unpriced is None else str(self._unpriced)
 
 
+class _SavedMeter(Meter):
+    """A meter that starts from a note in a store, and writes back to it."""
+
+    def __init__(
+        self, owner: str, budget: Budget, earlier: Spent, store: StateStore[Any], key: str
+    ) -> None:
+        super().__init__(owner, budget, earlier)
+        self._store = store
+        self._key = key
+        self._saved = earlier
+        self._saving = trio.Lock()
+        self._changed = trio.Event()
+
+    @asynccontextmanager
+    async def in_force(self) -> AsyncIterator[None]:
+        async with super().in_force(), open_plain_nursery() as nursery:
+            with self._sole_use_of_note():
+                nursery.start_soon(self._keep_saving, name="orca_trio usage saver")
+                try:
+                    yield
+                except BaseException:
+                    # There is no deadline, as a write in a thread cannot be given up halfway.
+                    with trio.CancelScope(shield=True):
+                        await self._save_or_log()
+                    raise
+            nursery.cancel_scope.cancel()
+
+    async def save(self) -> None:
+        with trio.CancelScope(shield=True):
+            async with self._saving:
+                if (spent := self.spent) != self._saved:
+                    or_halt(await self._store.save_note(self._key, spent))
+                    self._saved = spent
+
+    def _on_change(self) -> None:
+        self._changed.set()
+
+    async def _keep_saving(self) -> None:
+        """Save each change. Those that arrive during one write share the next."""
+        while True:
+            await self._changed.wait()
+            self._changed = trio.Event()
+            await self._save_or_log()
+
+    async def _save_or_log(self) -> None:
+        """Save where no caller could be told of a failure. The next save tries again."""
+        try:
+            await self.save()
+        except Halt as halt:
+            logger.error("could not save the usage of %s: %s", self._owner, halt.error)
+
+    @contextmanager
+    def _sole_use_of_note(self) -> Iterator[None]:
+        """Two meters on one note would overwrite each other's totals, so a second raises."""
+        note = (self._store, self._key)
+        if note in _notes_in_use:
+            raise RuntimeError(f"{self._owner} is already running with this store")
+        _notes_in_use.add(note)
+        try:
+            yield
+        finally:
+            _notes_in_use.remove(note)
+
+
+async def open_meter(owner: str, budget: Budget, store: StateStore[Any] | None, key: str) -> Meter:
+    """A meter that carries on from what `store` holds under `key`. Halts if that cannot be read."""
+    if store is None:
+        await trio.lowlevel.checkpoint()
+        return Meter(owner, budget)
+    earlier = or_halt(await store.load_note(key, Spent, default=Spent()))
+    return _SavedMeter(owner, budget, earlier, store, key)
+
+
 def current_meters() -> list[Meter]:
-    """Those in force, outermost first."""
+    """The meters in force, outermost first."""
     return [each for each in current_reporter().observers if isinstance(each, Meter)]
+
+
+async def save_meters() -> None:
+    """Call this before saving finished work, so that a rerun never skips it as if it were free."""
+    for meter in current_meters():
+        await meter.save()
+
+
+def _phase_after(events: Sequence[Event], phase: _RunPhase) -> _RunPhase:
+    for event in events:
+        if isinstance(event, UsageUpdate):
+            phase = "working" if phase == "using tools" else "maybe finished"
+        elif not isinstance(event, Notice):
+            phase = "using tools" if isinstance(event, ToolCall | ToolResult) else "working"
+    return phase
+
+
+def _is_cleaning_up(conversation: Conversation[Any]) -> bool:
+    """Such a run spends no more, and cancelling it would only throw its answer away."""
+    return conversation._state.stopping.aborted
 
 
 def _unenforceable(cause: str) -> UnsupportedFeature:
     return UnsupportedFeature("cost_budget", f"{cause}; use token_budget instead")
-
-
-def _nothing() -> None:
-    pass
-
-
-_Phase = Literal["working", "using tools", "reported"]
-
-
-class Endings:
-    """Follows the events of each running conversation."""
-
-    def __init__(self) -> None:
-        self._phases: dict[Conversation[Any], _Phase] = {}
-
-    def saw(self, conversation: Conversation[Any], events: Sequence[Event]) -> None:
-        phase = self._phases.get(conversation, "working")
-        for event in events:
-            if isinstance(event, UsageUpdate):
-                phase = "working" if phase == "using tools" else "reported"
-            elif not isinstance(event, Notice):
-                phase = "using tools" if isinstance(event, ToolCall | ToolResult) else "working"
-        self._phases[conversation] = phase
-
-    def forget(self, conversation: Conversation[Any]) -> None:
-        self._phases.pop(conversation, None)
-
-    def may_be_ending(self, conversation: Conversation[Any]) -> bool:
-        """Whether its latest event is a report that can be its last."""
-        return self._phases.get(conversation) == "reported"
-
-
-def is_cleaning_up(conversation: Conversation[Any]) -> bool:
-    """Then it spends no more, and a cancellation would only outrank its answer."""
-    return conversation._state.stopping.aborted

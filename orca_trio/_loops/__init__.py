@@ -1,15 +1,17 @@
 """Loops: steps that repeat until a measure reaches zero or a guard stops them."""
 
 from .builder import Loop, loop
+from .engine import LoopOutcome
+from .plan import Cycle
 from .review import Finding, review_and_fix
-from .rules import times, until_gates_green
-from .steps import Cycle, LoopOutcome
+from .rules import Rule, times, until_gates_green
 
 __all__ = [
     "Cycle",
     "Finding",
     "Loop",
     "LoopOutcome",
+    "Rule",
     "loop",
     "review_and_fix",
     "times",

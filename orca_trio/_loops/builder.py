@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias, Unpack, final, overload
 
 import attrs
@@ -13,11 +13,11 @@ from .._conversation.options import TurnOptions, parse_options, parse_text
 from .._conversation.signal import AbortSignal
 from .._stores.store import StateStore, check_store
 from .._values.arguments import require_function, require_text
-from .._values.errors import Err, LoopRunError, Result, TerminationContractError
-from .._values.outcomes import BackendResult, Success
-from .engine import Engine, Plan
+from .._values.errors import AnyError, Err, LoopRunError, Result, TerminationContractError
+from .._values.outcomes import BackendResult, Cancelled, Failed, Success
+from .engine import Engine, LoopOutcome
+from .plan import AgentStep, Cycle, FunctionStep, LoopPlan
 from .rules import Measure, Rule
-from .steps import Cycle, Eventually, Fallible, LoopOutcome, Reason, Step
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -29,18 +29,26 @@ else:
 
     S = TypeVar("S")
 
+V = TypeVar("V")
+
+Fallible: TypeAlias = V | Result[V, AnyError] | Failed | Cancelled
+Eventually: TypeAlias = Awaitable[V] | V
 _NextState: TypeAlias = Eventually[Fallible[S | Success[Any] | None]]
 _Remaining: TypeAlias = Eventually[Fallible[float | tuple[float, str]]]
 
 
 @final
 class Loop(Generic[S]):
-    """A description, made by `loop`. Each method gives a new one, and any can be run many times.
+    """The description of a loop: steps that repeat until a rule is met or a guard stops them.
 
-    Every function that it takes may be plain or async.
+    `loop` gives an empty one. Each method but `run` gives a new one, and any can be run many times.
+
+    Every function that it takes may be plain or async, and may wrap its value in an `Ok`. If one
+    gives an `Err` or `Failed`, the loop ends with that error as an `Err`, and if it gives
+    `Cancelled`, the loop stops as `"cancelled"`. An exception that one raises propagates.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: LoopPlan) -> None:
         self._plan = plan
 
     def __repr__(self) -> str:
@@ -55,9 +63,22 @@ class Loop(Generic[S]):
         fold: Callable[[S, BackendResult[T]], _NextState[S]] | None = None,
         **options: Unpack[TurnOptions],
     ) -> Loop[S]:
-        """Add a run of an agent. `fold(state, result)` makes the next state from its answer.
+        """Add a step that runs an agent.
 
-        A string prompt gets the feedback appended; a function places `cycle.feedback` itself.
+        The backend stays warm for the whole loop, and each run has a fresh context unless the
+        backend is a session. A run that fails ends the loop with an `Err`.
+
+        Args:
+            backend: A backend or a session.
+            prompt: A string, to which the latest feedback is appended, or a function from a `Cycle`
+                to the whole prompt, which places `cycle.feedback` itself.
+            schema: The type of the answer, as for `Backend.run`.
+            fold: `fold(state, result)` gives the next state, from the run's `BackendResult`.
+                Without it, or if it gives None, the state stays as it is.
+            **options: The options of each run, as for `Backend.run`.
+
+        Returns:
+            A new loop, with this step after those that it has.
         """
         check_backend(backend)
         if not callable(prompt):
@@ -65,18 +86,38 @@ class Loop(Generic[S]):
         if fold is not None:
             require_function("fold", fold)
         parse_options(options, TurnOptions)
-        return self._with(steps=(*self._plan.steps, Reason(backend, prompt, schema, fold, options)))
+        step = AgentStep(backend, prompt, schema, fold, options)
+        return self._with(steps=(*self._plan.steps, step))
 
     def step(self, name: str, fn: Callable[[S], _NextState[S]]) -> Loop[S]:
-        """Add a function from the state to the next one. None or a `Success` keeps the state."""
+        """Add a step that calls a function of yours.
+
+        Args:
+            name: What the step is called in the note on an exception from it.
+            fn: `fn(state)` gives the next state. None or a `Success` keeps the state. An `Ok` is
+                unwrapped, so the output of a command would replace it.
+
+        Returns:
+            A new loop, with this step after those that it has.
+        """
         require_text("name", name)
         require_function("fn", fn)
-        return self._with(steps=(*self._plan.steps, Step(name, fn)))
+        return self._with(steps=(*self._plan.steps, FunctionStep(name, fn)))
 
     def until(self, rule: Rule | Callable[[S], _Remaining]) -> Loop[S]:
-        """Set the stop rule: a preset, or a measure of how much is left, done at 0.
+        """Set the stop rule, which is checked before the first cycle and after each one.
 
-        A measure may give `(remaining, feedback)`, and gives `math.inf` to stop as `unfixable`.
+        Args:
+            rule: `times(...)`, `until_gates_green(...)`, or a measure: a function from the state to
+                how much work is left. The loop converges at 0 or less, and stops as `"unfixable"`
+                at `math.inf`. A measure may give `(remaining, feedback)`, with text for the next
+                prompt. If it gives a bool, `run` raises `TypeError`.
+
+        Returns:
+            A new loop, with this rule.
+
+        Raises:
+            ValueError: If the loop has a rule already.
         """
         if self._plan.rule is not None:
             raise ValueError("a loop has one stop rule; combine the two in one measure")
@@ -92,7 +133,20 @@ class Loop(Generic[S]):
         wall_clock: float | None = None,
         token_budget: int | None = None,
     ) -> Loop[S]:
-        """Bound the loop. The last two interrupt a cycle, and `wall_clock` is in seconds."""
+        """Bound the loop. With a store, the bounds cover its earlier runs too.
+
+        Args:
+            max_iterations: The number of cycles after which it stops as `"ceiling"`. Unless set, it
+                is 10, or the count of a `times` rule.
+            wall_clock: The seconds after which it stops as `"timeout"`, even within a cycle.
+            token_budget: The tokens after which it stops as `"budget_exhausted"`, likewise.
+
+        Returns:
+            A new loop. A bound that is not given stays as it was.
+
+        Raises:
+            ValueError: If a bound is not above zero.
+        """
         return self._with(
             max_iterations=_given_or(max_iterations, self._plan.max_iterations),
             wall_clock=_given_or(wall_clock, self._plan.wall_clock),
@@ -124,7 +178,28 @@ class Loop(Generic[S]):
         signal: AbortSignal | None = None,
         on_cycle: Callable[[Cycle[Any]], object] | None = None,
     ) -> Result[LoopOutcome[Any], LoopRunError]:
-        """Repeat the steps. With `store`, carry on from where this loop's last run got to."""
+        """Repeat the steps until something stops the loop.
+
+        Besides its rule and its guards, three cycles in a row that change neither the state, nor
+        the measure, nor the files stop it, as `"stuck"`.
+
+        Args:
+            initial: The state to start from, unless `store` has a later one.
+            store: Each finished cycle is saved here, and a rerun of the loop with this name carries
+                on with the saved state, count, tokens and running time. Its type must be the
+                state's, unless the state is None. A flow's store is not used for this.
+            signal: Aborting it stops the loop as `"cancelled"`, even within a cycle.
+            on_cycle: Called with a `Cycle` after each cycle has been measured.
+
+        Returns:
+            An `Ok` if the loop stopped in an orderly way, whose `converged` says whether it reached
+            its goal. It is an `Err` if a run, one of your functions or the store fails, and an
+            `Err` of `TerminationContractError`, with nothing run, if there is no stop rule.
+
+        Raises:
+            ValueError: If the loop has no step.
+            RuntimeError: If a loop of this name is running already with the same store.
+        """
         plan = self._plan
         check_run_options(store, signal, on_cycle)
         if plan.rule is None:
@@ -140,9 +215,26 @@ class Loop(Generic[S]):
 
 
 def loop(name: str, state_type: type[S] | None = None) -> Loop[S]:
-    """Begin to describe a loop. `state_type` serves only the type checker."""
+    """Begin to describe a loop. Add steps and a stop rule, and then run it.
+
+    Args:
+        name: What identifies the loop in a store and in the display.
+        state_type: The type of the state. It serves only the type checker.
+
+    Returns:
+        A `Loop` that has no steps yet.
+
+    Example:
+        fixing = (
+            loop("fix")
+            .reason(claude(), "Make the tests pass.")
+            .until(until_gates_green(["pytest", "-q"]))
+            .guard(max_iterations=5, wall_clock=3600)
+        )
+        print(or_throw(await fixing.run()).stop_reason)
+    """
     require_text("name", name)
-    return Loop(Plan(name))
+    return Loop(LoopPlan(name))
 
 
 def check_backend(backend: object) -> None:

@@ -5,98 +5,108 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import msgspec
 import trio
 
-from .._values.ambient import StrPath, resolve_directory
+from .._flows.results import call_or_halt, or_halt
+from .._values.ambient import StrPath
 from .._values.arguments import require_count, require_positive, string_list
-from .._values.errors import AnyError, CommandFailed, Err, Ok, Result
-from .._values.shapes import encode_json
-from .._workspace import Git, command, git
+from .._values.errors import AnyError, CommandFailed, Err
+from .._workspace import command
 from .._workspace.commands import DEFAULT_TIMEOUT
-from .steps import Halt, call
 
-# Of each stream. The start has a compiler's first error, and the end a test runner's summary.
+# How much of each stream of a failing gate goes into the feedback. The start has a compiler's first
+# error, and the end a test runner's summary.
 _KEPT_START, _KEPT_END = 4_000, 12_000
 
 _DEFAULT_CEILING = 10
 
-PATIENCE = 3
-
-
-class Gates:
-    """They run one at a time, since they share a working tree."""
-
-    def __init__(self, commands: Iterable[Sequence[StrPath]], timeout: float) -> None:
-        self._commands = [string_list("each gate", argv) for argv in commands]
-        if not all(self._commands):
-            raise ValueError("each gate must name a program")
-        require_positive("timeout", timeout)
-        self._timeout = timeout
-
-    async def failures(self) -> Result[list[str], AnyError]:
-        """A report on each that fails, or an `Err` if one could not be run at all."""
-        reports = []
-        for argv in self._commands:
-            deadline = trio.current_time() + self._timeout
-            result = await command().run(argv, timeout=self._timeout)
-            if isinstance(result, Err):
-                if not _is_the_agents_to_fix(result.err_value, deadline):
-                    return result
-                reports.append(_report(result.err_value))
-        return Ok(reports)
-
-
-def _is_the_agents_to_fix(error: AnyError, deadline: float) -> bool:
-    # A test that hangs is. A missing program is not.
-    if not isinstance(error, CommandFailed):
-        return False
-    return error.exit_code is not None or trio.current_time() >= deadline
-
-
-def _report(failure: CommandFailed) -> str:
-    ending = "timed out" if failure.exit_code is None else f"exited with {failure.exit_code}"
-    streams = (_shortened(text.strip()) for text in (failure.stdout, failure.stderr))
-    return "\n".join([f"`{failure.command}` {ending}", *filter(None, streams)])
-
-
-def _shortened(text: str) -> str:
-    if (cut := len(text) - _KEPT_START - _KEPT_END) <= 0:
-        return text
-    return f"{text[:_KEPT_START]}\n[{cut} characters cut]\n{text[-_KEPT_END:]}"
-
-
-class Reading(msgspec.Struct, frozen=True):
-    """Done at 0 or below; `math.inf` means that no further cycle can help."""
-
-    remaining: float
-    feedback: str = ""
-
 
 class Rule(ABC):
-    """What `until` holds."""
+    """A stop rule for `Loop.until`, as `times` and `until_gates_green` give.
+
+    The type is opaque: use it in annotations, and do not subclass it. For a rule of your own, pass
+    `until` a function of the state. A rule holds no state, so loops can share one.
+
+    Example:
+        def tests_pass(folder: str) -> Rule:
+            return until_gates_green(["pytest", "-q", folder])
+    """
 
     @property
-    def ceiling(self) -> int:
+    def _ceiling(self) -> int:
         """`max_iterations`, unless that is set."""
         return _DEFAULT_CEILING
 
     @abstractmethod
-    async def read(self, state: Any, iterations: int) -> Ok[Reading] | Halt:
-        """Measure a loop that has finished this many cycles."""
+    async def _read(self, state: Any, iterations: int) -> Reading:
+        """Measure a loop that has finished this many cycles. May raise `Halt`."""
+
+
+def times(count: int) -> Rule:
+    """Make a stop rule that converges after a number of cycles.
+
+    Args:
+        count: How many cycles, those of earlier runs with the loop's store included. It is then
+            also the default for `max_iterations`.
+
+    Raises:
+        ValueError: If `count` is not above zero.
+
+    Example:
+        await loop("polish").reason(agent, "Improve one docstring.").until(times(3)).run()
+    """
+    require_count("count", count)
+    return _Times(count)
+
+
+def until_gates_green(*commands: Sequence[StrPath], timeout: float = DEFAULT_TIMEOUT) -> Rule:
+    """Make a stop rule that converges when every command, or gate, exits with 0.
+
+    The gates run one after another in the flow's directory, before the first cycle and after each
+    one. The output of those that fail or time out is the feedback, cut to the first 4,000 and the
+    last 12,000 characters of each stream. One that cannot start ends the loop with an `Err` of
+    `CommandFailed`.
+
+    Args:
+        *commands: Each is a program and its arguments, as a list. There is no shell.
+        timeout: The seconds that each gate may take.
+
+    Raises:
+        TypeError: If a command is one string and not a list.
+        ValueError: If there is no command, one is empty, or `timeout` is not above zero.
+
+    Example:
+        green = until_gates_green(["ruff", "check"], ["pytest", "-q"])
+        await loop("fix").reason(agent, "Make the checks pass.").until(green).run()
+    """
+    if not commands:
+        raise ValueError("until_gates_green needs at least one command")
+    return _GatesGreen(Gates(commands, timeout))
+
+
+class Reading(msgspec.Struct, frozen=True):
+    """How much is left: done at 0 or below, and `math.inf` if no further cycle can help."""
+
+    remaining: float
+    feedback: str = ""
+
+    @classmethod
+    def of_problems(cls, reports: Sequence[str]) -> Reading:
+        """One unit of work for each report, all of which the next prompt gets."""
+        return cls(len(reports), "\n\n".join(reports))
 
 
 class Measure(Rule):
     """A user's function of the state."""
 
     def __init__(self, fn: Callable[[Any], object]) -> None:
-        self.fn = fn
+        self._fn = fn
 
-    async def read(self, state: Any, iterations: int) -> Ok[Reading] | Halt:
-        answer = await call(self.fn, state)
-        return Ok(_reading(answer.ok_value)) if isinstance(answer, Ok) else answer
+    async def _read(self, state: Any, iterations: int) -> Reading:
+        return _reading(await call_or_halt(self._fn, state))
 
 
 def _reading(answer: Any) -> Reading:
@@ -115,84 +125,61 @@ def _reading(answer: Any) -> Reading:
 
 class _Times(Rule):
     def __init__(self, count: int) -> None:
-        self.count = count
+        self._count = count
 
     @property
-    def ceiling(self) -> int:
-        return self.count
+    def _ceiling(self) -> int:
+        return self._count
 
-    async def read(self, state: Any, iterations: int) -> Ok[Reading] | Halt:
-        return Ok(Reading(self.count - iterations))
+    async def _read(self, state: Any, iterations: int) -> Reading:
+        return Reading(self._count - iterations)
 
 
 class _GatesGreen(Rule):
     def __init__(self, gates: Gates) -> None:
-        self.gates = gates
+        self._gates = gates
 
-    async def read(self, state: Any, iterations: int) -> Ok[Reading] | Halt:
-        return (await self.gates.failures()).map(reading_of_failures)
-
-
-def reading_of_failures(reports: Sequence[str]) -> Reading:
-    """One unit of work for each report, all of which the next prompt gets."""
-    return Reading(len(reports), "\n\n".join(reports))
+    async def _read(self, state: Any, iterations: int) -> Reading:
+        return Reading.of_problems(await self._gates.failures())
 
 
-def times(count: int) -> Rule:
-    """Converge after `count` cycles, which is then also the default `max_iterations`."""
-    require_count("count", count)
-    return _Times(count)
+class Gates:
+    """Commands that must all pass. They run one at a time, since they share a working tree."""
+
+    def __init__(self, commands: Iterable[Sequence[StrPath]], timeout: float) -> None:
+        self._commands = [string_list("each gate", argv) for argv in commands]
+        if not all(self._commands):
+            raise ValueError("each gate must name a program")
+        require_positive("timeout", timeout)
+        self._timeout = timeout
+
+    async def failures(self) -> list[str]:
+        """A report on each gate that fails. Halts if one could not be run at all."""
+        reports = []
+        for argv in self._commands:
+            deadline = trio.current_time() + self._timeout
+            result = await command().run(argv, timeout=self._timeout)
+            if isinstance(result, Err) and _is_the_agents_to_fix(error := result.err(), deadline):
+                reports.append(_report(error))
+            else:
+                or_halt(result)
+        return reports
 
 
-def until_gates_green(*commands: Sequence[StrPath], timeout: float = DEFAULT_TIMEOUT) -> Rule:
-    """Converge when every command, an argv, exits with 0 within `timeout` seconds.
-
-    The output of those that fail is the feedback. One that cannot start ends the loop as `Err`.
-    """
-    if not commands:
-        raise ValueError("until_gates_green needs at least one command")
-    return _GatesGreen(Gates(commands, timeout))
+def _is_the_agents_to_fix(error: AnyError, deadline: float) -> TypeGuard[CommandFailed]:
+    # An agent can fix a test that fails or hangs, but not a program that cannot be started.
+    if not isinstance(error, CommandFailed):
+        return False
+    return error.exit_code is not None or trio.current_time() >= deadline
 
 
-class StuckDetector:
-    """Stuck is `PATIENCE` cycles in a row that keep the state and measure, and end on one tree."""
-
-    def __init__(self, directories: Iterable[StrPath | None]) -> None:
-        self._directories = {None, *directories}
-        self._position: object = None
-        self._files: list[str] | None = None
-        self._idle_cycles = 0
-
-    async def is_stuck(self, state: object, remaining: float) -> bool:
-        """Call it before each cycle."""
-        position = (remaining, _snapshot(state))
-        moved, self._position = position != self._position, position
-        # Git is asked only when all else stands still, so a loop that moves pays nothing for it.
-        files = None if moved else await self._fingerprints()
-        if files is None:
-            self._idle_cycles = 0
-        else:
-            self._idle_cycles = self._idle_cycles + 1 if files == self._files else 1
-        self._files = files
-        return self._idle_cycles >= PATIENCE
-
-    async def _fingerprints(self) -> list[str] | None:
-        if not isinstance(git(), Git):  # a fake that has only the methods that its owner calls
-            return None
-        fingerprints = []
-        # An override may have a directory of its own, beside the flow's.
-        places = {git()._here().directory, *map(resolve_directory, self._directories)}
-        for directory in sorted(places, key=str):
-            fingerprint = await git(directory).fingerprint()
-            if not isinstance(fingerprint, Ok):
-                return None
-            fingerprints.append(fingerprint.ok_value)
-        return fingerprints
+def _report(failure: CommandFailed) -> str:
+    ending = "timed out" if failure.exit_code is None else f"exited with {failure.exit_code}"
+    streams = (_shortened(text.strip()) for text in (failure.stdout, failure.stderr))
+    return "\n".join([f"`{failure.command}` {ending}", *filter(None, streams)])
 
 
-def _snapshot(state: object) -> object:
-    # Not the state itself, which would equal itself after a step changed it in place.
-    try:
-        return encode_json(state)
-    except (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError):
-        return object()
+def _shortened(text: str) -> str:
+    if (cut := len(text) - _KEPT_START - _KEPT_END) <= 0:
+        return text
+    return f"{text[:_KEPT_START]}\n[{cut} characters cut]\n{text[-_KEPT_END:]}"

@@ -1,0 +1,160 @@
+"""What a loop is made of: its steps, the backends that they run on, its rule and its guards.
+
+A step takes the cycle so far and gives the next state, or raises `Halt`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, Generic, TypeAlias, TypeVar
+
+import attrs
+import msgspec
+
+from .._conversation.backend import Backend
+from .._flows.meter import optional_bound
+from .._flows.results import as_result, call_or_halt, or_halt
+from .._values.ambient import StrPath
+from .._values.arguments import require_count
+from .._values.errors import AnyError, BackendFailed, Err, Result
+from .._values.outcomes import Success, Usage
+from .rules import Rule
+
+T = TypeVar("T")
+S_co = TypeVar("S_co", covariant=True)
+
+WarmForm: TypeAlias = Callable[[Backend], Backend]
+"""Gives the warm form of a backend."""
+
+
+@attrs.frozen
+class Cycle(Generic[S_co]):
+    """A loop at one moment.
+
+    A prompt function gets one as its step starts, and `on_cycle` gets one once a finished cycle has
+    been measured.
+    """
+
+    state: S_co
+    """The state as the latest step left it."""
+    iteration: int
+    """The number of the cycle. It counts from 1, and carries on over reruns."""
+    feedback: str
+    """What the latest measure had to say, such as the output of failing gates."""
+    remaining: float
+    """How much work the latest measure found to be left."""
+    usage: Usage
+    """What the loop's agents have used so far."""
+
+
+class FunctionStep(msgspec.Struct, frozen=True):
+    """A function of the state, added by `Loop.step`."""
+
+    name: str
+    fn: Callable[[Any], object]
+
+    async def take(self, cycle: Cycle[Any]) -> Any:
+        try:
+            return _next_state(await call_or_halt(self.fn, cycle.state), cycle)
+        except Exception as error:
+            error.add_note(f"in the step {self.name!r} of cycle {cycle.iteration}")
+            raise
+
+
+class AgentStep(msgspec.Struct, frozen=True):
+    """One run of an agent, added by `Loop.reason`."""
+
+    backend: Backend
+    prompt: str | Callable[[Cycle[Any]], object]
+    schema: Any
+    fold: Callable[[Any, Any], object] | None
+    options: Mapping[str, Any]
+
+    @property
+    def cwd(self) -> StrPath | None:
+        """Where the agent works, if not in the flow's directory."""
+        return self.options.get("cwd") or cwd_of(self.backend)
+
+    async def take(self, cycle: Cycle[Any]) -> Any:
+        prompt = await self._prompt_for(cycle)
+        outcome = await self.backend.run(prompt, schema=self.schema, **self.options)
+        success: Success[Any] = or_halt(outcome)
+        if self.fold is None:
+            return cycle.state
+        return _next_state(await call_or_halt(self.fold, cycle.state, success.result), cycle)
+
+    async def _prompt_for(self, cycle: Cycle[Any]) -> Any:
+        if not isinstance(self.prompt, str):
+            return await call_or_halt(self.prompt, cycle)
+        return f"{self.prompt}\n\n{cycle.feedback}" if cycle.feedback else self.prompt
+
+
+def _next_state(answer: object, cycle: Cycle[Any]) -> object:
+    done_for_its_effect = isinstance(answer, Success | None)
+    return cycle.state if done_for_its_effect else answer
+
+
+def _optional_count(_: object, field: attrs.Attribute[Any], value: object) -> None:
+    if value is not None:
+        require_count(field.name, value)
+
+
+@attrs.frozen
+class LoopPlan:
+    """All that a `Loop` has been told."""
+
+    name: str
+    steps: tuple[FunctionStep | AgentStep, ...] = ()
+    rule: Rule | None = None
+    max_iterations: int | None = attrs.field(default=None, validator=_optional_count)
+    wall_clock: float | None = attrs.field(default=None, validator=optional_bound)
+    token_budget: int | None = attrs.field(default=None, validator=optional_bound)
+
+    @property
+    def agent_steps(self) -> list[AgentStep]:
+        return [step for step in self.steps if isinstance(step, AgentStep)]
+
+    def warmed(self, warm: WarmForm) -> LoopPlan:
+        """The same plan, with each agent step on the warm form of its backend."""
+        steps = (
+            msgspec.structs.replace(step, backend=warm(step.backend))
+            if isinstance(step, AgentStep)
+            else step
+            for step in self.steps
+        )
+        return attrs.evolve(self, steps=tuple(steps))
+
+
+def cwd_of(backend: Backend) -> StrPath | None:
+    """The directory that a backend was made with, if any."""
+    return backend._given.get("cwd")
+
+
+async def with_warm(
+    backends: Iterable[Backend], work: Callable[[WarmForm], Awaitable[T]]
+) -> Result[T, AnyError]:
+    """Keep the backends warm while `work` runs. It is an `Err` if that halts, or closing fails."""
+    # They are told apart by identity: a user's backend may be a dataclass, and so have no hash.
+    cold = list({id(backend): backend for backend in backends}.values())
+    warm: dict[int, Backend] = {}
+
+    async def enter() -> Result[T, AnyError]:
+        if not cold:
+            return await as_result(work(lambda backend: warm[id(backend)]))
+        backend, result = cold.pop(), None
+        try:
+            async with backend.warm() as warm[id(backend)]:
+                result = await enter()
+        except Exception as error:
+            if result is None:  # the work raised it, not the closing
+                raise
+            return Err(_cleanup_failure(backend, error))
+        return result
+
+    return await enter()
+
+
+def _cleanup_failure(backend: Backend, cause: Exception) -> BackendFailed:
+    error = BackendFailed(backend.tag, f"closing the warm backend failed: {cause!r}", "cleanup")
+    error.__cause__ = cause
+    return error
