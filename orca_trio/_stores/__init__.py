@@ -64,12 +64,10 @@ async def open_snapshot_store(
     Args:
         folder: The files go in its subfolder `orca-store`, which is created if need be. A relative
             path starts at the process's directory, and not at a flow's.
-        state_type: The type of the state: an attrs class, a dataclass, a `TypedDict`, a pydantic
-            model, or any other that msgspec knows, such as `list[str]`.
+        state_type: The type of the state, as for `open_sqlite_store`.
 
     Returns:
-        The store, which you close. It is an `Err` of `FileSystemError` if the store is open
-        already, in any process, or is damaged, or of a newer format.
+        The store, which you close. The two kinds behave alike, and fail to open in the same ways.
 
     Raises:
         TypeError: If `state_type` is not a type.
