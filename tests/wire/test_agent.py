@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import zipfile
@@ -20,6 +19,7 @@ from orca_trio.adapter import (
     ApprovalRequest,
     Limits,
     Program,
+    StaleTransport,
     TextDelta,
     ToolServer,
     TranslatingBackend,
@@ -168,8 +168,12 @@ async def test_a_program_that_outlives_its_killed_launcher_gets_no_prompt(guppy,
     # The more memory a process has, the longer it takes to exit.
     launcher = "import subprocess, sys; held = b'x' * 10**8; subprocess.run(sys.argv[1:])"
     async with guppy(command=[sys.executable, "-IS", "-c", launcher, *AGENT]).session() as session:
+        programs = []
         for _ in range(3):
-            os.kill(psutil.Process(await answer_of(session, "pid")).ppid(), signal.SIGKILL)
+            programs.append(await answer_of(session, "pid"))
+            [started] = [each for each in psutil.Process().children() if launcher in each.cmdline()]
+            started.kill()
+    assert len(set(programs)) == 3
     assert log.read_text().split() == ["pid"] * 3
 
 
@@ -303,6 +307,25 @@ async def test_a_decision_that_outlasts_its_turn_is_a_refusal(guppy):
         async with session.autonomous("ask"):
             await deciding.wait()
         await until(lambda: "refused" in heard)
+
+
+async def test_a_decision_ends_with_its_attempt_though_the_run_goes_on(guppy):
+    async def decide(feed):
+        try:
+            await trio.sleep_forever()
+        finally:
+            given_up.set()
+
+    async def fail_once(self, feed):
+        attempts.append(feed)
+        if len(attempts) == 1:
+            self.answer(feed, decide, lambda _: None, "refused")
+            feed.translator.ended = True
+            raise StaleTransport("try again")
+        await given_up.wait()
+
+    attempts, given_up = [], trio.Event()
+    result_of(await guppy(prepare=fail_once).run("pid"))
 
 
 async def test_an_outside_adapter_can_offer_a_python_tool(guppy):
