@@ -20,7 +20,7 @@ from .._conversation.backend import Backend
 from .._conversation.conversation import Conversation
 from .._conversation.options import Timeouts
 from .._display import show_progress
-from .._display.text import BAD, GOOD, harmless, styled
+from .._display.text import BAD, GOOD, harmless
 from .._tasks import in_thread
 from .._values.errors import BackendFailed, Err, Ok
 from .._values.outcomes import Cancelled, Failed, Success
@@ -32,47 +32,6 @@ from .output import show, tell
 
 _CODE = "def add(a, b):\n    return a - b\n"
 _TEST = 'from calc import add\n\nassert add(2, 3) == 5, f"add(2, 3) gave {add(2, 3)}"\n'
-
-
-async def demo(name: str | None) -> int:
-    """0 only if every claim that it prints was seen to hold."""
-    if name is not None and shutil.which(PROGRAMS[name].executable) is None:
-        await tell(f"orca-trio: {name} is not installed; run `{PROGRAMS[name].install_command}`")
-        return 1
-    async with _bundled_agent() if name is None else _real_cli(name) as cast:
-        await show(f"{cast.introduction}\nThe processes, the files and the test are real.")
-        try:
-            for number, (title, scene) in enumerate(SCENES.items(), 1):
-                await show(f"\n{styled(f'{number}. {title}', 'bold')}")
-                await scene(cast)
-        except NotAsShown as surprise:
-            await show(f"{BAD} {harmless(str(surprise))}")
-            return 1
-    await show('\nAll as shown. Next: `orca-trio doctor`, then `orca-trio run "your task"`.')
-    return 0
-
-
-@asynccontextmanager
-async def _bundled_agent() -> AsyncIterator[Cast]:
-    with tempfile.TemporaryDirectory(prefix="orca-trio-demo-") as folder:
-        yield Cast(
-            "The agent here is scripted: no model is called, and no account is needed.",
-            Path(folder),
-            lambda task, steps: (FakeClaude(*steps, cwd=folder), task),
-        )
-
-
-@asynccontextmanager
-async def _real_cli(name: str) -> AsyncIterator[Cast]:
-    async with ScriptedModel() as model:
-        backend = BACKENDS[name](**model.options)
-        yield Cast(
-            f"This is the real {name} CLI, on a scripted local model: no account is needed.",
-            model.workdir,
-            lambda task, steps: (backend, model.prompt(*steps, text=task)),
-        )
-
-
 # -B, as the fix may keep the file's size and its second, and so leave cached bytecode valid.
 _RUN_TEST = (sys.executable, "-E", "-B", "test_calc.py")
 _LONG_COMMAND = ["sleep", "600"]
@@ -80,12 +39,51 @@ _PATIENCE = Timeouts(total=120)
 _IDLE_SECONDS = 1
 
 
+async def demo(name: str | None) -> int:
+    """0 only if every claim that it prints was seen to hold."""
+    if name is not None and shutil.which(PROGRAMS[name].executable) is None:
+        await tell(f"orca-trio: {name} is not installed; run `{PROGRAMS[name].install_command}`")
+        return 1
+    async with _bundled_agent() if name is None else _real_cli(name) as agent:
+        await show(f"{agent.introduction}\nThe processes, the files and the test are real.")
+        try:
+            for number, (title, scene) in enumerate(SCENES.items(), 1):
+                await show("\n", (f"{number}. {title}", "bold"))
+                await scene(agent)
+        except NotAsShown as surprise:
+            await show(BAD, f" {harmless(str(surprise))}")
+            return 1
+    await show('\nAll as shown. Next: `orca-trio doctor`, then `orca-trio run "your task"`.')
+    return 0
+
+
+@asynccontextmanager
+async def _bundled_agent() -> AsyncIterator[DemoAgent]:
+    with tempfile.TemporaryDirectory(prefix="orca-trio-demo-") as folder:
+        yield DemoAgent(
+            "The agent here is scripted: no model is called, and no account is needed.",
+            Path(folder),
+            lambda task, steps: (FakeClaude(*steps, cwd=folder), task),
+        )
+
+
+@asynccontextmanager
+async def _real_cli(name: str) -> AsyncIterator[DemoAgent]:
+    async with ScriptedModel() as model:
+        backend = BACKENDS[name](**model.options)
+        yield DemoAgent(
+            f"This is the real {name} CLI, on a scripted local model: no account is needed.",
+            model.workdir,
+            lambda task, steps: (backend, model.prompt(*steps, text=task)),
+        )
+
+
 class NotAsShown(Exception):
     """Something that the demo was about to claim did not hold."""
 
 
 @attrs.frozen
-class Cast:
+class DemoAgent:
     """The agent of a demo, and where it works."""
 
     introduction: str
@@ -94,28 +92,28 @@ class Cast:
     """From a task and the steps to take, the backend and the prompt that will take them."""
 
 
-async def _fix_a_test(cast: Cast) -> None:
-    test = trio.Path(cast.folder, "test_calc.py")
+async def _fix_a_test(agent: DemoAgent) -> None:
+    test = trio.Path(agent.folder, "test_calc.py")
     await test.write_text(_TEST)
     await test.with_name("calc.py").write_text(_CODE)
-    before = await command().run(_RUN_TEST, cwd=cast.folder)
+    before = await command().run(_RUN_TEST, cwd=agent.folder)
     fails = isinstance(before, Err) and "add(2, 3) gave -1" in before.err_value.stderr
     await _claim("before: the test fails, as add(2, 3) gives -1", fails, before)
 
     fix, check = Shell("sed -i.bak 's/a - b/a + b/' calc.py"), Shell(shlex.join(_RUN_TEST))
     steps: list[Step] = [Shell("cat calc.py"), fix, check, Say("add() subtracted. Now it adds.")]
-    backend, prompt = cast.scripted("Fix the failing test.", steps)
+    backend, prompt = agent.scripted("Fix the failing test.", steps)
     async with show_progress():
         outcome = await backend.run(prompt, timeouts=_PATIENCE)
     await _claim("the outcome is Success", isinstance(outcome, Success), outcome)
 
-    after = await command().run(_RUN_TEST, cwd=cast.folder)
+    after = await command().run(_RUN_TEST, cwd=agent.folder)
     passes = isinstance(after, Ok) and await test.read_text() == _TEST
     await _claim("after: the same test, run again without the agent, passes", passes, after)
 
 
-async def _cancel_a_command(cast: Cast) -> None:
-    backend, prompt = cast.scripted("Run the slow job.", [Shell(shlex.join(_LONG_COMMAND))])
+async def _cancel_a_command(agent: DemoAgent) -> None:
+    backend, prompt = agent.scripted("Run the slow job.", [Shell(shlex.join(_LONG_COMMAND))])
     async with show_progress(), backend.autonomous(prompt, timeouts=_PATIENCE) as conversation:
         running = await _wait_for_long_command(conversation)
         began = trio.current_time()
@@ -132,8 +130,8 @@ async def _cancel_a_command(cast: Cast) -> None:
     await _claim("the agent's `sleep 600` was running, and is gone", not alive, alive)
 
 
-async def _time_out(cast: Cast) -> None:
-    backend, prompt = cast.scripted("Think it over.", [Stall("Let me see")])
+async def _time_out(agent: DemoAgent) -> None:
+    backend, prompt = agent.scripted("Think it over.", [Stall("Let me see")])
     timeouts = attrs.evolve(_PATIENCE, idle=_IDLE_SECONDS)
     async with show_progress(), backend.autonomous(prompt, timeouts=timeouts) as conversation:
         outcome = await conversation.await_result()
@@ -144,7 +142,7 @@ async def _time_out(cast: Cast) -> None:
     await _claim("signal.aborted is False: nobody cancelled", not signal.aborted, signal)
 
 
-SCENES: Mapping[str, Callable[[Cast], Awaitable[None]]] = {
+SCENES: Mapping[str, Callable[[DemoAgent], Awaitable[None]]] = {
     "Fix a failing test": _fix_a_test,
     "Cancel in the middle of a command": _cancel_a_command,
     f"Time out after {_IDLE_SECONDS} s of silence": _time_out,
@@ -154,7 +152,7 @@ SCENES: Mapping[str, Callable[[Cast], Awaitable[None]]] = {
 async def _claim(claim: str, holds: bool, seen: object) -> None:
     if not holds:
         raise NotAsShown(f"expected: {claim}\n  but saw: {seen!r}")
-    await show(f"{GOOD} {claim}")
+    await show(GOOD, f" {claim}")
 
 
 async def _wait_for_long_command(conversation: Conversation[Any]) -> list[psutil.Process]:

@@ -19,7 +19,7 @@ from .._tasks import open_plain_nursery
 from .._values.arguments import require_positive
 from .output import OutputFailed, show, tell
 
-Command: TypeAlias = Callable[[AbortSignal], Awaitable[int]]
+Subcommand: TypeAlias = Callable[[AbortSignal], Awaitable[int]]
 """Gives the exit code. It must wind up promptly once the signal aborts."""
 
 
@@ -35,14 +35,14 @@ def dispatch(argv: Sequence[str] | None) -> int:
     return trio.run(_run_until_signalled, command)
 
 
-def _choose(arguments: argparse.Namespace) -> Command:
+def _choose(arguments: argparse.Namespace) -> Subcommand:
     # Each is loaded only when chosen: `run` should not wait for the demo's testing kit.
     if arguments.version:
         return _cancellable(_show_version)
     if arguments.command == "run":
-        from .run import Job, run
+        from .run import RunArguments, run
 
-        return functools.partial(run, Job.of(arguments))
+        return functools.partial(run, RunArguments.of(arguments))
     if arguments.command == "demo":
         from .demo import demo
 
@@ -61,7 +61,7 @@ async def _show_version() -> int:
     return 0
 
 
-def _cancellable(work: Callable[[], Awaitable[int]]) -> Command:
+def _cancellable(work: Callable[[], Awaitable[int]]) -> Subcommand:
     async def command(stop: AbortSignal) -> int:
         with stop.scope():
             return await work()
@@ -70,7 +70,7 @@ def _cancellable(work: Callable[[], Awaitable[int]]) -> Command:
     return command
 
 
-async def _run_until_signalled(command: Command) -> int:
+async def _run_until_signalled(command: Subcommand) -> int:
     stop = AbortController()
     with trio.open_signal_receiver(*_stop_signals()) as signals:
         async with open_plain_nursery() as nursery:
@@ -81,7 +81,7 @@ async def _run_until_signalled(command: Command) -> int:
     return code if name is None else 128 + signal.Signals[name]
 
 
-async def _reporting_failure(command: Command, stop: AbortSignal) -> int:
+async def _reporting_failure(command: Subcommand, stop: AbortSignal) -> int:
     try:
         return await command(stop)
     except (OutputFailed, OSError) as error:

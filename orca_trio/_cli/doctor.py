@@ -12,7 +12,7 @@ import attrs
 import trio
 
 from .._backends import PROGRAMS
-from .._display.text import BAD, GOOD, NEUTRAL, WARNING, one_line
+from .._display.text import BAD, GOOD, NEUTRAL, WARNING, StyledPart, one_line
 from .._values.errors import Err
 from .._wire.program import Program
 from .._workspace import command
@@ -24,7 +24,7 @@ _VERSION = re.compile(r"\b\d{1,9}\.\d{1,9}\.\d{1,9}\b")
 
 @attrs.frozen
 class _Finding:
-    mark: str
+    mark: StyledPart
     summary: str
     detail: str
 
@@ -39,12 +39,12 @@ async def doctor() -> int:
     system = f"{platform.system()} {platform.release()} {platform.machine()}"
     await show(f"{own_version()}, Python {platform.python_version()}, {system}\n")
     if sys.platform == "win32":
-        await show(f"{BAD} Agents run on Linux and macOS only. On Windows, use WSL.")
+        await show(BAD, " Agents run on Linux and macOS only. On Windows, use WSL.")
         return 1
     findings = await _examine_all()
     for name in PROGRAMS:
         found = findings[name]
-        await show(f"{found.mark} {name:<9}{found.summary}\n{'':<11}{found.detail}")
+        await show(found.mark, f" {name:<9}{found.summary}\n{'':<11}{found.detail}")
     await show("\nLogins are not checked. `orca-trio demo --backend NAME` tries a CLI without one.")
     return int(any(found.mark == BAD for found in findings.values()))
 

@@ -7,13 +7,13 @@ import select
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, get_args
+from typing import Any, TextIO, get_args
 
 import attrs
 import trio
 
 from .._display.streams import descriptor, is_terminal, shows_styles, write_bytes, write_text
-from .._display.text import harmless, unstyled
+from .._display.text import StyledPart, StyledText, harmless, plain
 from .._tasks import in_thread
 from .._values.events import Event
 from .._values.outcomes import Cancelled, Failed, Outcome
@@ -35,17 +35,16 @@ async def emit(data: bytes) -> None:
         await _write_stdout(lambda: write_bytes(sys.stdout.fileno(), data))
 
 
-async def show(text: str) -> None:
-    """A line of our own for stdout. It may be styled, so what it quotes must be harmless."""
-    line = f"{text if shows_styles(sys.stdout) else unstyled(text)}\n"
-    await _write_stdout(lambda: write_text(sys.stdout, line))
+async def show(*line: str | StyledPart) -> None:
+    """Write a line of our own to stdout. What it quotes must be harmless already."""
+    await _write_stdout(lambda: _write_line(sys.stdout, line))
 
 
-async def tell(text: str, *, mark: str = "") -> None:
-    """A harmless line for stderr, which is dropped if stderr is broken or stuck."""
-    line = f"{mark if shows_styles(sys.stderr) else unstyled(mark)}{mark and ' '}{harmless(text)}\n"
+async def tell(text: str, *, mark: StyledPart | None = None) -> None:
+    """Write a harmless line to stderr. It is dropped if stderr is broken or stuck."""
+    line: StyledText = [harmless(text)] if mark is None else [mark, " ", harmless(text)]
     with trio.move_on_after(_STDERR_PATIENCE_SECONDS), suppress(OSError, ValueError):
-        await in_thread(write_text, sys.stderr, line, abandon_on_cancel=True)
+        await in_thread(_write_line, sys.stderr, line, abandon_on_cancel=True)
 
 
 async def wait_until_unread() -> None:
@@ -58,6 +57,15 @@ async def wait_until_unread() -> None:
     gone = select.POLLERR | select.POLLHUP
     while not any(flags & gone for _, flags in poller.poll(0)):  # noqa: ASYNC110  # no such event
         await trio.sleep(_READER_CHECK_SECONDS)
+
+
+def _write_line(stream: TextIO | None, line: StyledText) -> None:
+    if shows_styles(stream) and not all(isinstance(part, str) for part in line):
+        from .._display.view import in_color
+
+        write_text(stream, f"{in_color(line)}\n")
+    else:
+        write_text(stream, f"{plain(line)}\n")
 
 
 async def _write_stdout(write: Callable[[], None]) -> None:

@@ -30,8 +30,8 @@ _READER_GRACE_SECONDS = 1.0
 
 
 @attrs.frozen
-class Job:
-    """One prompt for one backend."""
+class RunArguments:
+    """The arguments of `orca-trio run`, checked: one prompt for one backend."""
 
     backend: Backend | None
     """None if none was named and none is installed."""
@@ -42,7 +42,7 @@ class Job:
     json: bool
 
     @classmethod
-    def of(cls, arguments: argparse.Namespace) -> Job:
+    def of(cls, arguments: argparse.Namespace) -> RunArguments:
         """Raises ValueError, with a message for the user."""
         if arguments.cwd is not None and not os.path.isdir(arguments.cwd):
             raise ValueError(f"--cwd: {arguments.cwd!r} is not a directory")
@@ -86,21 +86,21 @@ def _read_stdin() -> str:
     return text
 
 
-async def run(job: Job, stop: AbortSignal) -> int:
+async def run(given: RunArguments, stop: AbortSignal) -> int:
     """0 only if the run succeeded and stdout took all of its output."""
-    if job.backend is None:
+    if given.backend is None:
         await tell("orca-trio: no agent CLI is installed; `orca-trio doctor` shows how to get one")
         return 1
-    if job.chosen_because is not None:
-        await tell(f"using {job.backend.tag} ({job.chosen_because})")
-    return await _Run(job, job.backend, stop).finish()
+    if given.chosen_because is not None:
+        await tell(f"using {given.backend.tag} ({given.chosen_because})")
+    return await _PrintedRun(given, given.backend, stop).finish()
 
 
-class _Run:
+class _PrintedRun:
     """The agent and the printing go on side by side, so that neither can hold up the other."""
 
-    def __init__(self, job: Job, backend: Backend, stop: AbortSignal) -> None:
-        self._job = job
+    def __init__(self, given: RunArguments, backend: Backend, stop: AbortSignal) -> None:
+        self._given = given
         self._backend = backend
         self._stop = stop
         self._began = trio.current_time()
@@ -121,21 +121,21 @@ class _Run:
         return 0 if isinstance(outcome, Success) else 1
 
     async def _converse(self, nursery: trio.Nursery) -> Outcome[Any]:
-        job = self._job
-        options = job.options.copy()
+        given = self._given
+        options = given.options.copy()
         options["signal"] = self._stop
         # JSON lines would run over a live view, through `| jq` too. Shown raw, they are progress.
-        display = ProgressBlock(Board(endings=False, live=not job.json))
-        quiet = job.json and is_terminal(sys.stdout)
+        display = ProgressBlock(Board(endings=False, live=not given.json))
+        quiet = given.json and is_terminal(sys.stdout)
         async with nullcontext() if quiet else display:
-            conversation = self._backend.start_soon(nursery, job.prompt, **options)
+            conversation = self._backend.start_soon(nursery, given.prompt, **options)
             nursery.start_soon(self._print, conversation)
             nursery.start_soon(_cancel_when_unread, conversation)
             return await conversation.await_result()
 
     async def _print(self, conversation: Conversation[Any]) -> None:
         try:
-            if self._job.json:
+            if self._given.json:
                 await _print_json(conversation)
             else:
                 await self._display_closed.wait()
@@ -147,7 +147,7 @@ class _Run:
 
     async def _wait_for_reader(self) -> None:
         # A pager may take its time, but not beyond the timeout or a signal.
-        with trio.move_on_at(self._began + self._job.timeout), self._stop.scope():
+        with trio.move_on_at(self._began + self._given.timeout), self._stop.scope():
             await self._printed.wait()
         with trio.move_on_after(_READER_GRACE_SECONDS):
             await self._printed.wait()

@@ -9,40 +9,31 @@ from typing import final
 import trio
 
 from .._conversation.records import current_reporter, observing
+from .._tasks import in_thread
 from .board import Board
-from .screens import Painter
+from .painter import Painter
 
 __all__ = ["show_progress"]
 
 
-class _SharedPainter:
-    """There is one stderr, so blocks that nest or overlap must not each draw on it."""
+def show_progress() -> ProgressBlock:
+    """Show on stderr the stages, loop cycles and agents that start inside a block.
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._painter: Painter | None = None
-        self._users = 0
+    A terminal gets a live view of at most 14 lines, with what has finished above it. Anything else
+    gets a plain line for each start, tool call and end. `NO_COLOR` turns colour off.
 
-    def join(self, board: Board) -> Board:
-        """The board on show, which is this one only if there was none."""
-        with self._lock:
-            if self._painter is None:
-                self._painter = Painter(board)
-            self._users += 1
-            return self._painter.board
+    `print`, `logging` and `input` work as usual meanwhile, and stdout is not written to. A stderr
+    that is closed or stuck holds up no run. Blocks that nest or overlap share one display.
 
-    def leave(self) -> Painter | None:
-        """The painter, told to stop, if this was its last user."""
-        with self._lock:
-            self._users -= 1
-            if self._users or self._painter is None:
-                return None
-            painter, self._painter = self._painter, None
-        painter.stop()
-        return painter
+    Returns:
+        A context manager for `with` or `async with`, which can be entered once. `with` works
+        around `trio.run` too.
 
-
-_shared = _SharedPainter()
+    Example:
+        async with flow(), show_progress():
+            plan = await stage("plan", claude().run, "Plan the change.")
+    """
+    return ProgressBlock(Board())
 
 
 @final
@@ -75,11 +66,8 @@ class ProgressBlock:
     @trio.lowlevel.enable_ki_protection
     async def __aexit__(self, *_: object) -> None:
         if (painter := self._leave()) is not None:
-            # A limiter of its own, as the program's threads may have filled the default one.
             with trio.CancelScope(shield=True):
-                await trio.to_thread.run_sync(
-                    lambda: painter.wait(for_reader=True), limiter=trio.CapacityLimiter(1)
-                )
+                await in_thread(lambda: painter.wait(for_reader=True))
 
     def _leave(self) -> Painter | None:
         assert self._watch is not None
@@ -87,9 +75,31 @@ class ProgressBlock:
         return _shared.leave()
 
 
-def show_progress() -> ProgressBlock:
-    """Show on stderr the stages, cycles and agents that start in a `with` or `async with` block.
+class _SharedPainter:
+    """There is one stderr, so blocks that nest or overlap must not each draw on it."""
 
-    A terminal gets a live view, and anything else plain lines.
-    """
-    return ProgressBlock(Board())
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._painter: Painter | None = None
+        self._users = 0
+
+    def join(self, board: Board) -> Board:
+        """The board on show, which is this one only if there was none."""
+        with self._lock:
+            if self._painter is None:
+                self._painter = Painter(board)
+            self._users += 1
+            return self._painter.board
+
+    def leave(self) -> Painter | None:
+        """The painter, told to stop, if this was its last user."""
+        with self._lock:
+            self._users -= 1
+            if self._users or self._painter is None:
+                return None
+            painter, self._painter = self._painter, None
+        painter.stop()
+        return painter
+
+
+_shared = _SharedPainter()

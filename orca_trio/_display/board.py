@@ -1,7 +1,11 @@
 """What is running now, and the lines that tell what has happened.
 
-The hooks run on the event loop, so they only take notes. The painter's thread reads them without
-a lock: it copies a container in one call, and a frame that is slightly stale is soon replaced.
+A board is an observer of the stream of records. A record of a start adds a row, and a record of an
+end removes it and queues a line. A row's place in the tree comes from its record's path alone.
+
+Records arrive on the event loop, so the board only takes notes. The painter's thread reads them
+without a lock: it copies a container in one call, and a frame that is slightly stale is soon
+replaced.
 """
 
 from __future__ import annotations
@@ -29,7 +33,19 @@ from .._conversation.records import (
 )
 from .._values.events import Event, Notice, Retrying, TextDelta, ThinkingDelta, ToolCall, ToolResult
 from .._values.outcomes import Cancelled, Failed, Outcome, Usage
-from .text import BAD, CYCLE, GOOD, NEUTRAL, STAGE, WARNING, joined, one_line, spending, styled
+from .text import (
+    BAD,
+    CYCLE,
+    GOOD,
+    NEUTRAL,
+    STAGE,
+    WARNING,
+    StyledPart,
+    StyledText,
+    joined,
+    one_line,
+    spending,
+)
 
 _MOST_WAITING_LINES = 10_000
 _TELLING_INPUTS = ("command", "file_path", "filePath", "path", "pattern", "url", "description")
@@ -37,12 +53,12 @@ _STAGE_MARKS = {"done": GOOD, "skipped": NEUTRAL, "failed": BAD}
 
 
 @attrs.define(eq=False)
-class Row:
+class BoardRow:
     """A stage or a cycle, while it runs."""
 
     place: tuple[int, ...]
     """The serial numbers of what it is inside, then its own. Sorting by it gives the tree."""
-    mark: str
+    mark: StyledPart
     title: str
     began: float = attrs.field(factory=time.monotonic, kw_only=True)
 
@@ -52,13 +68,20 @@ class Row:
 
 
 @attrs.define(eq=False)
-class Agent(Row):
+class AgentRow(BoardRow):
     """A run, while it runs."""
 
     conversation: Conversation[Any]
     prompt: str
     doing: str = "starting"
     open_calls: dict[str, str] = attrs.Factory(dict)
+
+    @property
+    def activity(self) -> str:
+        """The newest tool call that is still open, or else what it is doing."""
+        if self.conversation.signal.aborted:
+            return "stopping"
+        return [self.doing, *self.open_calls.values()][-1]
 
 
 class Board:
@@ -67,25 +90,30 @@ class Board:
     def __init__(self, *, endings: bool = True, live: bool = True) -> None:
         self.live = live
         """Whether a live view shows what is running, so that lines need not."""
-        self.rows: dict[object, Row] = {}
+        self.rows: dict[object, BoardRow] = {}
         self._endings = endings
         self._crowded = False
-        self._agents: dict[Conversation[Any], Agent] = {}
+        self._agents: dict[Conversation[Any], AgentRow] = {}
         self._outcomes: Counter[str] = Counter()
         self._spent = Usage()
         self._began = time.monotonic()
         self._serials = itertools.count()
         self._agent_numbers = itertools.count(1)
-        self._lines: deque[str] = deque()
+        self._lines: deque[StyledText] = deque()
         self._lines_lost = 0
 
-    def take_lines(self) -> str:
+    @property
+    def has_lines(self) -> bool:
+        """Whether any are waiting to be taken."""
+        return bool(self._lines)
+
+    def take_lines(self) -> list[StyledText]:
         """The lines since the last call."""
         lines = [self._lines.popleft() for _ in range(len(self._lines))]
         if lost := self._lines_lost:
             self._lines_lost -= lost
-            lines.append(f"{WARNING} {lost} lines of progress came too fast to be shown")
-        return "".join(f"{line}\n" for line in lines)
+            lines.append((WARNING, f" {lost} lines of progress came too fast to be shown"))
+        return lines
 
     def totals(self) -> str:
         """How many agents there are, and what all of them have used."""
@@ -104,7 +132,7 @@ class Board:
     def sum_up(self) -> None:
         """Add the totals as a last line, unless one agent's own line has said it all."""
         if self._outcomes.total() + len(self._agents) > 1:
-            self._tell(styled(self.totals(), "bold"))
+            self._tell((self.totals(), "bold"))
 
     def __call__(self, record: Record) -> None:
         match record.what:
@@ -129,11 +157,11 @@ class Board:
         self, path: Sequence[Section], conversation: Conversation[Any], prompt: str
     ) -> None:
         title = f"{one_line(conversation.backend, 20)} #{next(self._agent_numbers)}"
-        agent = Agent(self._next_place(path), STAGE, title, conversation, one_line(prompt))
+        agent = AgentRow(self._next_place(path), STAGE, title, conversation, one_line(prompt))
         self._agents[conversation] = agent
         self._add(conversation, agent)
         if not self.live:
-            self._tell(f"{STAGE} {title} started: {agent.prompt}")
+            self._tell(STAGE, f" {title} started: {agent.prompt}")
 
     def _on_events(self, conversation: Conversation[Any], events: Sequence[Event]) -> None:
         agent = self._agents[conversation]
@@ -150,8 +178,8 @@ class Board:
         assert outcome is not None
         if self._endings and (isinstance(outcome, Failed) or self._tells_details):
             mark, verdict = describe_outcome(outcome)
-            spent = styled(spending(agent.seconds, outcome.usage), "dim")
-            self._tell(f"{mark} {agent.title} {one_line(verdict, 400)}  {spent}")
+            spent = (spending(agent.seconds, outcome.usage), "dim")
+            self._tell(mark, f" {agent.title} {one_line(verdict, 400)}  ", spent)
         del self.rows[conversation], self._agents[conversation]
         self._outcomes[outcome.type] += 1
         self._spent += outcome.usage or Usage()
@@ -159,35 +187,35 @@ class Board:
     def _on_loop_stop(self, loop: str, reason: StopReason | None, iterations: int) -> None:
         mark = GOOD if reason == "converged" else BAD
         cycles = f"{iterations} cycle{'' if iterations == 1 else 's'}"
-        self._tell(f"{mark} {one_line(loop)} stopped after {cycles}: {reason or 'failed'}")
+        self._tell(mark, f" {one_line(loop)} stopped after {cycles}: {reason or 'failed'}")
 
     @property
     def _seconds(self) -> float:
         return time.monotonic() - self._began
 
-    def _note(self, agent: Agent, event: Event) -> None:
+    def _note(self, agent: AgentRow, event: Event) -> None:
         if agent.doing == "starting" and not isinstance(event, Notice):
             agent.doing = "waiting"
         match event:
             case ToolCall():
                 agent.open_calls[event.id] = call = _describe_call(event)
                 if self._tells_details:
-                    self._tell(f"  {styled(agent.title, 'dim')} {call}")
+                    self._tell("  ", (agent.title, "dim"), f" {call}")
             case ToolResult():
                 agent.open_calls.pop(event.id, None)
                 agent.doing = "waiting"
             case Retrying(attempt, message):
                 agent.doing = f"retry {attempt}"
-                self._tell(f"{WARNING} {agent.title} retry {attempt}: {one_line(message)}")
+                self._tell(WARNING, f" {agent.title} retry {attempt}: {one_line(message)}")
             case Notice(message) if self._tells_details:
-                self._tell(f"{WARNING} {agent.title} {one_line(message)}")
+                self._tell(WARNING, f" {agent.title} {one_line(message)}")
 
     @property
     def _tells_details(self) -> bool:
         # Above a live view, the history of a lone agent is useful, and that of a crowd is noise.
         return not self.live or not self._crowded
 
-    def _add(self, key: object, row: Row) -> None:
+    def _add(self, key: object, row: BoardRow) -> None:
         self._crowded = bool(self.rows)
         self.rows[key] = row
 
@@ -202,23 +230,23 @@ class Board:
             mark, title = STAGE, one_line("/".join(map(str, parts)))
         else:
             mark, title = CYCLE, f"{one_line(section.name)} cycle {section.iteration}"
-        self._add(section, Row(self._next_place(path), mark, title))
+        self._add(section, BoardRow(self._next_place(path), mark, title))
         if not self.live:
-            self._tell(f"{mark} {title} started")
+            self._tell(mark, f" {title} started")
 
-    def _leave(self, section: Section, mark: str, ending: str) -> None:
+    def _leave(self, section: Section, mark: StyledPart, ending: str) -> None:
         row = self.rows.pop(section)
-        self._tell(f"{mark} {row.title} {ending}  {styled(spending(row.seconds, None), 'dim')}")
+        self._tell(mark, f" {row.title} {ending}  ", (spending(row.seconds, None), "dim"))
 
-    def _tell(self, line: str) -> None:
+    def _tell(self, *line: str | StyledPart) -> None:
         if len(self._lines) < _MOST_WAITING_LINES:
             self._lines.append(line)
         else:
             self._lines_lost += 1
 
 
-def describe_outcome(outcome: Outcome[Any]) -> tuple[str, str]:
-    """A mark, and words that are not yet harmless."""
+def describe_outcome(outcome: Outcome[Any]) -> tuple[StyledPart, str]:
+    """A mark, and words that the caller must pass through `harmless` or `one_line`."""
     if isinstance(outcome, Failed):
         return BAD, f"failed: {outcome.error}"
     if isinstance(outcome, Cancelled):

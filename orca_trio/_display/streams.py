@@ -1,9 +1,10 @@
-"""Writing to the standard streams from a thread that may have to be abandoned."""
+"""What a standard stream is, and writing to it from a thread that may have to be abandoned."""
 
 from __future__ import annotations
 
 import os
 import select
+import sys
 from typing import TextIO
 
 
@@ -31,6 +32,14 @@ def obeys_escapes(stream: TextIO | None) -> bool:
     return is_terminal(stream) and os.environ.get("TERM") != "dumb"
 
 
+def in_background(terminal: TextIO) -> bool:
+    """Whether the terminal belongs to the shell or to another job at present."""
+    try:
+        return sys.platform != "win32" and os.tcgetpgrp(terminal.fileno()) != os.getpgrp()
+    except OSError:  # it is not the terminal that controls this process
+        return False
+
+
 def write_bytes(fd: int, data: bytes) -> None:
     """Write everything. Python's own streams hold a lock while stuck, which aborts the exit."""
     rest = memoryview(data)
@@ -45,7 +54,7 @@ def write_text(stream: TextIO | None, text: str) -> None:
     """Write for a person, in the stream's encoding. Raises OSError or ValueError."""
     if (fd := descriptor(stream)) is not None:
         write_bytes(fd, text.encode(getattr(stream, "encoding", None) or "utf-8", "replace"))
-    elif stream is not None:
+    elif stream is not None and text:
         stream.write(text)
 
 

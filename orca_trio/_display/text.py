@@ -3,15 +3,36 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
-from typing import Literal, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
 
 from .._values.outcomes import Usage
+
+StyledPart: TypeAlias = tuple[str, str]
+"""Text, and the name of a rich style. It is plain data, so that making one does not load rich."""
+StyledText: TypeAlias = Sequence[str | StyledPart]
+
+GOOD = ("✓", "green")
+BAD = ("✗", "red")
+WARNING = ("!", "yellow")
+NEUTRAL = ("-", "dim")
+STAGE = ("▸", "cyan")
+CYCLE = ("↻", "cyan")
 
 # Controls but tab and newline, bidi controls, line separators, and lone surrogates.
 _UNSAFE = re.compile(
     r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 )
+
+
+def spans_of(text: StyledText) -> list[StyledPart]:
+    """The parts of the text, each with a style."""
+    return [(part, "none") if isinstance(part, str) else part for part in text]
+
+
+def plain(text: StyledText) -> str:
+    """The text without its styles."""
+    return "".join(part for part, _ in spans_of(text))
 
 
 def harmless(text: str) -> str:
@@ -51,27 +72,3 @@ def spending(seconds: float, usage: Usage | None) -> str:
     cost = None if usage is None else usage.cost_usd
     price = "" if cost is None else f"${cost:.{4 if cost < 0.1 else 2}f}"
     return joined([duration(seconds), tokens(usage), price])
-
-
-Style: TypeAlias = Literal["bold", "dim", "red", "green", "yellow", "cyan"]
-
-_CODES: dict[Style, int] = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
-_STYLE = re.compile(r"\x1b\[\d+m")
-
-
-def styled(text: str, style: Style) -> str:
-    """`text` between the escapes for a style."""
-    return f"\x1b[{_CODES[style]}m{text}\x1b[0m"
-
-
-def unstyled(text: str) -> str:
-    """`text` for a file, or for somebody who wants no colour."""
-    return _STYLE.sub("", text)
-
-
-GOOD = styled("✓", "green")
-BAD = styled("✗", "red")
-WARNING = styled("!", "yellow")
-NEUTRAL = styled("-", "dim")
-STAGE = styled("▸", "cyan")
-CYCLE = styled("↻", "cyan")

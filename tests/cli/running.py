@@ -39,7 +39,8 @@ class Machine:
     @contextmanager
     def start(self, *arguments, command=COMMAND, **streams):
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **streams}
-        place = {"env": self.env, "cwd": self.folder, "stdin": subprocess.DEVNULL}
+        streams.setdefault("stdin", subprocess.DEVNULL)
+        place = {"env": self.env, "cwd": self.folder}
         with subprocess.Popen([*command, *arguments], **place, **streams) as process:
             try:
                 yield process
@@ -47,12 +48,13 @@ class Machine:
                 process.kill()
 
     @contextmanager
-    def on_terminal(self, *arguments, **options):
+    def on_terminal(self, *arguments, keyboard=False, **options):
         ours, theirs = pty.openpty()
         termios.tcsetwinsize(theirs, (24, 100))
+        options.update({"stdin": theirs} if keyboard else {})
         with self.start(*arguments, **{"stdout": theirs, "stderr": theirs, **options}) as process:
             os.close(theirs)
-            with open(ours, "rb", buffering=0) as reader:
+            with open(ours, "r+b", buffering=0) as reader:
                 yield process, Terminal(reader)
 
     def leftovers(self):
@@ -74,6 +76,15 @@ class Terminal:
     def read_until(self, text):
         while text.encode() not in self.raw:
             assert self._read(), f"{text!r} never came: {self.raw!r}"
+
+    def read_frames(self, count):
+        """Read until the live view has been drawn so many more times."""
+        due = self.raw.count(b"running") + count
+        while self.raw.count(b"running") < due:
+            assert self._read(), f"the view was not drawn: {self.raw!r}"
+
+    def type(self, text):
+        self._reader.write(text.encode())
 
     def read_all(self):
         while self._read():

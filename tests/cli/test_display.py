@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -16,8 +17,8 @@ from rich.cells import cell_len
 from orca_trio import BackendFailed, ToolCall, Usage, flow, loop, show_progress, stage, times
 from orca_trio._conversation.records import observing
 from orca_trio._display.board import Board
-from orca_trio._display.frame import MOST_LINES, draw_frame
-from orca_trio._display.text import harmless, unstyled
+from orca_trio._display.text import harmless
+from orca_trio._display.view import MOST_LINES, draw_frame
 from orca_trio.testing import FakeBackend, Stall
 from tests.cli.running import HOSTILE
 from tests.support import result_of
@@ -82,7 +83,7 @@ async def test_a_frame_puts_agents_beneath_their_own_stage():
             for name in ("first", "second"):
                 nursery.start_soon(stage, name, busy(f"make {name}").run, "go")
             await trio.testing.wait_all_tasks_blocked()
-            *rows, totals = map(unstyled, draw_frame(board, 100, 24))
+            *rows, totals = map(str, draw_frame(board, 100, 24))
             nursery.cancel_scope.cancel()
     for heading, agent in (rows[:2], rows[2:]):
         assert agent.startswith("  ")
@@ -99,7 +100,7 @@ async def test_a_frame_of_a_thousand_agents_fits_any_terminal():
                 agent.start_soon(nursery, f"{HOSTILE} {'宽' * 300}")
             await trio.testing.wait_all_tasks_blocked()
             sizes = [(200, 60), (80, 24), (40, 8), (20, 5)]
-            frames = {size: list(map(unstyled, draw_frame(board, *size))) for size in sizes}
+            frames = {size: list(map(str, draw_frame(board, *size))) for size in sizes}
             nursery.cancel_scope.cancel()
     for (columns, lines), frame in frames.items():
         assert len(frame) <= min(MOST_LINES, lines - 2)
@@ -127,6 +128,49 @@ def test_ctrl_c_leaves_no_view_behind_and_a_piped_stdout_stays_piped(machine):
         [only] = terminal.read_all()
         assert process.communicate()[0] == b"interrupted\n"
     assert only.startswith("✗ build failed")
+
+
+def test_a_prompt_and_what_is_typed_at_it_outlast_the_frames(machine):
+    program = PROGRAM.replace(
+        '        print("half", end="")',
+        '        print(await trio.to_thread.run_sync(input, "name? "))',
+    )
+    with machine.on_terminal(program, command=PYTHON, keyboard=True) as (process, terminal):
+        terminal.read_frames(1)
+        (machine.folder / "go").touch()
+        terminal.read_until("name? ")
+        for keys in ("An", "n\n"):
+            terminal.read_frames(2)
+            terminal.type(keys)
+        assert terminal.read_all()[3:-1] == ["name? Ann", "Ann", " and half"]
+        assert process.wait() == 0
+
+
+@pytest.mark.parametrize("no_color", ["", "1"])
+def test_a_kill_leaves_no_mode_changed_and_no_color_is_obeyed(machine, no_color):
+    machine.env["NO_COLOR"] = no_color
+    with machine.on_terminal(PROGRAM, command=PYTHON) as (process, terminal):
+        terminal.read_frames(2)
+        process.kill()
+        terminal.read_all()  # which refuses any mode but wrapping, such as a hidden cursor
+    assert terminal.raw.count(b"\x1b[?7l") == terminal.raw.count(b"\x1b[?7h")
+    assert bool(re.search(rb"\x1b\[[\d;]*m", terminal.raw)) == (not no_color)
+
+
+def test_a_background_job_draws_no_view_and_rich_loads_in_a_thread(machine):
+    prelude = """
+import os, sys, threading
+os.tcgetpgrp = lambda fd: os.getpgrp() + 1
+def watch(event, arguments):
+    if event == "import" and arguments[0].startswith("rich"):
+        assert threading.current_thread() is not threading.main_thread()
+sys.addaudithook(watch)
+"""
+    (machine.folder / "go").touch()
+    with machine.on_terminal(prelude + PROGRAM, command=PYTHON) as (process, terminal):
+        assert terminal.read_all()[-1].startswith("✓ build done")
+        assert process.wait() == 0
+    assert b"running" not in terminal.raw
 
 
 async def test_a_stuck_stderr_holds_nothing_up(full_pipe, monkeypatch):
