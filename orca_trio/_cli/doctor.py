@@ -23,7 +23,7 @@ _VERSION = re.compile(r"\b\d{1,9}\.\d{1,9}\.\d{1,9}\b")
 
 
 @attrs.frozen
-class _Finding:
+class _Diagnosis:
     mark: StyledPart
     summary: str
     detail: str
@@ -41,30 +41,30 @@ async def doctor() -> int:
     if sys.platform == "win32":
         await show(BAD, " Agents run on Linux and macOS only. On Windows, use WSL.")
         return 1
-    findings = await _examine_all()
+    diagnoses = await _examine_all()
     for name in PROGRAMS:
-        found = findings[name]
+        found = diagnoses[name]
         await show(found.mark, f" {name:<9}{found.summary}\n{'':<11}{found.detail}")
     await show("\nLogins are not checked. `orca-trio demo --backend NAME` tries a CLI without one.")
-    return int(any(found.mark == BAD for found in findings.values()))
+    return int(any(found.mark == BAD for found in diagnoses.values()))
 
 
-async def _examine_all() -> dict[str, _Finding]:
-    findings = {}
+async def _examine_all() -> dict[str, _Diagnosis]:
+    diagnoses = {}
 
     async def record(name: str) -> None:
-        findings[name] = await _examine(PROGRAMS[name])
+        diagnoses[name] = await _examine(PROGRAMS[name])
 
     async with trio.open_nursery() as nursery:
         for name in PROGRAMS:
             nursery.start_soon(record, name)
-    return findings
+    return diagnoses
 
 
-async def _examine(program: Program) -> _Finding:
+async def _examine(program: Program) -> _Diagnosis:
     path = shutil.which(program.executable)
     if path is None:
-        return _Finding(NEUTRAL, "not found", f"install: {program.install_command}")
+        return _Diagnosis(NEUTRAL, "not found", f"install: {program.install_command}")
     with trio.move_on_after(PROBE_SECONDS):
         probed = await command().run([path, "--version"], max_output=4096)
         if isinstance(probed, Err):
@@ -75,18 +75,18 @@ async def _examine(program: Program) -> _Finding:
     return _broken(program, f"`{path} --version` did not answer in {PROBE_SECONDS:g} s")
 
 
-def _broken(program: Program, problem: str) -> _Finding:
-    return _Finding(BAD, one_line(problem, 400), f"reinstall: {program.install_command}")
+def _broken(program: Program, problem: str) -> _Diagnosis:
+    return _Diagnosis(BAD, one_line(problem, 400), f"reinstall: {program.install_command}")
 
 
-def _compare(program: Program, version: str, path: str) -> _Finding:
+def _compare(program: Program, version: str, path: str) -> _Diagnosis:
     tested = program.tested_version or version
     if _numbers(version) < _numbers(tested):
         advice = f"{path}; upgrade: {program.install_command}"
-        return _Finding(WARNING, f"{version}, older than the tested {tested}", advice)
+        return _Diagnosis(WARNING, f"{version}, older than the tested {tested}", advice)
     if version == tested:
-        return _Finding(GOOD, f"{version}, the tested version", path)
-    return _Finding(GOOD, f"{version}, newer than the tested {tested}", path)
+        return _Diagnosis(GOOD, f"{version}, the tested version", path)
+    return _Diagnosis(GOOD, f"{version}, newer than the tested {tested}", path)
 
 
 def _numbers(version: str) -> list[int]:

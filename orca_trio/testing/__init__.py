@@ -1,4 +1,9 @@
-"""Stand-ins and contract checks, for testing adapters and flows without tokens."""
+"""Stand-ins and contract checks, for testing flows and adapters with no account and no tokens.
+
+`FakeBackend` stands in for any agent, and `FakeClaude` does so with a real process. `ScriptedModel`
+stands in for the model behind a real CLI. `record` and `replay` repeat what a real agent once sent.
+`check_backend` and `backend_machine` check an adapter, and `check_state_store` a store.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -55,7 +55,7 @@ def die(message: str) -> NoReturn:
     os._exit(1)
 
 
-class Host:
+class HostPipes:
     """The program at the other end of stdin and stdout."""
 
     def __init__(self) -> None:
@@ -146,7 +146,7 @@ class Host:
 class ScriptedTurn:
     """One prompt. Each public method is an act of a script."""
 
-    def __init__(self, host: Host, session: str, uuid: str | None, *, writable: bool) -> None:
+    def __init__(self, host: HostPipes, session: str, uuid: str | None, *, writable: bool) -> None:
         self._host = host
         self._session = session
         self._uuid = uuid
@@ -380,7 +380,7 @@ def first_session(flags: dict[str, str]) -> str:
 
 def main(at_launch: str, default_script: str, *arguments: str) -> None:
     flags = parse_flags(list(arguments))
-    host, session = Host(), first_session(flags)
+    host, session = HostPipes(), first_session(flags)
     writable = "Bash" in flags.get("--tools", "Bash")
     for act, given in json.loads(at_launch):
         getattr(ScriptedTurn(host, session, None, writable=writable), act)(**given)

@@ -38,7 +38,14 @@ def _labels(options: Iterable[str]) -> tuple[str, ...]:
 
 @attrs.frozen
 class Say:
-    """Stream `text` as `repeat` deltas, `gap` seconds apart; `truncated` hits the token limit."""
+    """A step: the agent streams text. The last text of a turn is its answer.
+
+    Args:
+        text: The text of one delta.
+        repeat: How many such deltas there are.
+        gap: The seconds between them.
+        truncated: Whether the response then hits the output limit.
+    """
 
     text: str = attrs.field(validator=instance_of(str))
     repeat: int = attrs.field(default=1, kw_only=True, validator=ge(1))
@@ -48,21 +55,31 @@ class Say:
 
 @attrs.frozen
 class Think:
-    """Open the next step's response with reasoning."""
+    """A step: the agent streams `text` as reasoning, at the start of the next step's response."""
 
     text: str = attrs.field(validator=instance_of(str))
 
 
 @attrs.frozen
 class Shell:
-    """Run a command with the agent's shell tool."""
+    """A step: the agent runs `command` with its shell tool.
+
+    The command really runs, in the run's `cwd`, unless `access` or an approval refuses it.
+    """
 
     command: str = attrs.field(validator=instance_of(str))
 
 
 @attrs.frozen
 class WriteFile:
-    """Write a file with the agent's edit tool. Codex ends every file with a newline."""
+    """A step: the agent writes a file with its edit tool.
+
+    The file is really written, unless `access` or an approval refuses it.
+
+    Args:
+        path: Absolute, or relative to the run's `cwd`.
+        content: The whole text. Codex ends every file with a newline.
+    """
 
     path: str = attrs.field(converter=_path_text)
     content: str = attrs.field(validator=instance_of(str))
@@ -70,7 +87,12 @@ class WriteFile:
 
 @attrs.frozen
 class CallTool:
-    """Call a tool by its plain name, whatever prefix or namespace the agent gave it."""
+    """A step: the agent calls a tool, such as one of the run's `tools`.
+
+    Args:
+        name: The tool's plain name, whatever prefix or namespace the agent gave it.
+        input: Its arguments, as JSON data.
+    """
 
     name: str = attrs.field(validator=instance_of(str))
     input: Mapping[str, Any] = attrs.field(factory=dict)
@@ -78,21 +100,35 @@ class CallTool:
 
 @attrs.frozen
 class Answer:
-    """Give a structured answer: by the `StructuredOutput` tool if offered, else as JSON text."""
+    """A step: the agent gives a structured answer, for a run that has a `schema`.
+
+    It uses the `StructuredOutput` tool if that is offered, and otherwise says the value as JSON.
+
+    Args:
+        value: JSON data. `FakeBackend` and `FakeClaude` take typed values too.
+    """
 
     value: Any
 
 
 @attrs.frozen
 class Delegate:
-    """Hand `prompt` to a subagent."""
+    """A step: the agent hands `prompt` to a subagent.
+
+    On `FakeBackend` this is a tool call that does nothing.
+    """
 
     prompt: str = attrs.field(validator=instance_of(str))
 
 
 @attrs.frozen
 class Ask:
-    """Put a question to the user with the agent's own tool for that."""
+    """A step: the agent puts a question to the user, which reaches the `on_question` handler.
+
+    Args:
+        question: Its text.
+        options: The answers that the agent suggests.
+    """
 
     question: str = attrs.field(validator=instance_of(str))
     options: tuple[str, ...] = attrs.field(default=(), converter=_labels)
@@ -100,7 +136,14 @@ class Ask:
 
 @attrs.frozen
 class HttpError:
-    """Refuse the request `times` times in each conversation, or for ever if that is None."""
+    """A step: the model's API refuses the request.
+
+    Args:
+        status: The HTTP status, from 400 to 599.
+        times: How often it is refused in each conversation before the script goes on. None
+            means for ever.
+        retry_after: The seconds that the API asks the agent to wait.
+    """
 
     status: int = attrs.field(validator=[ge(400), le(599)])
     times: int | None = attrs.field(default=None, kw_only=True, validator=optional(ge(0)))
@@ -109,16 +152,20 @@ class HttpError:
 
 @attrs.frozen
 class Stall:
-    """Stream `text`, if any, then hang until the client leaves."""
+    """A step: the agent streams `text`, if any, and is then silent until it is stopped."""
 
     text: str = attrs.field(default="", validator=instance_of(str))
 
 
 @attrs.frozen
 class Cut:
-    """Stream `text`, if any, then drop the connection; `times` is as for `HttpError`.
+    """A step: the model's stream breaks off.
 
-    With `cleanly`, the HTTP body ends properly and only the API's final event is missing.
+    Args:
+        text: What is streamed first.
+        times: How often it breaks in each conversation before the script goes on. None means
+            for ever.
+        cleanly: Whether the HTTP body ends properly, so that only the API's last event is missing.
     """
 
     text: str = attrs.field(default="", validator=instance_of(str))
@@ -128,7 +175,10 @@ class Cut:
 
 @attrs.frozen
 class Delay:
-    """Be silent for a while. `FakeBackend` and `FakeClaude` take it; `ScriptedModel` does not."""
+    """A step: the agent is silent for `seconds`.
+
+    `FakeBackend` waits on Trio's clock, and `FakeClaude` in real time. `ScriptedModel` lacks it.
+    """
 
     seconds: float = attrs.field(validator=ge(0))
 
@@ -136,3 +186,4 @@ class Delay:
 Step: TypeAlias = (
     Say | Think | Shell | WriteFile | CallTool | Answer | Delegate | Ask | HttpError | Stall | Cut
 )
+"""Any step that `ScriptedModel` can act out, which is every one but `Delay`."""

@@ -22,11 +22,19 @@ _StoreOpener: TypeAlias = Callable[[Path, Any], Awaitable[Result[StateStore[Any]
 
 
 async def check_state_store(open_store: _StoreOpener, *, exclusive: bool = True) -> None:
-    """Check a kind of store. Raises `AssertionError` naming the first rule that it breaks.
+    """Check that a kind of store keeps the rules of a `StateStore`.
 
-    `open_store(path, state_type)` has the form of `open_sqlite_store`. Each rule gets a path at
-    which nothing exists yet, and the same path must lead to the same data again; a storage that is
-    no file can use it as a name. `exclusive=False` leaves out the rule on a second writer.
+    Args:
+        open_store: An async function of a path and a state's type, like `open_sqlite_store`. Each
+            rule gets a path at which nothing exists yet, and the same path must lead to the same
+            data again. A storage that is no file can use it as a name.
+        exclusive: Whether a second writer must be refused.
+
+    Raises:
+        AssertionError: Naming the first rule that is broken, and how.
+
+    Example:
+        await check_state_store(open_sqlite_store)
     """
     for rule in (*_RULES, a_second_writer_is_refused) if exclusive else _RULES:
         with tempfile.TemporaryDirectory() as folder:

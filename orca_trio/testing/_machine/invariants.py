@@ -1,4 +1,4 @@
-"""The nine rules of a conversation.
+"""The rules of a conversation. A failure names the rule by its function.
 
 Each takes `at_rest`, which tells that every task is blocked. What must never happen is checked at
 any tick; what must happen in the end is checked only at rest.
@@ -35,7 +35,6 @@ def the_adapter_acts_out_its_scenario(run: TrackedRun, at_rest: bool) -> None:
 
 
 def one_outcome_follows_cleanup(run: TrackedRun, at_rest: bool) -> None:
-    """Rule 1."""
     outcome, trace = run.conversation.outcome, run.trace
     run.first_outcome = run.first_outcome or outcome
     require(outcome is run.first_outcome, "the outcome changed")
@@ -57,7 +56,6 @@ def one_outcome_follows_cleanup(run: TrackedRun, at_rest: bool) -> None:
 
 
 def await_result_never_raises(run: TrackedRun, at_rest: bool) -> None:
-    """Rule 2."""
     for waiter in run.waiters:
         require(waiter.error is None, f"await_result() raised {waiter.error!r}")
     _require_woken(run, run.waiters, at_rest, "await_result()")
@@ -72,7 +70,6 @@ def await_result_never_raises(run: TrackedRun, at_rest: bool) -> None:
 
 
 def cancel_stops_the_run_and_waits(run: TrackedRun, at_rest: bool) -> None:
-    """Rule 3."""
     signal, outcome, trace = run.conversation.signal, run.conversation.outcome, run.trace
     require(signal.aborted or not run.surely_cancelled, "a request did not abort the signal")
     if signal.aborted and (run.reasons or run.interrupted):
@@ -96,7 +93,6 @@ def cancel_stops_the_run_and_waits(run: TrackedRun, at_rest: bool) -> None:
 
 
 def ending_the_owner_is_a_cancel(run: TrackedRun, at_rest: bool) -> None:
-    """Rule 4."""
     conversation, raised = run.conversation, run.owner_raised
     require(not (run.aborted_before_start and run.trace.entered), "an aborted signal= spawned")
     require(conversation.signal.aborted or not run.interrupted, "Ctrl-C did not abort the signal")
@@ -120,7 +116,6 @@ def ending_the_owner_is_a_cancel(run: TrackedRun, at_rest: bool) -> None:
 
 
 def timeouts_fail_the_run_and_spare_the_signal(run: TrackedRun, at_rest: bool) -> None:
-    """Rule 5."""
     outcome, expired = run.conversation.outcome, run.expired_timeouts()
     if run.conversation.signal.aborted and expired:
         require(run.reasons or run.interrupted, "a timeout aborted the signal")
@@ -138,7 +133,6 @@ def timeouts_fail_the_run_and_spare_the_signal(run: TrackedRun, at_rest: bool) -
 
 
 def the_signal_aborts_on_request_and_wakes_listeners(run: TrackedRun, at_rest: bool) -> None:
-    """Rule 6."""
     aborted = run.conversation.signal.aborted
     require(not aborted or run.reasons or run.interrupted, "it aborted, and nobody had asked")
     for listener in run.listeners:
@@ -147,7 +141,6 @@ def the_signal_aborts_on_request_and_wakes_listeners(run: TrackedRun, at_rest: b
 
 
 def every_reader_gets_every_event(run: TrackedRun, at_rest: bool) -> None:
-    """Rule 7."""
     events = run.logged_events() if run.readers else []
     for reader in run.readers:
         require(reader.error is None, f"a reader got {reader.error!r}")
@@ -160,12 +153,10 @@ def every_reader_gets_every_event(run: TrackedRun, at_rest: bool) -> None:
 
 
 def every_async_call_is_a_checkpoint(run: TrackedRun, at_rest: bool) -> None:
-    """Rule 8."""
     require(not run.not_checkpoints, f"{' and '.join(run.not_checkpoints)} had no checkpoint")
 
 
 def the_event_limit_fails_the_run(run: TrackedRun, at_rest: bool) -> None:
-    """Rule 9."""
     if run.over_limit:
         require(not isinstance(run.conversation.outcome, Success), "it passed it, and succeeded")
         kept = len(run.logged_events())

@@ -1,4 +1,10 @@
-"""Lets synchronous Hypothesis rules step a Trio run, which is a guest on their own thread."""
+"""Lets synchronous Hypothesis rules step a Trio run, which is a guest on their own thread.
+
+In guest mode Trio hands each round of its scheduler to the host as a callback. Here those wait in
+a queue, and a *tick* calls one. So no task runs between ticks, and a rule may then call synchronous
+Trio code. A helper task counts the rounds in which every other task is blocked, which is how
+`settle` knows when to stop.
+"""
 
 from __future__ import annotations
 
@@ -22,17 +28,28 @@ _POLL_SECONDS = 0.002
 
 
 class TrioMachine(RuleBasedStateMachine):
-    """A state machine with a Trio run inside, on a mock clock that moves only when told to.
+    """A Hypothesis state machine with a Trio run inside, for stateful tests of Trio code.
 
     Rules are plain functions. They start tasks in `nursery` and call synchronous Trio code, and
     then let the tasks run with `settle`, `tick` or `advance`, which raise whatever crashes a task.
+    The clock moves only when it is told to, so a failure replays and shrinks.
+
+    Example:
+        class SleeperMachine(TrioMachine):
+            @rule()
+            def sleep_and_wake(self) -> None:
+                self.nursery.start_soon(trio.sleep, 60)
+                self.advance(61)
+                assert not self.nursery.child_tasks
     """
 
     nursery: trio.Nursery
+    """Where rules start tasks. It is cancelled at the end of each example."""
 
     def __init__(self) -> None:
         super().__init__()
         self.clock = trio.testing.MockClock()
+        """The run's clock."""
         self._work: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._exits: list[Any] = []
         self._running = True
@@ -59,7 +76,11 @@ class TrioMachine(RuleBasedStateMachine):
             self._exits.pop().unwrap()
 
     def settle(self) -> None:
-        """Run until every task is blocked."""
+        """Run until every task is blocked.
+
+        Raises:
+            AssertionError: If a task spins and never blocks.
+        """
         # The first round may have been decided before the caller's latest action.
         target = self._idle_rounds + 2
         for _ in range(_MOST_TICKS):
@@ -84,7 +105,15 @@ class TrioMachine(RuleBasedStateMachine):
         self.settle()
 
     def wait_until(self, condition: Callable[[], object], seconds: float) -> bool:
-        """Keep settling, in real time, for processes and threads. False if time ran out."""
+        """Keep settling in real time, for what processes and threads do.
+
+        Args:
+            condition: What to wait for. It is called whenever every task is blocked.
+            seconds: How long to wait at most.
+
+        Returns:
+            False if the time ran out.
+        """
         deadline = time.monotonic() + seconds
         self.settle()
         while not condition():

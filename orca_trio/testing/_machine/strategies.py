@@ -23,12 +23,12 @@ _json = st.none() | st.booleans() | st.integers(-(2**53), 2**53) | _text
 
 
 def usages() -> st.SearchStrategy[Usage]:
-    """Token counts, with or without a cost."""
+    """Generate `Usage` values, with or without a cost."""
     return st.builds(Usage, _counts, _counts, _counts, _counts, st.none() | st.floats(0, 1000))
 
 
 def events() -> st.SearchStrategy[_events.Event]:
-    """Every kind of event."""
+    """Generate events of every kind. Ids are few, so that a result often meets its call."""
     inputs = st.dictionaries(_text, _json, max_size=2)
     return st.one_of(
         st.builds(_events.TextDelta, _text, parent_id=_maybe_id, message_id=_maybe_id),
@@ -43,7 +43,7 @@ def events() -> st.SearchStrategy[_events.Event]:
 
 
 def errors() -> st.SearchStrategy[_errors.AnyError]:
-    """Every variant of `AnyError`."""
+    """Generate error values of every variant of `AnyError`."""
     kinds = st.sampled_from(get_args(_errors.FailureKind))
     return st.one_of(
         st.builds(_errors.BackendFailed, _ids, _text, kinds, _exit_codes, st.none() | _text),
@@ -58,7 +58,7 @@ def errors() -> st.SearchStrategy[_errors.AnyError]:
 
 
 def outcomes() -> st.SearchStrategy[Outcome[Any]]:
-    """`Success`, `Cancelled` and `Failed`."""
+    """Generate `Success`, `Cancelled` and `Failed` outcomes."""
     denials = st.lists(st.builds(Denial, _ids, _text), max_size=2)
     spent = st.none() | usages()
     return st.one_of(
@@ -71,7 +71,10 @@ def outcomes() -> st.SearchStrategy[Outcome[Any]]:
 
 
 def chunkings(data: bytes) -> st.SearchStrategy[list[bytes]]:
-    """The ways that reads could cut `data` up. No piece is empty, since that would mean EOF."""
+    """Generate the ways that reads could cut `data` up, as lists of pieces that join to it.
+
+    No piece is empty, since an empty read would mean the end of the stream.
+    """
     if len(data) < 2:
         return st.builds(list, st.just([data] if data else []))
 

@@ -27,14 +27,26 @@ _ENDPOINTS = ("/messages", "/messages/count_tokens", "/responses")
 
 
 class ScriptedModel:
-    """A model API on loopback that follows scripts, and a home in which real CLIs use it.
+    """A model API on loopback that follows scripts, for testing with real CLIs and no account.
 
+    For the length of an `async with` block it serves the Anthropic and OpenAI streaming APIs, and
+    keeps a throwaway home and working directory. `options` points a backend at them. It can be
+    entered once, and what describes the server or the home raises `RuntimeError` before that.
+
+    A follow-up message that names no script continues the current one, and past a script's end
+    the model says "done".
+
+    Args:
+        *default_steps: The script of conversations that have none from `prompt` or `when`.
+
+    Raises:
+        TypeError: For anything that is no `Step`.
+
+    Example:
         async with ScriptedModel() as model:
             prompt = model.prompt(Shell("touch made"), Say("made it"))
             outcome = await claude(**model.options).run(prompt)
-
-    `default_steps` serve conversations that have no script of their own. A follow-up message that
-    names no script continues the current one, and past a script's end the model says "done".
+            assert (model.workdir / "made").exists()
     """
 
     USAGE: ClassVar[Usage] = reply.USAGE
@@ -42,6 +54,7 @@ class ScriptedModel:
 
     def __init__(self, *default_steps: Step) -> None:
         self.requests: list[ModelRequest] = []
+        """All that the CLIs have sent, oldest first."""
         self._scripts = ModelScripts(default_steps)
         self._arrival = trio.Event()
         self._block: AbstractAsyncContextManager[None] | None = None
@@ -49,11 +62,21 @@ class ScriptedModel:
         self._closed = False
 
     def prompt(self, *steps: Step, text: str = "do the task") -> str:
-        """A prompt that starts with `text`, and that the model answers with these steps."""
+        """Make a prompt that has a script of its own.
+
+        Args:
+            *steps: What the model answers it with.
+            text: What it starts with. A tag that names the script follows.
+        """
         return f"{text} [{self._scripts.add_tagged(steps)}]"
 
     def when(self, substring: str, *steps: Step) -> None:
-        """Answer untagged prompts that hold `substring` with these steps. The latest call wins."""
+        """Give a script to the prompts that hold some text, for code that writes its own prompts.
+
+        Args:
+            substring: What to look for. A tag from `prompt` wins over it, and so does a later call.
+            *steps: What the model answers those prompts with.
+        """
         if not isinstance(substring, str):
             raise TypeError(f"expected the text to look for, got {substring!r}")
         self._scripts.add_matching(substring, steps)
@@ -61,7 +84,14 @@ class ScriptedModel:
     async def wait_for_request(
         self, predicate: Callable[[ModelRequest], object] | None = None
     ) -> ModelRequest:
-        """The first request, past or future, that matches; by default, that is no side request."""
+        """Wait for a request, and return the first that matches, even if it came earlier.
+
+        Args:
+            predicate: Says whether a request matches. By default, any that is not `side` does.
+
+        Raises:
+            trio.ClosedResourceError: If the model's block ends first.
+        """
         await trio.lowlevel.checkpoint()
         seen = 0
         while True:

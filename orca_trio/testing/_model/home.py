@@ -14,6 +14,8 @@ from typing import Any
 import attrs
 import trio
 
+from ..._tasks import in_thread
+
 _MODELS = ("scripted", "scripted-alt")
 _PROVIDER = "scripted"
 _KEY = "placeholder"
@@ -172,10 +174,10 @@ async def open_home(url: str) -> AsyncIterator[Home]:
         prefix="orca-trio-", dir=_parent_folder(), ignore_cleanup_errors=True
     )
     try:
-        yield await trio.to_thread.run_sync(_furnish, root.name, url)
+        yield await in_thread(_furnish, root.name, url)
     finally:
         with trio.CancelScope(shield=True):
-            await trio.to_thread.run_sync(root.cleanup)
+            await in_thread(root.cleanup)
 
 
 def _parent_folder() -> str | None:

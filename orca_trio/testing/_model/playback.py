@@ -141,7 +141,7 @@ def _ask(step: Ask, tool: OfferedTool) -> ModelCall:
     return _call(tool, {"questions": [question]})
 
 
-class _Api(Protocol):
+class _ModelApi(Protocol):
     def error(self, status: int, message: str) -> dict[str, Any]: ...
     def whole(self, reply: ModelReply) -> dict[str, Any]: ...
     def frames(self, reply: ModelReply) -> Frames: ...
@@ -168,7 +168,7 @@ async def _play(planned: PlannedStep, request: ModelRequest, client: Client) -> 
         await _send(_reply(request, content, planned.thoughts), request, client)
 
 
-def _api(request: ModelRequest) -> _Api:
+def _api(request: ModelRequest) -> _ModelApi:
     if request.path.endswith("/responses"):
         return responses_api
     return messages_api

@@ -26,6 +26,8 @@ class ModelCall:
 
 @attrs.frozen
 class ModelReply:
+    """One whole response: reasoning, and then text or a tool call."""
+
     id: str
     model: str
     thoughts: tuple[str, ...]

@@ -98,11 +98,19 @@ class OfferedTool:
 
 @attrs.frozen(repr=False)
 class ModelRequest:
-    """What a CLI sent. `path` has no query string, and header names are in lower case."""
+    """One request that a CLI sent to a `ScriptedModel`, in either API's form.
+
+    Example:
+        request = await model.wait_for_request()
+        assert "Be brief." in request.text
+    """
 
     path: str
+    """The URL's path, without a query string."""
     body: dict[str, Any]
+    """The JSON, as it was sent."""
     headers: Mapping[str, str] = attrs.field(factory=dict)
+    """The HTTP headers, with their names in lower case."""
 
     @property
     def model(self) -> str:
