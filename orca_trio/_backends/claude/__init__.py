@@ -37,6 +37,7 @@ class ClaudeBackend(TranslatingBackend):
     fixed_at_launch = all_but("images", "limits", "on_approval", "on_question")
 
     def connect(self, options: RunOptions) -> AbstractAsyncContextManager[ClaudeProcess]:
+        """Start the process, and shake hands with it."""
         return ClaudeProcess(attrs.evolve(PROGRAM, tag=self.tag), options).connected()
 
 
