@@ -87,6 +87,21 @@ class Child:
         """Whether it has yet to exit, as of this instant."""
         return self._process.poll() is None
 
+    @property
+    def is_being_killed(self) -> bool:
+        """Whether a SIGKILL is on its way to it, on systems that tell.
+
+        A killed launcher takes a moment to exit. Meanwhile the program that it started is still
+        reading stdin, and would take a prompt that it will not live to answer.
+        """
+        with (
+            suppress(OSError, ValueError, IndexError),
+            open(f"/proc/{self.pid}/status", "rb") as status,
+        ):
+            pending = int(status.read().partition(b"\nShdPnd:")[2].split(None, 1)[0], 16)
+            return bool(pending >> (signal.SIGKILL - 1) & 1)
+        return False
+
     def send(self, data: bytes) -> None:
         """Queue bytes for stdin. If the child has stopped reading, they are dropped."""
         self._stdin.send(data, self._nursery)
@@ -136,6 +151,17 @@ class Child:
         """
         with suppress(OSError):  # the mark still finds all but those that dropped it
             return await _SCANS.run(using_reserve, lambda: self._family.remember(commands_since))
+        return []
+
+    async def marked_among(self, listed: Sequence[Process], mark: str) -> list[Process]:
+        """Those of `listed` that can be shown to carry a conversation's mark."""
+
+        def marked() -> list[Process]:
+            table = open_table()
+            return [process for process in listed if mark in table.marks(process.pid)]
+
+        with suppress(OSError):
+            return await _SCANS.run(using_reserve, marked)
         return []
 
     async def kill_commands(self, listed: Sequence[Process]) -> None:

@@ -75,7 +75,7 @@ def sweep_for_host(family: Family, *order: str) -> bool:
     return _guardian.ask(" ".join(["sweep", family.describe(), *order])) == b"0"
 
 
-class _Shell:
+class _GuardianShell:
     """One guardian process, and the host's end of its socket."""
 
     def __init__(self, families: dict[str, str]) -> None:
@@ -126,7 +126,7 @@ class _Guardian:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._families: dict[str, str] = {}
-        self._shell: _Shell | None = None
+        self._shell: _GuardianShell | None = None
 
     def remember(self, variable: str, value: str) -> None:
         with self._lock:
@@ -159,7 +159,7 @@ class _Guardian:
             self._shell.end()
             self._shell = None
         if self._families:
-            self._shell = using_reserve(lambda: _Shell(self._families))
+            self._shell = using_reserve(lambda: _GuardianShell(self._families))
             watch = threading.Thread(
                 target=self._outlive, args=[self._shell.process], name="orca-trio-guardian"
             )

@@ -16,7 +16,6 @@ fails as `crashed`, so that no work is done twice.
 
 from __future__ import annotations
 
-import signal
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -31,9 +30,9 @@ from .._conversation.options import Limits, RunOptions, lay_over_host
 from .._conversation.turn import Turn
 from .._logs import logger
 from .._process.child import EOF_GRACE_SECONDS, Child, SpawnError, spawn
-from .._process.descendants import Process, open_table
+from .._process.descendants import Process
 from .._process.lines import Line, LineFramer, LineTooLong, Tail
-from .._tasks import in_thread, open_plain_nursery
+from .._tasks import open_plain_nursery
 from .._values.errors import AnyError, BackendFailed, Err, OrcaError, Result
 from .._values.outcomes import Reply
 from .decoding import MessageDecoder, Stray, encode_message
@@ -316,7 +315,7 @@ class AgentProcess(Transport):
         Raises:
             StaleTransport: If the process was kept for reuse, and has died.
         """
-        if _can_repeat(turn) and (not self.alive or _is_being_killed(self._child.pid)):
+        if _can_repeat(turn) and (not self.alive or self._child.is_being_killed):
             raise StaleTransport("the process has died")
         feed = Feed(turn, translator)
         followed = _FollowedTurn(feed, interrupt, mark, self._child.now(), self._child.bytes_sent)
@@ -508,7 +507,9 @@ class AgentProcess(Transport):
         commands = await self._child.remember_descendants(followed.began)
         if not (commands and followed.overlapped):
             return commands
-        return [] if followed.mark is None else await in_thread(_marked, commands, followed.mark)
+        return (
+            [] if followed.mark is None else await self._child.marked_among(commands, followed.mark)
+        )
 
     # Reading
 
@@ -565,22 +566,3 @@ class AgentProcess(Transport):
 def _can_repeat(turn: Turn[Any]) -> bool:
     # A new process that dies is a failure to report, since the next would most likely die too.
     return not turn.transport_is_new and not turn._sink.agent_has_spoken
-
-
-def _marked(processes: Sequence[Process], mark: str) -> list[Process]:
-    table = open_table()
-    with suppress(OSError):  # with no descriptor to spare, none can be shown to be this turn's
-        return [process for process in processes if mark in table.marks(process.pid)]
-    return []
-
-
-def _is_being_killed(pid: int) -> bool:
-    """Whether a SIGKILL is on its way to a process, on systems that tell.
-
-    A killed launcher takes a moment to exit. Meanwhile the program that it started is still
-    reading stdin, and would take a prompt that it will not live to answer.
-    """
-    with suppress(OSError, ValueError, IndexError), open(f"/proc/{pid}/status", "rb") as status:
-        pending = int(status.read().partition(b"\nShdPnd:")[2].split(None, 1)[0], 16)
-        return bool(pending >> (signal.SIGKILL - 1) & 1)
-    return False
