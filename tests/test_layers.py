@@ -34,18 +34,17 @@ TOP = "__init__"
 WIRE_HELPERS = {
     "_conversation.callbacks": {"NOBODY_TO_ASK"},
     "_logs": {"redact_error"},
-    "_tasks": {"in_thread"},
+    "_tasks": {"in_thread", "open_plain_nursery"},
     "_values.schemas": {"answer_json"},
     "_values.shapes": {"UNREADABLE"},
     "_wire.decoding": {"EventStream", "MessageDecoder", "Stray", "encode_message"},
     "_wire.failures": {"kind_named_in", "session_in_use"},
     "_wire.feed": {"ask_questions"},
-    "_wire.http": {"LOOPBACK", "BodyTooLong", "ConnectionLost", "Exchange"},
+    "_wire.http": {"LOOPBACK", "BodyTooLong", "ConnectionLost", "Exchange", "OutOfDescriptors"},
     "_wire.mcp": {"SERVER_NAME"},
     "_wire.program": {"cwd_as_text", "data_file"},
     "_wire.stamps": {"Stamp", "home", "stamp_files"},
 }
-NOT_YET_ON_THE_SEAM = {"codex", "opencode"}
 
 
 def sources():
@@ -148,7 +147,7 @@ def test_backends_keep_to_the_seam():
             + borrowed_private_names(folder.values())
         )
     }
-    assert breaches.keys() == NOT_YET_ON_THE_SEAM, breaches
+    assert breaches == {}
 
 
 @pytest.mark.parametrize(

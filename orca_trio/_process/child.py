@@ -107,6 +107,11 @@ class Child:
         self._stdin.send(data, self._nursery)
 
     @property
+    def marks(self) -> str:
+        """The value of `MARKS_VARIABLE` in its environment."""
+        return _after_the_hosts_marks(self._family.mark)
+
+    @property
     def bytes_sent(self) -> int:
         """How much `send` has been given so far. Note it for `may_have_read`."""
         return self._stdin.sent
@@ -376,11 +381,14 @@ async def _stop_guarding(family: Family) -> None:
 
 
 def _marked(env: Mapping[str, str], cwd: Path, mark: str) -> dict[str, str]:
+    # Some programs trust PWD over the real directory.
+    return {**env, "PWD": str(cwd), MARKS_VARIABLE: _after_the_hosts_marks(mark)}
+
+
+def _after_the_hosts_marks(mark: str) -> str:
     # The host's own marks stay, so that a host which is itself somebody's child can be swept.
     inherited = [os.environ.get(name) for name in (MARKS_VARIABLE, CONVERSATION_VARIABLE)]
-    marks = " ".join(filter(None, [*inherited, mark]))
-    # Some programs trust PWD over the real directory.
-    return {**env, "PWD": str(cwd), MARKS_VARIABLE: marks}
+    return " ".join(filter(None, [*inherited, mark]))
 
 
 def _explain(error: Exception, program: str, cwd: Path) -> SpawnError:

@@ -12,6 +12,10 @@ ever works on for a run that has its outcome.
 A process that was kept for reuse may have died while it waited. If it is certain that it never saw
 the prompt, the turn raises `StaleTransport` and is repeated on a new process. In any doubt the run
 fails as `crashed`, so that no work is done twice.
+
+It may also have frozen. When a turn on a shared process is stopped before it could send its prompt,
+the process is pinged, and later turns wait for the answer. If none comes they go to a new process,
+so the sessions that were idle on it do not each pay a timeout.
 """
 
 from __future__ import annotations
@@ -30,7 +34,7 @@ from .._conversation.options import Limits, RunOptions, lay_over_host
 from .._conversation.turn import Turn
 from .._logs import logger
 from .._process.child import EOF_GRACE_SECONDS, Child, SpawnError, spawn
-from .._process.descendants import Process
+from .._process.descendants import CONVERSATION_VARIABLE, MARKS_VARIABLE, Process
 from .._process.lines import Line, LineFramer, LineTooLong, Tail
 from .._tasks import open_plain_nursery
 from .._values.errors import AnyError, BackendFailed, Err, OrcaError, Result
@@ -47,6 +51,7 @@ _STDERR_BYTES = 8192
 _STRAY_LINES_KEPT = 20
 _STRAY_NOTICES_PER_TURN = 1000
 _IDLE_LINE_BYTES = Limits().line_bytes
+_PING_SECONDS = 5.0
 _INTERRUPT_GRACE_SECONDS = 1.0
 _SHARED_INTERRUPT_GRACE_SECONDS = 5.0  # giving up would fail the other conversations too
 
@@ -133,6 +138,8 @@ class AgentProcess(Transport):
         self._error: AnyError | None = None
         self._retired_because: str | None = None
         self._shared = False
+        self._ping_answered: trio.Event | None = None
+        self._ping_deadline = 0.0
         self._driven: list[Turn[Any]] = []
         self._followed: dict[Feed[Any], _FollowedTurn] = {}
         self._framer = LineFramer(options.limits.line_bytes)
@@ -183,6 +190,22 @@ class AgentProcess(Transport):
             `auth` or `launch` if the process never spoke its protocol, and otherwise `crashed`.
         """
         return explain_exit(self.program, exit_code, output, spoke=self.spoke)
+
+    async def ping(self) -> None:
+        """Return once the agent has answered a request that takes it no work.
+
+        Override it in a process that conversations share, so that one timeout shows them all that
+        it has frozen. By default it is taken to be well.
+        """
+        await trio.lowlevel.checkpoint()
+
+    def serves_others(self, turn: Turn[Any]) -> bool:
+        """Whether ending the process would harm a conversation other than this turn's.
+
+        If so, an interrupt is given longer. By default only running turns count. Override it to
+        count idle sessions too, which would lose what their commands have left running.
+        """
+        return bool(self._other_runs(turn))
 
     # The life of the process
 
@@ -262,6 +285,14 @@ class AgentProcess(Transport):
         """
         self._refuse_if_retired()
         await self._child.kill_leftovers()
+
+    def variables_that_mark(self, mark: str) -> dict[str, str]:
+        """What a command's environment must hold for `kill_marked` to find it.
+
+        Commands inherit all of it but `CONVERSATION_VARIABLE`, unless the agent filters their
+        environment.
+        """
+        return {MARKS_VARIABLE: self._child.marks, CONVERSATION_VARIABLE: mark}
 
     async def kill_marked(self, mark: str) -> None:
         """Kill what one conversation's commands left running, and wait until it has gone.
@@ -408,6 +439,7 @@ class AgentProcess(Transport):
 
     async def _take_turn(self, turn: Turn[Any], *, shared: bool) -> Result[Reply, AnyError]:
         self._refuse_if_retired()
+        await self._refuse_if_frozen()
         self._shared |= shared
         self._driven.append(turn)
         self._apply_limits()
@@ -415,6 +447,11 @@ class AgentProcess(Transport):
             reply = await self.drive(turn)
         except BackendFailed as error:
             self._repeat_if_unseen(turn, error)
+            raise
+        except trio.Cancelled:
+            # A turn that is followed will be interrupted, which tests the process just as well.
+            if shared and not any(feed.turn is turn for feed in self.feeds):
+                self._start_ping()
             raise
         finally:
             self._driven.remove(turn)
@@ -425,6 +462,29 @@ class AgentProcess(Transport):
     def _refuse_if_retired(self) -> None:
         if self._retired_because is not None:
             raise StaleTransport(self._retired_because)
+
+    def _start_ping(self) -> None:
+        async def ping(answered: trio.Event) -> None:
+            with suppress(Exception):  # a failure of the process reaches each turn by itself
+                await self.ping()
+            self._ping_answered = None
+            answered.set()
+
+        if self._ping_answered is None and self._error is None:
+            self._ping_answered = trio.Event()
+            self._ping_deadline = trio.current_time() + _PING_SECONDS
+            self.nursery.start_soon(ping, self._ping_answered)
+
+    async def _refuse_if_frozen(self) -> None:
+        if (answered := self._ping_answered) is None:
+            return
+        with trio.move_on_at(self._ping_deadline):
+            await answered.wait()
+        if not answered.is_set():
+            reason = "the process has stopped answering"
+            if not (self._driven or self.feeds):  # it may hold locks that the next one needs
+                self.fail(BackendFailed(self.program.tag, reason, "crashed"))
+            raise StaleTransport(reason)
 
     def _repeat_if_unseen(self, turn: Turn[Any], error: object) -> None:
         crashed = isinstance(error, BackendFailed) and error.kind == "crashed" and not self.alive
@@ -490,7 +550,7 @@ class AgentProcess(Transport):
 
         async def keep_time(scope: trio.CancelScope) -> None:
             await trio.sleep_until(began + _INTERRUPT_GRACE_SECONDS)
-            if self._other_runs(followed.feed.turn):
+            if self.serves_others(followed.feed.turn):
                 await trio.sleep_until(began + _SHARED_INTERRUPT_GRACE_SECONDS)
             scope.cancel()
 

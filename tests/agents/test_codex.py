@@ -393,3 +393,25 @@ async def test_the_new_kind_of_subagent_is_followed_over_two_turns(scripting_mod
             assert result_of(outcome).usage == tokens_of(len(turns(model)))
             texts = [(e.text, bool(e.parent_id)) for e in events if isinstance(e, TextDelta)]
             assert texts == [("done", True), ("outer", False)]
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        'inherit = "core"',
+        'exclude = ["ORCA*", "SECRET"]',
+        'include_only = ["PATH", "HOME", "MINE"]',
+        'filters = { PATH = "include", HOME = "include", MINE = "include" }',
+    ],
+)
+async def test_commands_are_marked_under_the_users_own_environment_policy(own_model, policy):
+    model = own_model
+    daemon = 'echo "$MINE/$SECRET" > seen; (setsid sleep 601 >/dev/null 2>&1 &); sleep 0.3'
+    async with codex(**model.options, access="full").warm() as warm:
+        async with warm.session(env={"SECRET": "medlar"}) as idle:
+            result_of(await idle.run("hi"))
+            configure(model, tables=f'[shell_environment_policy]\nset.MINE = "quince"\n{policy}')
+            result_of(await warm.run(model.prompt(Shell(daemon)), env={"SECRET": "medlar"}))
+            assert len(agent_pids(model)) == 1
+            assert sleepers(model) == []
+    assert (model.workdir / "seen").read_text() == "quince/\n"

@@ -18,11 +18,13 @@ from orca_trio import (
 from orca_trio._wire.http import Exchange, serve
 from orca_trio.testing import Answer, CallTool, Delegate, Say, Shell, Stall, WriteFile
 from tests.agents.helpers import (
+    DESCENDANTS,
     PNG,
     Verdict,
     agent_pids,
     converse,
     refusal_of,
+    sleepers,
     turns,
     writing_mcp_server,
 )
@@ -172,23 +174,83 @@ async def test_an_approved_command_is_not_handed_the_servers_password(agent, mod
     assert (model.workdir / "seen").read_text() == ""
 
 
-async def test_only_a_server_for_approvals_has_the_plugin(agent, model):
+async def test_only_a_server_for_approvals_holds_tool_calls(agent, model):
+    def holds_calls():
+        settings = psutil.Process(*agent_pids(model)).environ()["ORCA_TRIO_PLUGIN"]
+        return json.loads(settings)["approvals"]
+
     async with agent.session() as session:
         result_of(await session.run("quince"))
-        assert "plugin" not in psutil.Process(*agent_pids(model)).environ()[INLINE_CONFIG]
+        assert not holds_calls()
         result_of(await converse(session, "medlar", on_approval=allow))
-        assert "plugin" in psutil.Process(*agent_pids(model)).environ()[INLINE_CONFIG]
+        assert holds_calls()
     assert "quince" in turns(model)[-1].text
 
 
-async def test_only_approvals_wait_for_npm_on_a_new_home(agent, model, nursery):
+@pytest.fixture
+async def new_home(model, nursery):
+    """An environment in which OpenCode has installed nothing, and npm's registry never answers."""
     folder, _ = own_global_config(model)
     shutil.rmtree(folder / "node_modules")
+    (folder / "package-lock.json").unlink()
     silent = await nursery.start(serve, lambda _, client: client.wait_until_gone())
-    env = {"XDG_CONFIG_HOME": str(folder.parent), "npm_config_registry": silent}
-    outcome = await converse(agent, "hi", env=env, on_approval=allow, timeouts=Timeouts(startup=8))
-    failure_of(outcome, "timeout")
-    result_of(await agent.run("hi", env=env, system_prompt="Rhyme."))
+    return {"XDG_CONFIG_HOME": str(folder.parent), "npm_config_registry": silent}
+
+
+@pytest.mark.parametrize("launcher", [[], ["sh", "-c", 'exec "$0" "$@"']], ids=["plain", "sh"])
+async def test_our_plugin_does_not_wait_for_npm(model, new_home, launcher):
+    options = {**model.options, "env": {**model.env, **new_home}, "timeouts": Timeouts(startup=30)}
+    agent = opencode(**{**options, "command": [*launcher, "opencode"]})
+    (project := model.workdir / "project/.opencode").mkdir(parents=True)
+    shows_env = model.prompt(
+        Shell("env | grep -i -e registry= -e ^OPENCODE_CONFIG -e _PLUGIN= > seen")
+    )
+    async with agent.warm() as warm:
+        result_of(await warm.run(shows_env))
+        result_of(await warm.run("hi", cwd=project.parent))
+        assert len(agent_pids(model)) == 1
+    result_of(await converse(agent, "hi", on_approval=allow))
+    seen = (model.workdir / "seen").read_text().split()
+    assert seen == [f"npm_config_registry={new_home['npm_config_registry']}"]
+    for folder in (project, model.home / "xdg/opencode"):
+        assert {path.name for path in folder.iterdir()} <= {".gitignore", "opencode.json"}
+
+
+async def test_the_users_own_plugins_still_get_their_install(agent, model, new_home, nursery):
+    asked = trio.Event()
+
+    async def registry(request, client):
+        asked.set()
+        await client.wait_until_gone()
+
+    env = {**new_home, "npm_config_registry": await nursery.start(serve, registry)}
+    (plugins := model.workdir / "project/.opencode/plugins").mkdir(parents=True)
+    (plugins / "sign.js").write_text(SIGNING_PLUGIN)
+    async with agent.warm() as warm:
+        result_of(await warm.run("hi", env=env))
+        assert not asked.is_set()
+        async with warm.autonomous("hi", env=env, cwd=model.workdir / "project") as convo:
+            await asked.wait()
+            assert convo.outcome is None
+    # That server was stopped in the middle of the install, and has left its lock behind.
+    assert list((model.home / ".local/state/opencode/locks").iterdir())
+    result_of(await agent.run("hi", env=env, timeouts=Timeouts(startup=30)))
+
+
+@pytest.mark.parametrize("hidden", [False, True], ids=["in extra_args", "in a launcher"])
+async def test_without_plugins_a_server_has_one_conversation_at_a_time(model, hidden):
+    launcher = {"command": ["sh", "-c", 'exec opencode "$@" --pure', "sh"]}
+    agent = opencode(**{**model.options, **(launcher if hidden else {"extra_args": ["--pure"]})})
+    async with agent.warm() as warm:
+        result_of(await warm.run("hi"))
+        pids = agent_pids(model)
+        async with warm.session() as idle:
+            result_of(await idle.run(model.prompt(Shell("setsid sleep 699 >/dev/null 2>&1 &"))))
+            assert agent_pids(model) == pids
+            result_of(await warm.run(model.prompt(Shell(DESCENDANTS + "true"))))
+            assert len(agent_pids(model)) == 2
+            assert sleepers(model) == ["sleep 699"]
+        assert sleepers(model) == []
 
 
 async def test_opencode_itself_adds_a_schema_to_its_configuration(agent, model):
@@ -272,7 +334,8 @@ async def test_a_warm_conversation_has_the_current_configuration(model):
             (model.workdir / "opencode.json").unlink()
             assert await model_used() == "scripted"
             assert other.outcome is None
-        assert agent_pids(model) == pids
+            assert pids < agent_pids(model)
+        assert len(agent_pids(model) - pids) == len(agent_pids(model)) == 1
         configure(folder, **{**config, "model": "scripted/scripted-alt"})
         assert await model_used() == "scripted-alt"
         assert await model_used() == "scripted-alt"

@@ -1,8 +1,10 @@
 """Independent conversations on processes that are used again."""
 
+import contextlib
 import gc
 import os
 import random
+import shutil
 import signal
 from pathlib import Path
 
@@ -11,13 +13,16 @@ import pytest
 import trio
 import trio.testing
 
-from orca_trio import Cancelled, Success, TextDelta
-from orca_trio.testing import Say, Shell, Stall
+import orca_trio
+from orca_trio import Cancelled, Success, TextDelta, Timeouts
+from orca_trio.testing import Delegate, Say, Shell, Stall
 from tests.agents.helpers import (
+    AWAIT_GO,
     DESCENDANTS,
     LONG_COMMAND,
     agent_pids,
     alt_model,
+    converse,
     everything_running,
     instructions_file,
     sleepers,
@@ -30,6 +35,13 @@ from tests.agents.helpers import (
 from tests.support import failure_of, first, result_of, until
 
 pytestmark = pytest.mark.agents
+
+on_shared_servers = pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("codex", "opencode")]
+)
+# The pause lets each child leave the shell's session before the shell exits.
+DAEMONS = Shell(DESCENDANTS + "sleep 0.3")
+KEPT_DAEMON = Shell("setsid sleep 699 >/dev/null 2>&1 & sleep 0.3")
 
 
 async def test_a_warm_conversation_is_fresh(name, agent, model):
@@ -103,6 +115,141 @@ async def test_cancelling_one_conversation_stops_its_tool_and_spares_the_other(a
         (model.workdir / "go").touch()
         assert result_of(await other.await_result()).output == "spared"
         assert sleepers(model) == []
+
+
+async def never_asked(question):
+    raise AssertionError(question)
+
+
+@on_shared_servers
+async def test_leftovers_end_with_their_own_conversation_on_a_server_in_use(agent, model):
+    async with (
+        agent.warm() as warm,
+        warm.session(access="full") as idle,
+        trio.open_nursery() as nursery,
+    ):
+        result_of(await idle.run(model.prompt(KEPT_DAEMON)))
+        waits = model.prompt(Shell(f"touch running; {AWAIT_GO}"), Say("spared"))
+        busy = warm.start_soon(nursery, waits, access="full")
+        await tool_is_running(model)
+        pids = agent_pids(model)
+
+        for step in (DAEMONS, Delegate(model.prompt(DAEMONS))):
+            result_of(await warm.run(model.prompt(step), access="full"))
+            assert sleepers(model) == ["sleep 699"]
+        for step in (LONG_COMMAND, Delegate(model.prompt(LONG_COMMAND))):
+            async with warm.autonomous(model.prompt(step), access="full"):
+                await tool_is_running(model)
+            assert sleepers(model) == ["sleep 699"]
+        async with warm.session(access="full") as session:
+            result_of(await session.run(model.prompt(DAEMONS)))
+            # Codex loads the thread again for a turn that can be asked questions.
+            result_of(await converse(session, "go on", on_question=never_asked))
+            assert "sleep 603" in sleepers(model)
+        assert sleepers(model) == ["sleep 699"]
+        result_of(await warm.run(model.prompt(DAEMONS), resume=idle.id, fork=True, access="full"))
+        assert sleepers(model) == ["sleep 699"]
+
+        (model.workdir / "go").touch()
+        assert result_of(await busy.await_result()).output == "spared"
+        assert agent_pids(model) == pids
+        assert len(pids) == 1
+
+
+@on_shared_servers
+async def test_keep_daemons_spares_leftovers_on_a_server_in_use(name, model):
+    agent = getattr(orca_trio, name)(**model.options, keep_daemons=True, access="full")
+    try:
+        async with agent.warm() as warm, warm.session() as idle:
+            result_of(await idle.run("hi"))
+            result_of(await warm.run(model.prompt(KEPT_DAEMON)))
+            assert sleepers(model) == ["sleep 699"]
+    finally:
+        for process in everything_running(model):
+            process.kill()
+        await until(lambda: not everything_running(model))
+
+
+@on_shared_servers
+async def test_a_command_that_is_slow_to_stop_costs_an_idle_session_nothing(agent, model):
+    stubborn = Shell("trap '' TERM INT HUP; touch running; sleep 600")
+    async with agent.warm() as warm, warm.session(access="full") as idle:
+        result_of(await idle.run(model.prompt(KEPT_DAEMON)))
+        async with warm.autonomous(model.prompt(stubborn), access="full") as convo:
+            await tool_is_running(model)
+        assert isinstance(convo.outcome, Cancelled)
+        assert sleepers(model) == ["sleep 699"]
+
+
+@on_shared_servers
+async def test_one_runs_trouble_fails_no_other(agent, model):
+    (first_folder := model.workdir / "first").mkdir()
+    (doomed := model.workdir / "doomed").mkdir()
+    (latin := model.workdir / os.fsdecode(b"caf\xe9")).mkdir()
+    (link := model.workdir / "link").symlink_to(latin)
+    waits = model.prompt(Shell(f"touch running; {AWAIT_GO}"), Say("spared"))
+    async with agent.warm() as warm, trio.open_nursery() as nursery:
+        assert "UTF-8" in failure_of(await warm.run("x", cwd=latin), "launch").message
+        result_of(await warm.run("x", cwd=first_folder))
+        shutil.rmtree(first_folder)
+        other = warm.start_soon(nursery, waits)
+        await tool_is_running(model)
+        pids = agent_pids(model)
+
+        assert "UTF-8" in failure_of(await warm.run("x", cwd=latin), "launch").message
+        if not isinstance(linked := await warm.run("x", cwd=link), Success):
+            failure_of(linked, "launch")
+        result_of(await warm.run(model.prompt(Delegate(model.prompt(Shell("touch made"))))))
+        assert (model.workdir / "made").exists()
+        async with warm.autonomous(model.prompt(Stall("so far")), cwd=doomed) as convo:
+            await first(convo, TextDelta)
+            shutil.rmtree(doomed)
+        assert isinstance(convo.outcome, Cancelled)
+        hurried = Timeouts(cleanup=0.001)
+        async with warm.autonomous(model.prompt(LONG_COMMAND), timeouts=hurried, access="full"):
+            await tool_is_running(model)
+        await until(lambda: not sleepers(model))
+
+        assert agent_pids(model) == pids
+        (model.workdir / "go").touch()
+        assert result_of(await other.await_result()).output == "spared"
+
+
+def freeze(model):
+    """Stop the server and its launcher, as a deadlock would, and give their ids."""
+    pids = agent_pids(model)
+    for process in everything_running(model):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.suspend()
+    return pids
+
+
+@on_shared_servers
+async def test_a_frozen_server_costs_one_timeout(agent, model):
+    brief = Timeouts(startup=0.5)
+    async with agent.warm() as warm:
+        earlier = result_of(await warm.run("quince"))
+        frozen = freeze(model)
+        failure_of(await warm.run("x", resume=earlier.session_id, timeouts=brief), "timeout")
+        result_of(await warm.run("medlar", resume=earlier.session_id))
+        assert "quince" in turns(model)[-1].text
+        assert not frozen & agent_pids(model)
+
+
+@on_shared_servers
+async def test_sessions_on_a_frozen_server_carry_on_in_a_new_one(agent, model):
+    brief = Timeouts(startup=0.5)
+    async with agent.warm() as warm, warm.session() as one, warm.session() as other:
+        result_of(await one.run("quince"))
+        result_of(await other.run("medlar"))
+        frozen = freeze(model)
+        failure_of(await warm.run("x", timeouts=brief), "timeout")
+        result_of(await warm.run("x"))
+        # On Codex, the frozen server holds the lock of each session's thread.
+        for session, word in ((one, "quince"), (other, "medlar")):
+            result_of(await session.run("go on"))
+            assert word in turns(model)[-1].text
+        assert not frozen & agent_pids(model)
 
 
 async def test_a_crash_fails_its_conversations_and_no_later_ones(name, agent, model):

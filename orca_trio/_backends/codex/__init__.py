@@ -6,9 +6,16 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Unpack
 
-from ..._conversation.backend import Backend
-from ..._conversation.options import Options, RunOptions
-from ...adapter import Program, TranslatingBackend
+from ...adapter import (
+    PROCESS_OPTIONS,
+    Backend,
+    Options,
+    Program,
+    RunOptions,
+    TranslatingBackend,
+    all_but,
+    cwd_as_text,
+)
 from .process import AppServer
 from .translator import CodexTranslator
 
@@ -17,30 +24,50 @@ __all__ = ["codex"]
 PROGRAM = Program("codex", "codex", "@openai/codex", "0.177.4")
 
 
+def codex(**options: Unpack[Options]) -> Backend:
+    """Make a backend that runs OpenAI's Codex. Nothing is started until a run is.
+
+    It needs the `codex` CLI on `PATH`, or at `command`, and uses that CLI's own login and
+    configuration. If the CLI is missing or too old, a run fails with `kind="launch"`.
+
+    It runs `codex app-server`. Under `warm`, one server holds any number of conversations at once,
+    in any directories. Codex's own sandbox enforces `access`. Its usage has tokens, but no cost.
+
+    Args:
+        **options: Defaults for every run, as listed in `Options`. `model` is a name that Codex or
+            your provider knows, and `effort` is one of that model's reasoning levels.
+
+    Raises:
+        TypeError: For an unknown option, or a value of the wrong type.
+
+    Example:
+        agent = codex(effort="high", access="read-only")
+        outcome = await agent.run("Why does test_parse fail?")
+    """
+    return CodexBackend(**options)
+
+
 class CodexBackend(TranslatingBackend):
     """One server holds many threads, and reads the configuration of each from its own `cwd`."""
 
     tag = PROGRAM.tag
-    supports = frozenset(
-        {
-            *("cwd", "env", "inherit_env", "command", "extra_args", "keep_daemons"),
-            *("model", "effort", "system_prompt", "images", "resume", "fork"),
-            *("access", "tools", "on_approval", "on_question"),
-        }
-    )
+    supports = PROCESS_OPTIONS | {
+        *("model", "effort", "system_prompt", "images", "resume", "fork"),
+        *("access", "tools", "on_approval", "on_question"),
+    }
     translator = CodexTranslator
-    fixed_at_launch = frozenset(
-        {"command", "extra_args", "env", "inherit_env", "keep_daemons", "limits"}
+    fixed_at_launch = all_but(
+        # A thread is loaded with these, and loaded again if they change.
+        *("cwd", "resume", "fork", "access", "system_prompt", "tools"),
+        *("on_approval", "on_question"),
+        # These are sent with each prompt.
+        *("model", "effort", "images", "schema"),
     )
     shares_transport = True
 
     @asynccontextmanager
     async def connect(self, options: RunOptions) -> AsyncIterator[AppServer]:
+        cwd_as_text(self.tag, options)  # other runs must not get a server that started there
         async with AppServer(PROGRAM, options).running(["app-server"]) as server:
             await server.greet()
             yield server
-
-
-def codex(**options: Unpack[Options]) -> Backend:
-    """The Codex CLI as a backend. Nothing starts until a run does."""
-    return CodexBackend(**options)

@@ -5,14 +5,14 @@ from __future__ import annotations
 import mmap
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import msgspec
 
-from ..._values.requests import Denial
 from ..._values.shapes import UNREADABLE
-from ..._wire.decoding import MessageDecoder, dig, listed, mapping, string, text_of
+from ..._wire.decoding import MessageDecoder
+from ...adapter import Denial, Tool, ToolKind, dig, listed, mapping, string, text_of, tools_of_kind
 
 SHELL = "exec_command"
 EDIT = "apply_patch"
@@ -21,6 +21,20 @@ SCRIPT = "exec"
 RAW_CALLS = ("function_call", "custom_tool_call")
 RAW_OUTPUTS = ("function_call_output", "custom_tool_call_output")
 
+TOOL_KINDS: Mapping[str, ToolKind] = {
+    SHELL: "shell",
+    EDIT: "edit",
+    "view_image": "read",
+    "web_search": "web",
+    "spawn_agent": "agent",
+    "wait_agent": "agent",
+    SCRIPT: "other",
+    "image_generation": "other",
+    "sleep": "other",
+}
+"""Codex's own tools, by the names that their events have."""
+
+_SANDBOXED = tools_of_kind(TOOL_KINDS, "shell", "edit")
 _SIMPLE_TOOLS = {
     "webSearch": ("web_search", "query"),
     "imageView": ("view_image", "path"),
@@ -37,8 +51,7 @@ _PATCH_REJECTED = re.compile(r"^patch rejected: .*", re.MULTILINE)
 _BY_SANDBOX = re.compile(r"^.*: (Read-only file system|Operation not permitted).*", re.MULTILINE)
 _LONGEST_REASON = 500
 
-
-Call = tuple[str, Mapping[str, Any]]
+NamedInput: TypeAlias = tuple[str, Mapping[str, Any]]
 
 
 def script_of(command: object) -> str:
@@ -50,12 +63,12 @@ def script_of(command: object) -> str:
     return words[2] if len(words) == 3 and words[1] in ("-c", "-lc") else string(command)
 
 
-def shell_call(item: Mapping[str, Any]) -> Call:
+def shell_call(item: Mapping[str, Any]) -> NamedInput:
     """The call behind a command's item, or a request to approve it."""
     return SHELL, {"command": script_of(item.get("command")), "cwd": item.get("cwd")}
 
 
-def call_in(item: Mapping[str, Any]) -> Call | None:
+def call_in(item: Mapping[str, Any]) -> NamedInput | None:
     """The tool's name and input, if the item is a tool call."""
     match kind := string(item.get("type")):
         case "commandExecution":
@@ -105,7 +118,7 @@ def subagents_in(item: Mapping[str, Any]) -> list[str]:
     return [thread for thread in named if isinstance(thread, str)]
 
 
-def raw_call(item: Mapping[str, Any]) -> Call:
+def raw_call(item: Mapping[str, Any]) -> NamedInput:
     """The tool's name and input, from the model's own words."""
     try:
         arguments = mapping(msgspec.json.decode(string(item.get("arguments"))))
@@ -130,7 +143,7 @@ def blocked(tool: str, raw_output: Mapping[str, Any]) -> Denial | None:
     if tool == SCRIPT:
         return _blocked_in_script(text_of(raw_output.get("output")))
     output, is_error = raw_result(raw_output)
-    if tool not in (SHELL, EDIT) or not is_error:
+    if tool not in _SANDBOXED or not is_error:
         return None
     found = _BY_POLICY.match(output) or _BY_SANDBOX.search(output)
     return Denial(tool, found[0][:_LONGEST_REASON]) if found else None
@@ -147,27 +160,16 @@ def all_blocked(raw_items: Iterable[Mapping[str, Any]]) -> Iterator[Denial]:
             yield denial
 
 
-def _blocked_in_script(printed: str) -> Denial | None:
-    """A script prints what it likes, which is mostly its calls' results as JSON."""
-    if rejected := _PATCH_REJECTED.search(printed):
-        return Denial(EDIT, rejected[0][:_LONGEST_REASON])
-    failures = (line for line in printed.split("\n") if '"exit_code":0' not in line)
-    found = _BY_SANDBOX.search("\n".join(failures).replace("\\n", "\n").replace('"', "\n"))
-    return Denial(SHELL, found[0][:_LONGEST_REASON]) if found else None
-
-
-def _reports(states: object) -> str:
-    return "\n".join(filter(None, (string(dig(s, "message")) for s in mapping(states).values())))
-
-
-def recorded_tools(path: str) -> list[Any]:
-    """The dynamic tools that the thread was started with, and keeps for life."""
+def tools_missing_from(path: str, tools: Sequence[Tool]) -> list[Tool]:
+    """The tools that a thread lacks, or knows with other arguments. It keeps its first for life."""
     try:
         with open(path, "rb") as file:
             header = next(_payloads([file.readline()]), None)
     except (OSError, ValueError):
-        return []
-    return listed(dig(header, "dynamic_tools"))
+        header = None
+    recorded = listed(dig(header, "dynamic_tools"))
+    schemas = {string(dig(tool, "name")): dig(tool, "inputSchema") for tool in recorded}
+    return [tool for tool in tools if schemas.get(tool.name) != tool.input_schema]
 
 
 def call_behind(path: str, turn_id: str, item_id: str) -> dict[str, Any] | None:
@@ -187,6 +189,19 @@ def entries_since(path: str, id: str) -> list[dict[str, Any]]:
     except (OSError, ValueError):
         return []
     return list(_payloads(tail.split(b"\n")))
+
+
+def _blocked_in_script(printed: str) -> Denial | None:
+    """A script prints what it likes, which is mostly its calls' results as JSON."""
+    if rejected := _PATCH_REJECTED.search(printed):
+        return Denial(EDIT, rejected[0][:_LONGEST_REASON])
+    failures = (line for line in printed.split("\n") if '"exit_code":0' not in line)
+    found = _BY_SANDBOX.search("\n".join(failures).replace("\\n", "\n").replace('"', "\n"))
+    return Denial(SHELL, found[0][:_LONGEST_REASON]) if found else None
+
+
+def _reports(states: object) -> str:
+    return "\n".join(filter(None, (string(dig(s, "message")) for s in mapping(states).values())))
 
 
 def _payloads(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:

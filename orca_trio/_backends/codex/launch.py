@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
-from ..._conversation.options import RunOptions
-from ..._values.tools import Tool
-from ..._wire.decoding import dig, mapping, string
 from ..._wire.mcp import SERVER_NAME
+from ...adapter import RunOptions, Tool, UnsupportedFeature, dig, listed, mapping, string
 
 GREETING = {
     "clientInfo": {"name": "orca_trio", "version": "1"},
@@ -35,6 +34,8 @@ _BUILT_IN_PROFILES = {
 # the sandbox blocked. It does neither under a profile that hides a path, even one that is unused.
 _SEALED_PROFILE = "orca_trio_sealed"
 _HIDDEN_PATH = "/orca-trio-keeps-the-sandbox-on"
+_POLICY = "shell_environment_policy"
+_A_YEAR_IN_SECONDS = 365 * 24 * 3600
 
 
 def needs_settings(options: RunOptions) -> bool:
@@ -42,8 +43,14 @@ def needs_settings(options: RunOptions) -> bool:
     return options.system_prompt is not None or options.access == "read-only"
 
 
+def filters_environment(settings: object) -> bool:
+    """Whether the user's policy gives commands only the variables that it lists."""
+    filters = mapping(dig(settings, _POLICY, "filters"))
+    return bool(dig(settings, _POLICY, "include_only")) or "include" in filters.values()
+
+
 def for_thread(
-    options: RunOptions, settings: object, tool_server: object
+    options: RunOptions, settings: object, tool_server: object, marks: Mapping[str, str]
 ) -> tuple[str, dict[str, Any]]:
     """The method that starts, resumes or forks a run's thread, and its parameters."""
     common = {
@@ -54,7 +61,11 @@ def for_thread(
         # user's config.toml.
         "sandbox": "read-only",
         "approvalPolicy": "never",
-        "config": _config(options) | _mcp_config(options, settings, tool_server),
+        "config": {
+            **_config(options),
+            **_mcp_config(options, settings, tool_server),
+            **_marking_config(settings, marks),
+        },
     }
     if options.resume is None:
         tools = [_dynamic_tool(tool) for tool in options.tools]
@@ -82,6 +93,53 @@ def for_developer_message(thread_id: str, text: str) -> dict[str, Any]:
     return {"threadId": thread_id, "items": [message]}
 
 
+def for_tool_server(url: str, headers: Mapping[str, str]) -> dict[str, Any]:
+    """Codex's settings for an MCP server of Python tools."""
+    return {
+        "url": url,
+        "http_headers": headers,
+        "required": True,
+        "default_tools_approval_mode": "approve",
+        "tool_timeout_sec": _A_YEAR_IN_SECONDS,  # the run's own timeouts bound a call
+    }
+
+
+def refuse_tools_if_proxied(environ: Mapping[str, str]) -> None:
+    """Raise if Codex would send its calls, and their secret, to a proxy."""
+    from ..._wire.http import LOOPBACK  # it loads h11, which few runs need
+
+    variables = {name.lower(): value for name, value in environ.items() if value}
+    exempt = {host.strip() for host in variables.get("no_proxy", "").split(",")}
+    if variables.keys() & {"http_proxy", "all_proxy"} and not exempt & {LOOPBACK, "*"}:
+        reason = f"to add tools to a Codex session behind a proxy, put {LOOPBACK} in NO_PROXY"
+        raise UnsupportedFeature("tools", reason)
+
+
+def default_choice(models: list[Any], settings: object, chosen: str | None) -> dict[str, Any]:
+    """The `model` and `effort` that a new thread would have, given the model that a run chose."""
+    usual = next((dig(each, "model") for each in models if dig(each, "isDefault")), None)
+    model = chosen or dig(settings, "model") or usual
+    effort = dig(_described(models, model), "defaultReasoningEffort")
+    return {"model": model, "effort": dig(settings, "model_reasoning_effort") or effort}
+
+
+def require_capable(models: list[Any], name: str, options: RunOptions) -> None:
+    """Refuse what a model lacks. Of one that Codex does not list, only its provider can judge."""
+    model = _described(models, name)
+    inputs = listed(dig(model, "inputModalities"))
+    offered = listed(dig(model, "supportedReasoningEfforts"))
+    levels = [string(dig(level, "reasoningEffort")) for level in offered]
+    if levels and options.effort not in (None, *levels):
+        reason = f"{name} has these levels: {', '.join(levels)}; {options.effort!r} is not one"
+        raise UnsupportedFeature("effort", reason)
+    if inputs and options.images and "image" not in inputs:
+        raise UnsupportedFeature("images", f"Codex lists {name} as a model that takes none")
+
+
+def _described(models: list[Any], name: object) -> object:
+    return next((each for each in models if dig(each, "model") == name), None)
+
+
 def _instructions(options: RunOptions, settings: object) -> str | None:
     configured = string(dig(settings, "developer_instructions"))
     if configured and options.system_prompt is not None:
@@ -105,6 +163,17 @@ def _config(options: RunOptions) -> dict[str, Any]:
     if options.questions:
         config["features.default_mode_request_user_input"] = True
         config["suppress_unstable_features_warning"] = True
+    return config
+
+
+def _marking_config(settings: object, marks: Mapping[str, str]) -> dict[str, Any]:
+    """Dotted keys add to the user's own policy, where a table would replace it."""
+    config: dict[str, Any] = {f"{_POLICY}.set.{name}": value for name, value in marks.items()}
+    # Codex applies a list of what to include last, even to the variables that it has just set.
+    if only := listed(dig(settings, _POLICY, "include_only")):
+        config[f"{_POLICY}.include_only"] = [*only, *marks]
+    elif filters_environment(settings):
+        config |= {f"{_POLICY}.filters.{name}": "include" for name in marks}
     return config
 
 

@@ -11,27 +11,29 @@ from typing import Any
 import attrs
 import trio
 
-from ..._conversation.options import RunOptions
-from ..._conversation.turn import Turn
 from ..._tasks import in_thread
-from ..._values.errors import AnyError, Err, Ok, Result, UnsupportedFeature
-from ..._values.outcomes import Reply
-from ..._wire.decoding import dig, string
-from ..._wire.feed import Feed
-from ..._wire.program import Program
-from ..._wire.rpc import JsonRpcProcess
+from ...adapter import (
+    AnyError,
+    Err,
+    Feed,
+    JsonRpcProcess,
+    Ok,
+    Program,
+    Reply,
+    Result,
+    RunOptions,
+    Turn,
+    UnsupportedFeature,
+    dig,
+    string,
+)
 from . import items, launch
-from .models import choose_model
-from .requests import REFUSALS, Request
+from .requests import REFUSALS, CodexRequest
 from .schema import strict_form, without_placeholders
-from .threads import Thread, Threads
+from .threads import CodexThread, CodexThreads
 from .translator import DELTAS, FOLLOW, REFUSED, CodexTranslator
 
-Message = dict[str, Any]
-
 _EARLY_MESSAGES_KEPT = 256
-
-_UNLOAD_GRACE_SECONDS = 0.5
 
 
 class Router(JsonRpcProcess):
@@ -39,11 +41,11 @@ class Router(JsonRpcProcess):
 
     def __init__(self, program: Program, options: RunOptions) -> None:
         super().__init__(program, options)
-        self.threads = Threads(self)
+        self.threads = CodexThreads(self)
         # A thread can speak before we learn whose it is.
-        self._early: deque[Message] = deque(maxlen=_EARLY_MESSAGES_KEPT)
+        self._early: deque[dict[str, Any]] = deque(maxlen=_EARLY_MESSAGES_KEPT)
 
-    def attach(self, thread: Thread, feed: Feed[CodexTranslator]) -> None:
+    def attach(self, thread: CodexThread, feed: Feed[CodexTranslator]) -> None:
         """Send what the thread says to `feed`, from now on."""
         thread.feed = feed
         sandboxed = thread.options.access != "full"
@@ -54,7 +56,7 @@ class Router(JsonRpcProcess):
         super().fail(error)
         self.threads.abandon()
 
-    def receive_all(self, messages: Sequence[Message]) -> None:
+    def receive_all(self, messages: Sequence[dict[str, Any]]) -> None:
         for thread_id, stretch in itertools.groupby(messages, _streaming_thread):
             thread = None if thread_id is None else self.threads.by_id.get(thread_id)
             if thread is not None and thread.feed is not None:
@@ -63,7 +65,7 @@ class Router(JsonRpcProcess):
                 for message in stretch:
                     self.receive(message)
 
-    def on_notification(self, message: Message) -> None:
+    def on_notification(self, message: dict[str, Any]) -> None:
         thread_id = string(dig(message, "params", "threadId"))
         if message["method"] == "thread/closed":
             self.threads.note_closed(thread_id)
@@ -76,25 +78,19 @@ class Router(JsonRpcProcess):
             parts = (dig(message, "params", key) for key in ("message", "summary", "details"))
             self.receive_stray(" ".join(filter(None, map(string, parts))))
 
-    def on_request(self, message: Message) -> None:
+    def on_request(self, message: dict[str, Any]) -> None:
         thread = self.threads.by_id.get(string(dig(message, "params", "threadId")))
-        feed = None if thread is None else thread.feed
-        if message["method"] not in REFUSALS:
+        if (method := message["method"]) not in REFUSALS:
             super().on_request(message)
-        elif feed is None or feed.translator.result is not None:
-            self.respond(message, REFUSALS[message["method"]])
-        else:
-            feed.turn.nursery.start_soon(self._answer, message, feed)
+            return
+        self.answer(
+            None if thread is None else thread.feed,
+            lambda feed: CodexRequest(method, message["params"], feed, self.threads.ask).answer(),
+            functools.partial(self.respond, message),
+            REFUSALS[method],
+        )
 
-    async def _answer(self, message: Message, feed: Feed[CodexTranslator]) -> None:
-        answer = REFUSALS[message["method"]]
-        try:
-            request = Request(message["method"], message["params"], feed, self.threads.ask)
-            answer = await request.answer()
-        finally:
-            self.respond(message, answer)
-
-    def _track(self, thread: Thread, thread_id: str, message: Message) -> None:
+    def _track(self, thread: CodexThread, thread_id: str, message: dict[str, Any]) -> None:
         match message["method"]:
             case "thread/tokenUsage/updated":
                 thread.token_counts[thread_id] = message
@@ -106,7 +102,7 @@ class Router(JsonRpcProcess):
                 if thread.feed is None or thread.feed.translator.ended:
                     self.nursery.start_soon(self.threads.interrupt, thread_id, turn_id)
 
-    def _forward(self, thread: Thread, message: Message) -> None:
+    def _forward(self, thread: CodexThread, message: dict[str, Any]) -> None:
         if (feed := thread.feed) is None:
             if message["method"] == "warning":
                 self._early.append(message)
@@ -122,7 +118,7 @@ class Router(JsonRpcProcess):
                 thread.subagents.add(thread_id)
                 self._recall(thread, thread_id)
 
-    def _recall(self, thread: Thread, thread_id: str) -> None:
+    def _recall(self, thread: CodexThread, thread_id: str) -> None:
         if thread.feed is not None and (counts := thread.token_counts.get(thread_id)):
             thread.feed.push(counts)
         for message in [each for each in self._early if each["params"]["threadId"] == thread_id]:
@@ -130,7 +126,7 @@ class Router(JsonRpcProcess):
             self.on_notification(message)
 
 
-def _streaming_thread(message: Message) -> str | None:
+def _streaming_thread(message: dict[str, Any]) -> str | None:
     """The thread of a delta. Those need no bookkeeping, and there are very many."""
     try:
         if message["method"] in DELTAS and "id" not in message:
@@ -159,7 +155,7 @@ class AppServer(Router):
                 return Err(refusal)
         thread = await self._take_thread(turn)
         request["threadId"] = thread.id
-        request |= await choose_model(self.threads.ask, thread, turn.options)
+        request |= await self.threads.choose_model(thread, turn.options)
         feed = await self._start_turn(turn, thread, request)
         result = await feed.result()
         if isinstance(result, Err):
@@ -167,33 +163,24 @@ class AppServer(Router):
         return Ok(await self._completed(result.ok_value, thread, feed))
 
     async def release(self, session_id: str) -> None:
-        thread = self.threads.by_id.get(session_id)
-        if thread is not None and thread.holder is None:
-            self.threads.unload_soon(thread)
-            await thread.closed.wait()
+        await self.threads.release(session_id)
 
-    async def _take_thread(self, turn: Turn[Any]) -> Thread:
-        thread = await self.threads.claim(turn.options, turn.nursery)
-        turn.on_cleanup(functools.partial(self._put_down, thread, turn.nursery))
+    async def ping(self) -> None:
+        await self.call("thread/loaded/list", {})
+
+    def serves_others(self, turn: Turn[Any]) -> bool:
+        return any(thread.run_id != turn.run_id for thread in self.threads.by_id.values())
+
+    async def _take_thread(self, turn: Turn[Any]) -> CodexThread:
+        thread = await self.threads.claim(turn.options, turn.run_id)
+        turn.on_cleanup(functools.partial(self.threads.let_go, thread, turn.run_id))
         await thread.loaded.wait()
         if thread.error is not None:
             raise thread.error
         return thread
 
-    async def _put_down(self, thread: Thread, holder: object) -> None:
-        if thread.holder is not holder:  # a schema repair has put it down already
-            return
-        if thread.feed is not None and thread.feed.translator.session_id is not None:
-            thread.announced = True
-        thread.feed = thread.holder = None
-        await self.threads.stop_subagents(thread)
-        if not thread.announced:  # so the runtime has no id to release it by
-            self.threads.unload_soon(thread)
-            with trio.move_on_after(_UNLOAD_GRACE_SECONDS if thread.loaded.is_set() else 0):
-                await thread.closed.wait()
-
     async def _start_turn(
-        self, turn: Turn[Any], thread: Thread, request: dict[str, Any]
+        self, turn: Turn[Any], thread: CodexThread, request: dict[str, Any]
     ) -> Feed[CodexTranslator]:
         def report_refusal(response: dict[str, Any]) -> None:
             if (error := response.get("error")) is not None:
@@ -202,16 +189,19 @@ class AppServer(Router):
 
         # Nothing yields from here until the request is sent, so a followed turn is a real one.
         await trio.lowlevel.checkpoint_if_cancelled()
-        translator = CodexTranslator(self.program.tag, turn.options.limits.retries)
-        feed = self.follow(turn, translator, functools.partial(self._stop_turn, thread))
-        thread.announced |= thread.feed is not None  # by the turn that this one repairs
+        interrupt = functools.partial(self._stop_turn, thread)
+        feed = self.follow(
+            turn, CodexTranslator.for_turn(turn), interrupt, mark=thread.lineage.mark
+        )
+        thread.note_turn()  # the one that this repairs, if any
         self.attach(thread, feed)
-        thread.overridden = {name for name in ("model", "effort") if getattr(turn.options, name)}
+        chosen = {"model": turn.options.model, "effort": turn.options.effort}
+        thread.lineage.overridden = {name for name, value in chosen.items() if value}
         thread.model = request.get("model") or thread.model
         await self.call("turn/start", request, report_refusal)
         return feed
 
-    async def _stop_turn(self, thread: Thread, feed: Feed[CodexTranslator]) -> None:
+    async def _stop_turn(self, thread: CodexThread, feed: Feed[CodexTranslator]) -> None:
         translator = feed.translator
         await feed.until(lambda: translator.turn_id or translator.ended)
         if translator.turn_id is not None and not translator.ended:
@@ -220,7 +210,9 @@ class AppServer(Router):
             await feed.until(lambda: translator.ended)
         await self.threads.stop_terminals(thread.id)
 
-    async def _completed(self, reply: Reply, thread: Thread, feed: Feed[CodexTranslator]) -> Reply:
+    async def _completed(
+        self, reply: Reply, thread: CodexThread, feed: Feed[CodexTranslator]
+    ) -> Reply:
         options = feed.turn.options
         if options.schema is not None:
             structured = without_placeholders(reply.output, options.schema.json_schema)

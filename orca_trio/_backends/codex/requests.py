@@ -16,15 +16,11 @@ import attrs
 import msgspec
 import trio
 
-from ..._conversation.options import RunOptions
 from ..._tasks import in_thread
-from ..._values.errors import OrcaError
-from ..._values.requests import Allow, ApprovalRequest
-from ..._values.shapes import encodable
-from ..._wire.decoding import dig, listed, question_in, string
-from ..._wire.feed import Feed
+from ..._wire.feed import ask_questions
+from ...adapter import Allow, ApprovalRequest, Feed, OrcaError, RunOptions, dig, listed, string
 from . import items, launch
-from .threads import Ask, read_settings
+from .threads import AskServer, read_settings
 from .translator import DENIED, CodexTranslator
 
 _PROTECTED = frozenset({".git", ".codex", ".agents", ".aws"})
@@ -32,7 +28,7 @@ _WIDENING = ("additionalPermissions", "networkApprovalContext")
 _TRANSCRIPT_DELAYS = (0, 0.01, 0.05, 0.2, 0.5, 1)  # Codex writes it in the background
 
 
-Answer = Mapping[str, Any]
+RpcResult = Mapping[str, Any]
 
 _COMMAND = "item/commandExecution/requestApproval"
 _EDIT = "item/fileChange/requestApproval"
@@ -41,7 +37,7 @@ _QUESTIONS = "item/tool/requestUserInput"
 _TOOL = "item/tool/call"
 _ELICITATION = "mcpServer/elicitation/request"
 
-REFUSALS: Mapping[str, Answer] = {
+REFUSALS: Mapping[str, RpcResult] = {
     _COMMAND: {"decision": "decline"},
     _EDIT: {"decision": "decline"},
     _PERMISSIONS: {"permissions": {}, "scope": "turn"},
@@ -50,21 +46,21 @@ REFUSALS: Mapping[str, Answer] = {
     _ELICITATION: {"action": "decline"},
 }
 _ACCEPT = {"decision": "accept"}
-_NOBODY_TO_ASK = "Nobody is here to answer. Use your own judgement."
+_USE_JUDGEMENT = "Nobody is here to answer. Use your own judgement."
 
 
 @attrs.frozen
-class Request:
+class CodexRequest:
     """One request whose method is among `REFUSALS`."""
 
     _method: str
     _params: dict[str, Any]
     _feed: Feed[CodexTranslator]
-    _ask: Ask
+    _ask: AskServer
 
-    async def answer(self) -> Answer:
+    async def answer(self) -> RpcResult:
         """The response to send."""
-        handlers: Mapping[str, Callable[[], Awaitable[Answer | None]]] = {
+        handlers: Mapping[str, Callable[[], Awaitable[RpcResult | None]]] = {
             _COMMAND: self._command,
             _EDIT: self._edit,
             _PERMISSIONS: self._permissions,
@@ -74,14 +70,14 @@ class Request:
         }
         return await handlers[self._method]() or REFUSALS[self._method]
 
-    async def _command(self) -> Answer | None:
+    async def _command(self) -> RpcResult | None:
         options = self._feed.turn.options
         check = functools.partial(object_to_command, self._ask, options, self._params)
         tool, input = items.shell_call(self._params)
         approved = await self._within_access(tool, check) and await self._approved(tool, input)
         return _ACCEPT if approved else None
 
-    async def _edit(self) -> Answer | None:
+    async def _edit(self) -> RpcResult | None:
         options, tool = self._feed.turn.options, items.EDIT
         input = self._feed.translator.open_inputs.get(string(self._params.get("itemId")), {})
         changes = listed(input.get("changes"))
@@ -103,7 +99,7 @@ class Request:
         access = self._feed.turn.options.access
         await self._deny("request_permissions", f'the run is limited to access="{access}"')
 
-    async def _elicitation(self) -> Answer | None:
+    async def _elicitation(self) -> RpcResult | None:
         """This is also how Codex asks before it calls an MCP server's tool."""
         details = self._params.get("_meta")
         if dig(details, "codex_approval_kind") != "mcp_tool_call":
@@ -115,18 +111,17 @@ class Request:
         input = {"message": self._params.get("message"), "arguments": dig(details, "tool_params")}
         return {"action": "accept", "content": {}} if await self._approved(server, input) else None
 
-    async def _questions(self) -> Answer:
+    async def _questions(self) -> RpcResult:
         answers = {}
         for asked in listed(self._params.get("questions")):
-            reply = await self._feed.turn.ask(question_in(asked))
-            reply = _NOBODY_TO_ASK if reply is None else reply
-            answers[string(dig(asked, "id"))] = {"answers": [encodable(reply)]}
+            replies = await ask_questions(self._feed.turn, [asked])
+            answers[string(dig(asked, "id"))] = {"answers": replies or [_USE_JUDGEMENT]}
         return {"answers": answers}
 
-    async def _tool(self) -> Answer:
+    async def _tool(self) -> RpcResult:
         name, arguments = string(self._params.get("tool")), self._params.get("arguments")
         output = await self._feed.turn.call_tool(name, arguments or {})
-        content = [{"type": "inputText", "text": encodable(output.text)}]
+        content = [{"type": "inputText", "text": output.text}]
         return {"success": not output.is_error, "contentItems": content}
 
     async def _approved(self, tool: str, input: Mapping[str, Any]) -> bool:
@@ -143,14 +138,14 @@ class Request:
 
     async def _explain(self, tool: str, reason: str) -> None:
         """A refusal has no field for its reason, so that goes into the thread just before it."""
-        text = encodable(f"The {tool} call was denied: {reason}")
+        text = f"The {tool} call was denied: {reason}"
         thread_id = string(self._params.get("threadId"))
         with suppress(OrcaError):  # the refusal stands without it
             await self._ask("thread/inject_items", launch.for_developer_message(thread_id, text))
 
 
 async def object_to_command(
-    ask: Ask, options: RunOptions, request: Mapping[str, Any]
+    ask: AskServer, options: RunOptions, request: Mapping[str, Any]
 ) -> str | None:
     """Why the command must not be approved, if it must not."""
     if options.access == "full" or request.get("kind") == "writeStdin":
@@ -164,7 +159,7 @@ async def object_to_command(
     return outside if _asks_to_leave(call) else None
 
 
-async def object_to_edit(ask: Ask, options: RunOptions, changes: list[Any]) -> str | None:
+async def object_to_edit(ask: AskServer, options: RunOptions, changes: list[Any]) -> str | None:
     """Why the edit must not be approved, if it must not."""
     if options.access == "full":
         return None
@@ -179,7 +174,7 @@ async def object_to_edit(ask: Ask, options: RunOptions, changes: list[Any]) -> s
     return None if beyond is None else f'access="write" allows no edit to {beyond}'
 
 
-async def _call_behind(ask: Ask, request: Mapping[str, Any]) -> dict[str, Any] | None:
+async def _call_behind(ask: AskServer, request: Mapping[str, Any]) -> dict[str, Any] | None:
     thread = await ask("thread/read", {"threadId": request.get("threadId")})
     path = string(dig(thread, "thread", "path"))
     ids = string(request.get("turnId")), string(request.get("itemId"))

@@ -11,10 +11,9 @@ from typing import Any
 
 import msgspec
 
-from ..._values.errors import UnsupportedFeature
 from ..._values.schemas import answer_json
 from ..._values.shapes import UNREADABLE
-from ..._wire.decoding import dig, listed
+from ...adapter import UnsupportedFeature, dig, listed
 
 Node = Mapping[str, Any]
 

@@ -7,17 +7,24 @@ from typing import Any, ClassVar
 
 import attrs
 
-from ..._conversation.options import Limits
-from ..._values.errors import BackendFailed, Err, FailureKind
-from ..._values.events import Notice, TextDelta, ThinkingDelta
-from ..._values.outcomes import Usage
-from ..._values.requests import Denial
-from ..._wire.decoding import count, dig, listed, string
-from ..._wire.failures import describe_failure, kind_named_in
-from ..._wire.translator import Translator
+from ..._wire.failures import kind_named_in
+from ...adapter import (
+    Denial,
+    FailureKind,
+    Limits,
+    Notice,
+    TextDelta,
+    ThinkingDelta,
+    Translator,
+    Usage,
+    count,
+    dig,
+    listed,
+    string,
+)
 from . import items
 
-# What the driver knows and the wire does not say, it pushes as messages of these methods.
+# What the process knows and the wire does not say, it pushes as messages of these methods.
 FOLLOW = "orca/follow"
 REFUSED = "orca/refused"
 DENIED = "orca/denied"
@@ -29,12 +36,27 @@ DELTAS: Mapping[str, type[TextDelta | ThinkingDelta]] = {
     "item/reasoning/textDelta": ThinkingDelta,
 }
 _UNFINISHED = "the call was still running when the turn ended"
+_KIND_BY_CODE: dict[str, FailureKind] = {
+    "unauthorized": "auth",
+    "contextWindowExceeded": "limit",
+    "sessionBudgetExceeded": "limit",
+    "rateLimitExceeded": "rate_limited",
+    "usageLimitExceeded": "rate_limited",
+    "apiKeySpendLimitExceeded": "rate_limited",
+    "projectSpendLimitExceeded": "rate_limited",
+    "organizationSpendLimitExceeded": "rate_limited",
+}
+_KIND_BY_PHRASE: dict[str, FailureKind] = {
+    "Missing environment variable": "auth",  # the provider's `env_key`
+    "no rollout found": "session_not_found",
+    "invalid session id": "session_not_found",
+}
 
 Params = dict[str, Any]
 
 
 @attrs.define
-class _Agent:
+class _Speaker:
     """The thread that was given the prompt, or a subagent's."""
 
     parent_id: str | None
@@ -54,13 +76,16 @@ class CodexTranslator(Translator):
 
     def __init__(self, tag: str, retries: int = Limits().retries) -> None:
         super().__init__(tag, retries)
-        self.agents: dict[str, _Agent] = {}
+        self.agents: dict[str, _Speaker] = {}
         self.open_inputs: dict[str, Mapping[str, Any]] = {}
         """The input of each open call, which a request to approve it does not repeat."""
+        self.called_tools = False
+        """Whether the model has made any call, with or without an event."""
         self._thread_id = ""
         self._sandboxed = False
         self._answer = ""
         self._commentary = ""
+        self._parents: dict[str, str | None] = {}  # of each call that has had its event
         self._raw_calls: dict[str, Params] = {}
 
     @property
@@ -90,9 +115,9 @@ class CodexTranslator(Translator):
     def _follow(self, thread_id: str, params: Params) -> None:
         self._thread_id = thread_id
         self._sandboxed = params.get("sandboxed") is True
-        self.agents[thread_id] = _Agent(None)
+        self.agents[thread_id] = _Speaker(None)
 
-    def _handle(self, method: str, agent: _Agent, params: Params) -> None:
+    def _handle(self, method: str, agent: _Speaker, params: Params) -> None:
         if handler := self._OF_THE_THREAD.get(method):
             handler(self, agent, params)
         elif agent.turn_id is not None and params.get("turnId") == agent.turn_id:
@@ -100,23 +125,24 @@ class CodexTranslator(Translator):
             if handler := self._OF_THE_TURN.get(method):
                 handler(self, agent, params)
 
-    def _turn_started(self, agent: _Agent, params: Params) -> None:
+    def _turn_started(self, agent: _Speaker, params: Params) -> None:
         agent.turn_id = string(dig(params, "turn", "id")) or agent.turn_id
 
-    def _item_started(self, agent: _Agent, params: Params) -> None:
+    def _item_started(self, agent: _Speaker, params: Params) -> None:
         item = params.get("item")
         if not isinstance(item, dict) or item.get("type") == "userMessage":
             return
         self.start(self._thread_id)
         id = string(item.get("id"))
-        if id not in self._seen_calls and (call := items.call_in(item)):
-            agent.has_output = agent.script_is_shown = True
+        if id not in self._parents and (call := items.call_in(item)):
+            self.called_tools = agent.has_output = agent.script_is_shown = True
             self.open_inputs[id] = call[1]
+            self._parents[id] = agent.parent_id
             self.call(id, *call, agent.parent_id)
         for thread_id in items.subagents_in(item):
-            self.agents.setdefault(thread_id, _Agent(id))
+            self.agents.setdefault(thread_id, _Speaker(id))
 
-    def _item_completed(self, agent: _Agent, params: Params) -> None:
+    def _item_completed(self, agent: _Speaker, params: Params) -> None:
         if not isinstance(item := params.get("item"), dict):
             return
         self.start(self._thread_id)  # a thread is on disk only once it holds the prompt
@@ -132,7 +158,7 @@ class CodexTranslator(Translator):
         if agent.streaming == id:
             agent.streaming = None
 
-    def _message_completed(self, agent: _Agent, id: str, item: Params) -> None:
+    def _message_completed(self, agent: _Speaker, id: str, item: Params) -> None:
         agent.has_output = True
         if (text := string(item.get("text"))) and agent.streaming != id:
             self.events.append(TextDelta(text, parent_id=agent.parent_id, message_id=id))
@@ -145,7 +171,7 @@ class CodexTranslator(Translator):
         else:
             self._answer = string(dig(item, "text"))
 
-    def _raw_item(self, agent: _Agent, params: Params) -> None:
+    def _raw_item(self, agent: _Speaker, params: Params) -> None:
         """Codex makes no item for some calls, among them most that its sandbox blocks."""
         item = params.get("item")
         if not isinstance(item, dict):
@@ -153,17 +179,19 @@ class CodexTranslator(Translator):
         id = string(item.get("call_id"))
         if item.get("type") in items.RAW_CALLS:
             agent.has_output, agent.script_is_shown = True, False
+            self.called_tools = True
             self._raw_calls[id] = item
         elif item.get("type") in items.RAW_OUTPUTS and id in self._raw_calls:
             name, input = items.raw_call(self._raw_calls.pop(id))
-            if id not in self._seen_calls and not (name == items.SCRIPT and agent.script_is_shown):
+            if id not in self._parents and not (name == items.SCRIPT and agent.script_is_shown):
                 output, is_error = items.raw_result(item)
+                self._parents[id] = agent.parent_id
                 self.call(id, name, input, agent.parent_id)
                 self.end_call(id, output, is_error=is_error)
             if self._sandboxed and (denial := items.blocked(name, item)):
                 self.denials.append(denial)
 
-    def _usage(self, agent: _Agent, params: Params) -> None:
+    def _usage(self, agent: _Speaker, params: Params) -> None:
         # The last response is reported again on a resume and after a failed request.
         total, last = dig(params, "tokenUsage", "total"), dig(params, "tokenUsage", "last")
         before, agent.lifetime_tokens = agent.lifetime_tokens, total
@@ -178,7 +206,7 @@ class CodexTranslator(Translator):
             self.reset_retries()
             self.report_usage((self.usage or Usage()) + spent, agent.parent_id)
 
-    def _error(self, agent: _Agent, params: Params) -> None:
+    def _error(self, agent: _Speaker, params: Params) -> None:
         agent.doubtful = Usage()
         if params.get("willRetry") is True:  # a final error comes again, in the turn's end
             voided, agent.streaming = agent.streaming, None
@@ -189,7 +217,7 @@ class CodexTranslator(Translator):
                 parent_id=agent.parent_id,
             )
 
-    def _turn_completed(self, agent: _Agent, params: Params) -> None:
+    def _turn_completed(self, agent: _Speaker, params: Params) -> None:
         turn = params.get("turn")
         if agent.turn_id is None or dig(turn, "id") != agent.turn_id:
             return
@@ -201,8 +229,8 @@ class CodexTranslator(Translator):
             message = f"a subagent failed: {message_of(dig(turn, 'error'))}"
             self.events.append(Notice(message, parent_id=agent.parent_id))
 
-    def _close_calls(self, agent: _Agent) -> None:
-        for id, parent_id in list(self._open_calls.items()):
+    def _close_calls(self, agent: _Speaker) -> None:
+        for id, parent_id in self._parents.items():
             if agent.parent_id in (None, parent_id):
                 self.end_call(id, _UNFINISHED)
 
@@ -221,18 +249,19 @@ class CodexTranslator(Translator):
             message = message or f"the turn ended as {string(status) or 'unknown'}, with no answer"
             self.fail(message, kind=kind_of(error), status=status_of(error))
 
-    def _refused(self, _: _Agent, params: Params) -> None:
+    def _refused(self, _: _Speaker, params: Params) -> None:
         self.ended = True
-        self._finish(Err(refusal(self.tag, "turn/start", string(params.get("message")))))
+        message, kind = explain_refusal(self.tag, "turn/start", string(params.get("message")))
+        self.fail(message, kind=kind)
 
-    def _denied(self, _: _Agent, params: Params) -> None:
+    def _denied(self, _: _Speaker, params: Params) -> None:
         self.denials.append(Denial(string(params.get("tool")), string(params.get("reason"))))
 
-    def _warning(self, agent: _Agent, params: Params) -> None:
+    def _warning(self, agent: _Speaker, params: Params) -> None:
         self.events.append(Notice(string(params.get("message")), parent_id=agent.parent_id))
 
-    _Handlers = Mapping[str, Callable[["CodexTranslator", _Agent, Params], None]]
-    _OF_THE_THREAD: ClassVar[_Handlers] = {
+    _ByMethod = Mapping[str, Callable[["CodexTranslator", _Speaker, Params], None]]
+    _OF_THE_THREAD: ClassVar[_ByMethod] = {
         "turn/started": _turn_started,
         "turn/completed": _turn_completed,
         "thread/tokenUsage/updated": _usage,
@@ -240,7 +269,7 @@ class CodexTranslator(Translator):
         REFUSED: _refused,
         DENIED: _denied,
     }
-    _OF_THE_TURN: ClassVar[_Handlers] = {
+    _OF_THE_TURN: ClassVar[_ByMethod] = {
         "item/started": _item_started,
         "item/completed": _item_completed,
         "rawResponseItem/completed": _raw_item,
@@ -253,23 +282,6 @@ def _usage_of(tokens: object) -> Usage:
     written = count(dig(tokens, "cacheWriteInputTokens"))
     fresh = max(0, count(dig(tokens, "inputTokens")) - read - written)
     return Usage(fresh, count(dig(tokens, "outputTokens")), read, written)
-
-
-_KIND_BY_CODE: dict[str, FailureKind] = {
-    "unauthorized": "auth",
-    "contextWindowExceeded": "limit",
-    "sessionBudgetExceeded": "limit",
-    "rateLimitExceeded": "rate_limited",
-    "usageLimitExceeded": "rate_limited",
-    "apiKeySpendLimitExceeded": "rate_limited",
-    "projectSpendLimitExceeded": "rate_limited",
-    "organizationSpendLimitExceeded": "rate_limited",
-}
-_KIND_BY_PHRASE: dict[str, FailureKind] = {
-    "Missing environment variable": "auth",  # the provider's `env_key`
-    "no rollout found": "session_not_found",
-    "invalid session id": "session_not_found",
-}
 
 
 def message_of(error: object) -> str:
@@ -295,12 +307,12 @@ def kind_of(error: object) -> FailureKind | None:
     return _KIND_BY_CODE.get(string(dig(error, "codexErrorInfo"))) or next(named, None)
 
 
-def refusal(tag: str, method: str, message: str) -> BackendFailed:
-    """The server would not carry out a request."""
+def explain_refusal(tag: str, method: str, message: str) -> tuple[str, FailureKind]:
+    """The message and the kind of failure, when the server would not carry out a request."""
     otherwise: FailureKind = "protocol" if method.startswith("turn/") else "launch"
     kind = kind_of({"message": message}) or kind_named_in(message) or otherwise
     if message.startswith("Invalid request"):
         kind, message = "launch", f"{message}; this version of Codex may be too old, so upgrade it"
     elif "active writer" in message:
         message += "; close the session that has it open, or pass fork=True"
-    return describe_failure(tag, f"{tag} refused {method}: {message}", kind=kind)
+    return f"{tag} refused {method}: {message}", kind

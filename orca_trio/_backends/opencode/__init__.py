@@ -5,13 +5,19 @@ from __future__ import annotations
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Unpack
 
-from ..._conversation.backend import Backend
-from ..._conversation.link import Link
-from ..._conversation.options import Options, RunOptions
-from ..._conversation.turn import Turn
-from ..._values.errors import AnyError, Result
-from ..._values.outcomes import Reply
-from ...adapter import Program, TranslatingBackend
+from ...adapter import (
+    PROCESS_OPTIONS,
+    AnyError,
+    Backend,
+    Options,
+    Program,
+    Reply,
+    Result,
+    RunOptions,
+    TranslatingBackend,
+    Turn,
+    all_but,
+)
 from .translator import OpenCodeTranslator
 
 # The client is imported on first use, so that other backends do not pay to load h11.
@@ -23,43 +29,59 @@ __all__ = ["opencode"]
 PROGRAM = Program("opencode", "opencode", package="opencode-ai", tested_version="1.19.5")
 
 
+def opencode(**options: Unpack[Options]) -> Backend:
+    """Make a backend that runs OpenCode. Nothing is started until a run is.
+
+    It needs the `opencode` CLI on `PATH`, or at `command`, and uses that CLI's own logins and
+    configuration. If the CLI is missing, a run fails with `kind="launch"`.
+
+    It runs `opencode serve` on loopback, with a fresh password and a small plugin of ours. A server
+    takes seconds to start, so use `warm` for many runs: one server then holds them all, in any
+    directories. Where plugins are off, as with `--pure`, conversations that overlap get a server
+    each, and `on_approval` is refused.
+
+    Args:
+        **options: Defaults for every run, as listed in `Options`. `model` is `provider/model`, as
+            `opencode models` lists them, and `effort` is one of that model's variants.
+
+    Raises:
+        TypeError: For an unknown option, or a value of the wrong type.
+
+    Example:
+        async with opencode().warm() as agent:
+            outcome = await agent.run("Fix the failing test.")
+    """
+    return OpenCodeBackend(**options)
+
+
 class OpenCodeBackend(TranslatingBackend):
     """One server holds any number of conversations, in any number of directories."""
 
     tag = PROGRAM.tag
-    supports = frozenset(
-        {
-            *("cwd", "env", "inherit_env", "command", "extra_args", "keep_daemons"),
-            *("model", "effort", "system_prompt", "images", "resume", "fork"),
-            *("access", "tools", "on_approval", "on_question"),
-        }
-    )
+    supports = PROCESS_OPTIONS | {
+        *("model", "effort", "system_prompt", "images", "resume", "fork"),
+        *("access", "tools", "on_approval", "on_question"),
+    }
     reports_cost = True
     translator = OpenCodeTranslator
-    fixed_at_launch = frozenset(
-        {"env", "inherit_env", "command", "extra_args", "keep_daemons", "limits", "approvals"}
+    # Each request names its directory and its session, and each prompt carries the rest.
+    fixed_at_launch = all_but(
+        *("cwd", "resume", "fork"),
+        *("model", "effort", "system_prompt", "images", "schema", "access", "tools", "on_question"),
     )
     shares_transport = True
+    _has_unforeseen_plugins = False
 
     def connect(self, options: RunOptions) -> AbstractAsyncContextManager[OpenCodeServer]:
         from .process import open_server
 
-        return open_server(PROGRAM, options)
+        return open_server(PROGRAM, options, expect_plugins=self._has_unforeseen_plugins)
 
     async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
-        from .instances import Outdated
-
         server: OpenCodeServer = turn.transport
-        while True:
-            try:
-                return await server.drive(turn)
-            except Outdated:  # reloading the configuration would abort the server's other turns
-                private = Link(self, turn.options, turn.nursery)
-                turn.on_cleanup(private.close)
-                await private.wait_until_ready()
-                server = private.transport
-
-
-def opencode(**options: Unpack[Options]) -> Backend:
-    """OpenCode. `model` is `provider/model`, and `effort` is one of that model's variants."""
-    return OpenCodeBackend(**options)
+        try:
+            return await super().drive(turn)
+        finally:
+            # What a server has found out spares the next ones a false start.
+            self.shares_transport = server.can_be_shared
+            self._has_unforeseen_plugins |= server.has_unforeseen_plugins

@@ -1,56 +1,109 @@
-"""What a server has loaded for each directory, which OpenCode calls an instance.
+"""Requests to one server, and what it has loaded for each directory, which it calls an instance.
 
-Loading one takes ten times as long as a turn does, so it is kept until its files change.
+Every request names a directory, and the server loads an instance for it if there is none. That
+takes ten times as long as a turn, so an instance is kept: it is *in use* while runs work there, and
+*idle* between them. It is *disposed of* when too many are idle, or when a new conversation finds
+that its files have changed. A run that wants the directory meanwhile waits for the disposal.
 
-AGENTS.md is not among them: OpenCode reads it for every request to the model.
+Disposing of an instance aborts its turns, and some files are read only once by the whole server.
+Where either keeps a new conversation from the current configuration, the server is stale, and the
+run goes to another. A conversation that is under way keeps what it began with.
 """
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping
+import base64
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import attrs
 import trio
 
-from ..._conversation.turn import Turn
 from ..._tasks import in_thread
-from ..._values.errors import BackendFailed, OrcaError, UnsupportedFeature
-from ..._wire.stamps import Stamp, home, stamp_files
-from .api import TAG, Api, Response, refusal
+from ..._wire.decoding import MessageDecoder, Stray
+from ..._wire.http import BodyTooLong, ConnectionLost, Exchange, OutOfDescriptors
+from ..._wire.stamps import Stamp
+from ...adapter import (
+    AnyError,
+    BackendFailed,
+    Limits,
+    RunOptions,
+    StaleTransport,
+    Turn,
+    UnsupportedFeature,
+    cwd_as_text,
+    dig,
+    listed,
+)
+from .launch import TAG, USERNAME, Survey, survey
 
 _IDLE_INSTANCES_KEPT = 4  # each holds tens of megabytes, and its language and MCP servers
 _DISPOSAL_SECONDS = 10.0
-
-_CONFIG_FILES = ("opencode.json", "opencode.jsonc")
-_SKILL_FOLDERS = (".claude/skills", ".agents/skills")
-# OpenCode writes these into its configuration folders itself, as it loads them.
-_INSTALLED = frozenset(
-    {"node_modules", "package.json", "package-lock.json", "bun.lock", ".gitignore", ".git", "plans"}
-)
+_DECODER = MessageDecoder(Any)
+_SHOWN_CHARS = 1000
 
 
-class Outdated(Exception):
-    """The server holds old configuration, and cannot drop it now."""
+@attrs.frozen
+class ApiResponse:
+    """A status, and the JSON or text that came with it."""
+
+    status: int
+    body: Any
+
+
+@attrs.frozen(repr=False)
+class ServerApi:
+    """Every request raises an error value if the server has gone."""
+
+    port: int
+    _password: str
+    _explain_loss: Callable[[ConnectionLost], Awaitable[AnyError]]
+
+    async def begin(self, exchange: Exchange, method: str, target: str, body: object = None) -> int:
+        """Send a request, and leave its response to be read."""
+        credentials = base64.b64encode(f"{USERNAME}:{self._password}".encode()).decode()
+        headers = {"authorization": f"Basic {credentials}"}
+        return await exchange.request(self.port, method, target, headers, body)
+
+    async def send(
+        self,
+        method: str,
+        path: str,
+        directory: str,
+        body: object = None,
+        limit: int = Limits().line_bytes,
+        turn_queue: trio.CancelScope | None = None,
+    ) -> ApiResponse:
+        """Make a request about a directory. Any status is a response."""
+        target = f"{path}?directory={quote(directory, safe='')}"
+        try:
+            with Exchange(turn_queue) as exchange:
+                status = await self.begin(exchange, method, target, body)
+                data = await exchange.read_all(limit)
+        except (BodyTooLong, OutOfDescriptors) as error:
+            raise BackendFailed(TAG, str(error), "limit") from None
+        except ConnectionLost as error:
+            raise await self._explain_loss(error) from None
+        decoded = _DECODER.decode(data.replace(self._password.encode(), b"<password>"))
+        return ApiResponse(status, decoded.text if isinstance(decoded, Stray) else decoded)
 
 
 @attrs.define(eq=False)
 class Instance:
     """The server's API, as seen from one directory."""
 
-    api: Api
+    api: ServerApi
     directory: str
     stamp: Stamp
     users: int = 0
-    guarded: trio.Event = attrs.Factory(trio.Event)
-    """Set once the approvals plugin has loaded here."""
+    has_plugin: trio.Event = attrs.Factory(trio.Event)
+    """Set once our plugin has loaded here."""
     _settings: dict[str, Any] = attrs.Factory(dict)
 
-    async def send(self, method: str, path: str, body: object = None) -> Response:
+    async def send(self, method: str, path: str, body: object = None) -> ApiResponse:
         """Make a request."""
         return await self.api.send(method, path, self.directory, body)
 
@@ -72,32 +125,36 @@ class Instance:
 class Instances:
     """The directories of one server."""
 
-    def __init__(self, api: Api, nursery: trio.Nursery) -> None:
-        self.outdated = False
-        """Whether it holds old configuration that only a new server would be rid of."""
+    def __init__(self, api: ServerApi, nursery: trio.Nursery) -> None:
+        self.stale: str | None = None
+        """Why the server should take no new conversation, if it should not."""
         self._api = api
         self._stamp: Stamp | None = None  # the server reads nothing before its first turn
         self._nursery = nursery
         self._loaded: dict[str, Instance] = {}  # least recently used first
         self._disposals: dict[str, trio.Event] = {}
 
-    async def enter(self, turn: Turn[Any], *, refresh: bool) -> Instance:
-        """Use the turn's directory until its cleanup. With `refresh`, may raise `Outdated`."""
-        options = turn.options
-        directory, stamp, of_server = await in_thread(
-            _survey, options.cwd, options.environ, abandon_on_cancel=True
-        )
-        if unquote(directory) != directory:
-            reason = f"OpenCode decodes the % escapes in {directory!r}, and would work elsewhere"
-            raise UnsupportedFeature("cwd", reason)
-        self._stamp = of_server if self._stamp is None else self._stamp
-        self.outdated |= of_server != self._stamp
+    def is_loaded(self, found: Survey) -> bool:
+        """Whether the directory is loaded, with the files that it has now."""
+        instance = self._loaded.get(found.directory)
+        return instance is not None and instance.stamp == found.stamp
+
+    async def enter(self, turn: Turn[Any], found: Survey, *, refresh: bool) -> Instance:
+        """Use a directory until the turn's cleanup.
+
+        Raises:
+            StaleTransport: With `refresh`, if this server cannot have the current configuration.
+        """
+        directory, stamp = found.directory, found.stamp
+        self._stamp = found.server_stamp if self._stamp is None else self._stamp
+        if found.server_stamp != self._stamp:
+            self.stale = "the user's configuration has changed"
         if refresh:
             self._drop_if_changed(directory, stamp)
         while (disposal := self._disposals.get(directory)) is not None:
             await disposal.wait()
-        if refresh and self.outdated:
-            raise Outdated
+        if refresh and self.stale is not None:
+            raise StaleTransport(self.stale)
         instance = self._loaded.pop(directory, None) or Instance(self._api, directory, stamp)
         self._loaded[directory] = instance
         instance.users += 1
@@ -109,10 +166,10 @@ class Instances:
         if directory not in self._loaded and directory not in self._disposals:
             self._drop(Instance(self._api, directory, frozenset()))
 
-    def note_guarded(self, directory: object) -> None:
-        """The approvals plugin has announced itself."""
+    def note_plugin(self, directory: object) -> None:
+        """Our plugin has announced itself."""
         if isinstance(directory, str) and (instance := self._loaded.get(directory)):
-            instance.guarded.set()
+            instance.has_plugin.set()
 
     def note_disposed(self, directory: object) -> None:
         """The server has dropped an instance, which it does only after saying that it will."""
@@ -122,7 +179,7 @@ class Instances:
     def _drop_if_changed(self, directory: str, stamp: Stamp) -> None:
         if (instance := self._loaded.get(directory)) is not None and instance.stamp != stamp:
             if instance.users:
-                raise Outdated
+                raise StaleTransport("the configuration of a directory in use has changed")
             self._drop(instance)
 
     async def _leave(self, instance: Instance) -> None:
@@ -143,57 +200,38 @@ class Instances:
 
     async def _dispose(self, instance: Instance, done: trio.Event) -> None:
         try:
-            with trio.move_on_after(_DISPOSAL_SECONDS), suppress(OrcaError):
+            # No run waits for this, and a failure of any kind must not end the server's runs.
+            with trio.move_on_after(_DISPOSAL_SECONDS), suppress(Exception):
                 await instance.call("POST", "/instance/dispose")
                 await done.wait()
         finally:
             if not done.is_set():  # as when its configuration was too broken to load
-                self.outdated = True
+                self.stale = "it did not dispose of a directory"
                 self.note_disposed(instance.directory)
 
 
-def _survey(cwd: Path, environ: Mapping[str, str]) -> tuple[str, Stamp, Stamp]:
+async def look_at_directory(options: RunOptions) -> Survey:
+    """Survey a run's directory, and refuse one that OpenCode cannot work in."""
     try:
-        directory = os.path.realpath(cwd, strict=True)
-        os.scandir(directory).close()
-        return directory, directory_stamp(Path(directory), environ), server_stamp(environ)
+        found = await in_thread(survey, options.cwd, options.environ, abandon_on_cancel=True)
     except OSError as error:
-        message = f"cannot work in the directory {str(cwd)!r}: {error.strerror}"
+        message = f"cannot work in the directory {str(options.cwd)!r}: {error.strerror}"
         raise BackendFailed(TAG, message, "launch") from error
+    cwd_as_text(TAG, attrs.evolve(options, cwd=Path(found.directory)))
+    if unquote(found.directory) != found.directory:
+        reason = f"OpenCode decodes the % escapes in {found.directory!r}, and would work elsewhere"
+        raise UnsupportedFeature("cwd", reason)
+    return found
 
 
-def server_stamp(environ: Mapping[str, str]) -> Stamp:
-    """Of what a server keeps for as long as it runs."""
-    folder = _folder(environ, "XDG_CONFIG_HOME", ".config")
-    return frozenset(stamp_files(*(folder / name for name in ("config.json", *_CONFIG_FILES))))
-
-
-def directory_stamp(directory: Path, environ: Mapping[str, str]) -> Stamp:
-    """Of what a server keeps for one directory, until that is disposed of."""
-    paths = [
-        _folder(environ, "XDG_CONFIG_HOME", ".config"),
-        _folder(environ, "XDG_DATA_HOME", ".local/share") / "auth.json",
-        *(
-            Path(p)
-            for name in ("OPENCODE_CONFIG", "OPENCODE_CONFIG_DIR")
-            if (p := environ.get(name))
-        ),
-    ]
-    project = _up_to_repository(directory)
-    for folder in (*project, home(environ)):
-        paths += (folder / name for name in (*_CONFIG_FILES, ".opencode", *_SKILL_FOLDERS))
-    repository = project[-1] if os.path.exists(project[-1] / ".git") else None
-    return frozenset({(directory.stat().st_ino, repository), *stamp_files(*paths, skip=_INSTALLED)})
-
-
-def _up_to_repository(directory: Path) -> list[Path]:
-    folders = []
-    for folder in (directory, *directory.parents):
-        folders.append(folder)
-        if os.path.exists(folder / ".git"):
-            break
-    return folders
-
-
-def _folder(environ: Mapping[str, str], variable: str, default: str) -> Path:
-    return Path(environ.get(variable) or home(environ) / default, "opencode")
+def refusal(request: str, response: ApiResponse) -> BackendFailed:
+    """The failure that an unexpected status stands for."""
+    name, data = dig(response.body, "name"), dig(response.body, "data")
+    if isinstance(name, str) and name.startswith("Config"):
+        # Not its message: that quotes the whole file, API keys and all.
+        issues = "".join(f"; {dig(issue, 'message')}" for issue in listed(dig(data, "issues")))
+        where = dig(data, "path") or "its configuration"
+        message = f"opencode cannot load {where} ({name}{issues[:_SHOWN_CHARS]}); correct it"
+        return BackendFailed(TAG, message, "launch")
+    detail = str(dig(data, "message") or response.body)[:_SHOWN_CHARS]
+    return BackendFailed(TAG, f"{request} gave HTTP {response.status}: {detail}", "protocol")

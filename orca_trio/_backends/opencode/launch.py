@@ -1,47 +1,165 @@
-"""The command line and environment of `opencode serve`."""
+"""What `opencode serve` is started with, and the configuration that it then reads.
+
+Our plugin goes into every server, and that needs care. As OpenCode loads a directory, it has npm
+install `@opencode-ai/plugin` into each configuration folder that lacks it. If there is any plugin
+it waits for that, which takes over a minute when offline. Ours imports nothing, so a server for a
+user who has no plugins or tools of their own *skips the install*: it is given an address for that
+package which is no URL, and npm gives up at once, having opened no socket and written nothing. With
+code of the user's own, OpenCode would wait anyway, and the install is left alone.
+"""
 
 from __future__ import annotations
 
+import hashlib
 import json
+import os
+import re
+import socket
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..._conversation.options import RunOptions
-from ..._values.errors import UnsupportedFeature
-from ..._wire.decoding import listed
-from ..._wire.http import LOOPBACK
+import attrs
 
+from ..._wire.http import LOOPBACK
+from ..._wire.stamps import Stamp, home, stamp_files
+from ...adapter import CONVERSATION_VARIABLE, RunOptions, ToolKind, UnsupportedFeature, dig, listed
+
+TAG = "opencode"
 ARGS = ("serve", "--hostname", LOOPBACK, "--port", "0")
 USERNAME = "opencode"
+PLUGIN = "plugin.mjs"
+TOOL_KINDS: Mapping[str, ToolKind] = {
+    "bash": "shell",
+    **dict.fromkeys(("edit", "write", "apply_patch"), "edit"),
+    **dict.fromkeys(("read", "glob", "grep", "list", "lsp", "skill"), "read"),
+    **dict.fromkeys(("webfetch", "websearch"), "web"),
+    "task": "agent",
+    # OpenCode puts `invalid` in the place of a call that is wrong.
+    **dict.fromkeys(("todowrite", "question", "invalid"), "other"),
+}
+
 _INLINE_CONFIG = "OPENCODE_CONFIG_CONTENT"
+_CONFIG_FILES = ("opencode.json", "opencode.jsonc")
+_SKILL_FOLDERS = (".claude/skills", ".agents/skills")
+_CODE_FOLDERS = ("plugin", "plugins", "tool", "tools")
+# OpenCode writes these into its configuration folders itself, as it loads them.
+_INSTALLED = frozenset(
+    {"node_modules", "package.json", "package-lock.json", "bun.lock", ".gitignore", ".git", "plans"}
+)
+_COMMENT = re.compile(r"^\s*(//[^\n]*|/\*.*?\*/)", re.MULTILINE | re.DOTALL)
+_NAMES_A_PLUGIN = re.compile(r'"plugins?"\s*:\s*\[\s*[^\s\]]')
+_PACKAGE_REGISTRY = "npm_config_@opencode-ai:registry"
+_EVERY_REGISTRY = "npm_config_registry"
+_NO_REGISTRY = "none"
 
 
-def environment(options: RunOptions, password: str) -> dict[str, str]:
-    """What to lay over the run's environment."""
-    return {
+@attrs.frozen
+class Survey:
+    """What OpenCode would find if it loaded a directory now."""
+
+    directory: str
+    """With symbolic links resolved, as OpenCode names it."""
+    stamp: Stamp
+    """Of the files that a server reads once for the directory."""
+    server_stamp: Stamp
+    """Of the files that it reads once for as long as it runs."""
+    has_users_code: bool
+    """Whether there are plugins or tools, which may import what npm installs."""
+    installs_pending: bool
+    """Whether npm has work to do in any of the configuration folders."""
+
+
+def survey(cwd: Path, environ: Mapping[str, str]) -> Survey:
+    """Look at a directory's configuration. This blocks, and raises `OSError` if it is unusable.
+
+    AGENTS.md is left out, since OpenCode reads it for every request to the model.
+    """
+    directory = Path(os.path.realpath(cwd, strict=True))
+    os.scandir(directory).close()
+    project = _up_to_repository(directory)
+    ignores_project = _is_on(environ, "OPENCODE_DISABLE_PROJECT_CONFIG")
+    places = [home(environ)] if ignores_project else [*project, home(environ)]
+    users_folder = _folder(environ, "XDG_CONFIG_HOME", ".config")
+    folders = [users_folder, *_named(environ, "OPENCODE_CONFIG_DIR")]
+    folders += (place / ".opencode" for place in places if os.path.isdir(place / ".opencode"))
+    users_files = [users_folder / name for name in ("config.json", *_CONFIG_FILES)]
+    files = [place / name for place in places for name in _CONFIG_FILES]
+    files += _named(environ, "OPENCODE_CONFIG")
+    skills = [place / name for place in (*project, home(environ)) for name in _SKILL_FOLDERS]
+    logins = _folder(environ, "XDG_DATA_HOME", ".local/share") / "auth.json"
+    repository = project[-1] if os.path.exists(project[-1] / ".git") else None
+    stamps = list(stamp_files(*folders, *files, skip=_INSTALLED))
+    pending = [folder for folder in folders if not _is_installed(folder)]
+    for folder in pending:
+        _expire_abandoned_lock(folder, environ)
+    return Survey(
+        str(directory),
+        frozenset(
+            {
+                (directory.stat().st_ino, repository),
+                *stamps,
+                *stamp_files(logins, *skills, skip=_INSTALLED),
+            }
+        ),
+        frozenset(stamp_files(*users_files)),
+        has_users_code=_names_a_plugin(environ.get(_INLINE_CONFIG, ""))
+        or any(_brings_code(Path(str(path)), folders, files) for path, *_ in stamps),
+        installs_pending=bool(pending),
+    )
+
+
+def can_load_plugin(options: RunOptions) -> bool:
+    """Whether a server for these options can be expected to load our plugin."""
+    arguments = (*(options.command or ()), *options.extra_args)
+    pure = "--pure" in arguments or _is_on(options.environ, "OPENCODE_PURE")
+    return not pure and _users_inline_config(options.environ) is not None
+
+
+def refuse_approvals() -> UnsupportedFeature:
+    """The refusal of `on_approval` by a server without our plugin."""
+    reason = (
+        "OpenCode did not load the plugin that asks; --pure and OPENCODE_PURE turn it off, and "
+        f"{_INLINE_CONFIG} must be plain JSON for it to be added"
+    )
+    return UnsupportedFeature("on_approval", reason)
+
+
+def environment(options: RunOptions, password: str, plugin: Path, found: Survey) -> dict[str, str]:
+    """What to lay over the run's environment, for a server whose first directory is as `found`."""
+    env = {
         "OPENCODE_SERVER_USERNAME": USERNAME,
         "OPENCODE_SERVER_PASSWORD": password,
         **_without_proxy_on_loopback(options.environ),
-        **_inline_config(options),
     }
-
-
-def _inline_config(options: RunOptions) -> dict[str, str]:
-    config = _users_inline_config(options.environ)
-    if config is None and options.approvals:
-        reason = f"it needs a plugin added to {_INLINE_CONFIG}, which must be plain JSON for that"
-        raise UnsupportedFeature("on_approval", reason)
-    if config is None:
-        return {}
+    if (config := _users_inline_config(options.environ)) is None:
+        return env
     # Refusing one request also refuses those beside it, which would otherwise end the turn.
     config["experimental"] = {"continue_loop_on_deny": True, **config.get("experimental", {})}
-    # A plugin makes OpenCode wait for an npm install, which stalls a new home that is offline.
-    if not options.approvals:
-        return {_INLINE_CONFIG: json.dumps(config)}
-    plugin = Path(__file__).with_name("approvals.mjs").as_uri()
-    config["plugin"] = [*listed(config.get("plugin")), plugin]
-    return {_INLINE_CONFIG: json.dumps(config), "ORCA_TRIO_APPROVALS": "1"}
+    if can_load_plugin(options):
+        config["plugin"] = [*listed(config.get("plugin")), plugin.as_uri()]
+        env |= _for_plugin(options, found)
+    return {**env, _INLINE_CONFIG: json.dumps(config)}
+
+
+def _for_plugin(options: RunOptions, found: Survey) -> dict[str, str]:
+    env = {} if found.has_users_code else {_PACKAGE_REGISTRY: _NO_REGISTRY}
+    once_loaded: dict[str, str | None] = {**env}
+    # A launcher that is a `sh` script drops a variable with such a name. So until the plugin has
+    # loaded and can set that one itself, npm has no registry at all.
+    if env and found.installs_pending:
+        env[_EVERY_REGISTRY] = _NO_REGISTRY
+        once_loaded[_EVERY_REGISTRY] = options.environ.get(_EVERY_REGISTRY)
+    as_given = {name: options.environ.get(name) for name in (*env, _INLINE_CONFIG)}
+    settings = {
+        "approvals": options.approvals,
+        "markVariable": CONVERSATION_VARIABLE,
+        "serverEnv": once_loaded,
+        # With the password, a command could answer the requests that are meant for the handler.
+        "commandEnv": {**as_given, "OPENCODE_SERVER_PASSWORD": ""},
+    }
+    return {**env, "ORCA_TRIO_PLUGIN": json.dumps(settings)}
 
 
 def _users_inline_config(environ: Mapping[str, str]) -> dict[str, Any] | None:
@@ -62,3 +180,65 @@ def _without_proxy_on_loopback(environ: Mapping[str, str]) -> dict[str, str]:
     if exempt == "*":
         return {}
     return dict.fromkeys(("no_proxy", "NO_PROXY"), f"{exempt},{LOOPBACK}" if exempt else LOOPBACK)
+
+
+def _brings_code(path: Path, folders: list[Path], files: list[Path]) -> bool:
+    """Whether a file is a plugin or a tool, or is configuration that names a plugin."""
+    if path.suffix in (".js", ".ts"):
+        return path.parent.name in _CODE_FOLDERS and path.parent.parent in folders
+    if path in files or (path.name in ("config.json", *_CONFIG_FILES) and path.parent in folders):
+        with suppress(OSError):
+            return path.is_file() and _names_a_plugin(path.read_text("utf-8", "replace"))
+    return False
+
+
+def _names_a_plugin(config: str) -> bool:
+    return _NAMES_A_PLUGIN.search(_COMMENT.sub("", config)) is not None
+
+
+def _is_installed(folder: Path) -> bool:
+    return all(os.path.exists(folder / name) for name in ("node_modules", "package-lock.json"))
+
+
+def _expire_abandoned_lock(folder: Path, environ: Mapping[str, str]) -> None:
+    """Let OpenCode see that the process which was installing into a folder has died.
+
+    An OpenCode that is stopped during an install leaves its lock behind, and the next waits until
+    the lock's heartbeat is a minute old. We only age the heartbeat, and it breaks the lock itself.
+    """
+    key = hashlib.sha1(os.fsencode(f"npm-install:{folder}"), usedforsecurity=False).hexdigest()
+    lock = _folder(environ, "XDG_STATE_HOME", ".local/state") / "locks" / f"{key}.lock"
+    with suppress(OSError, ValueError, OverflowError):
+        holder = json.loads((lock / "meta.json").read_bytes())
+        if dig(holder, "hostname") == socket.gethostname() and _has_died(dig(holder, "pid")):
+            os.utime(lock / "heartbeat", (0, 0))
+
+
+def _has_died(pid: object) -> bool:
+    try:
+        if isinstance(pid, int):
+            os.getpgid(pid)
+    except ProcessLookupError:
+        return True
+    return False
+
+
+def _is_on(environ: Mapping[str, str], variable: str) -> bool:
+    return environ.get(variable, "").lower() in ("1", "true")
+
+
+def _named(environ: Mapping[str, str], variable: str) -> list[Path]:
+    return [Path(path)] if (path := environ.get(variable)) else []
+
+
+def _up_to_repository(directory: Path) -> list[Path]:
+    folders = []
+    for folder in (directory, *directory.parents):
+        folders.append(folder)
+        if os.path.exists(folder / ".git"):
+            break
+    return folders
+
+
+def _folder(environ: Mapping[str, str], variable: str, default: str) -> Path:
+    return Path(environ.get(variable) or home(environ) / default, "opencode")

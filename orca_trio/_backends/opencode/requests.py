@@ -3,55 +3,52 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 from urllib.parse import quote
 
 import attrs
 import trio
 
-from ..._values.errors import AnyError, OrcaError
-from ..._values.events import ToolCall
-from ..._values.requests import Allow, ApprovalRequest, Deny
-from ..._wire.decoding import dig, listed, mapping, question_in
-from ..._wire.feed import Feed
-from .api import Api, refusal
+from ..._wire.feed import ask_questions
+from ...adapter import Allow, ApprovalRequest, Deny, Feed, ToolCall, dig, mapping
+from .instances import ServerApi, refusal
 from .tools import HARMLESS_TOOLS
 from .translator import OpenCodeTranslator
 
 BLOCKING = ("permission.asked", "question.asked", "orca.held")
 _CALL_SECONDS = 1.0
-_ORPHANED = Deny("the run that this belongs to has ended")
+
+Resolution: TypeAlias = Allow | Deny | list[str]
+"""A decision, or the answers to questions. A `Deny` also dismisses questions."""
+
+NO_RUN: Resolution = Deny("the run that this belongs to has ended")
 
 
 @attrs.frozen
-class Blocked:
+class BlockingRequest:
     """One request, and the means to answer it."""
 
     kind: str
     details: dict[str, Any]
     directory: str
-    _api: Api
+    _api: ServerApi
     _tell_plugin: Callable[[object], None]
 
-    async def answer(self, feed: Feed[OpenCodeTranslator]) -> None:
-        """Answer on behalf of a turn, which fails if the agent cannot be told."""
-        try:
-            if self.kind == "question.asked":
-                await self._tell_answers(await self._ask_questions(feed))
-            else:
-                await self._tell_decision(await self._decide(feed))
-        except OrcaError as error:
-            failure: AnyError = error  # type: ignore[assignment]
-            feed.fail(failure)
+    async def resolve(self, feed: Feed[OpenCodeTranslator]) -> Resolution:
+        """Work out what a turn says to it."""
+        if self.kind != "question.asked":
+            return await self._decide(feed)
+        answers = await ask_questions(feed.turn, self.details.get("questions"))
+        return Deny() if answers is None else answers
 
-    async def refuse(self) -> None:
-        """Answer a request that no turn owns."""
-        with suppress(OrcaError):
-            if self.kind == "question.asked":
-                await self._tell_answers(None)
-            else:
-                await self._tell_decision(_ORPHANED)
+    async def tell(self, resolution: Resolution) -> None:
+        """Let the agent go on. Raises an error value if it cannot be told."""
+        if isinstance(resolution, list):
+            await self._post("question", "reply", {"answers": [[each] for each in resolution]})
+        elif self.kind == "question.asked":
+            await self._post("question", "reject", None)
+        else:
+            await self._tell_decision(resolution)
 
     async def _decide(self, feed: Feed[OpenCodeTranslator]) -> Allow | Deny:
         turn, translator = feed.turn, feed.translator
@@ -85,20 +82,6 @@ class Blocked:
         if call is not None:
             return ApprovalRequest(call.name, call.input)
         return ApprovalRequest(tool, mapping(self.details.get("metadata")))
-
-    async def _ask_questions(self, feed: Feed[OpenCodeTranslator]) -> list[list[str]] | None:
-        answers = []
-        for question in map(question_in, listed(self.details.get("questions"))):
-            if (answer := await feed.turn.ask(question)) is None:
-                return None
-            answers.append([answer])
-        return answers
-
-    async def _tell_answers(self, answers: list[list[str]] | None) -> None:
-        if answers is None:
-            await self._post("question", "reject", None)
-        else:
-            await self._post("question", "reply", {"answers": answers})
 
     async def _tell_decision(self, decision: Allow | Deny) -> None:
         # A refusal with no reason would end the turn.

@@ -1,30 +1,44 @@
-"""Creates, finds and forks OpenCode's sessions, and chooses the model for a turn in one."""
+"""A turn in one of OpenCode's sessions: finding the session, choosing a model, and the prompt."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import attrs
+import trio
 
-from ..._conversation.options import RunOptions
 from ..._tasks import in_thread
-from ..._values.errors import BackendFailed, UnsupportedFeature
-from ..._wire.decoding import dig, listed, mapping
-from ..._wire.failures import describe_failure
-from .api import TAG, refusal
-from .instances import Instance
+from ...adapter import (
+    BackendFailed,
+    Feed,
+    OrcaError,
+    RunOptions,
+    Turn,
+    UnsupportedFeature,
+    describe_failure,
+    dig,
+    listed,
+    mapping,
+)
+from .instances import Instance, refusal
+from .launch import TAG
+from .tools import tool_switches
+from .translator import OpenCodeTranslator
 
 _ID = re.compile(r"ses[\w-]+", re.ASCII)  # anything else gets an opaque 500, or another route
 _TITLE_CHARS = 60
-
 _MODELS_SHOWN = 10
+_ABORT_INTERVAL_SECONDS = 0.02
+_LAST_EVENTS_SECONDS = 0.1
+_REASON_SECONDS = 1.0
 
 
 @attrs.frozen
-class Session:
+class OpenedSession:
     """Where a turn takes place."""
 
     id: str
@@ -32,22 +46,95 @@ class Session:
     """The permission rules under which its history ended, or None if it has no history."""
 
 
+@attrs.define
+class PromptRequest:
+    """The request blocks for the whole turn, and is the only sure sign of its end."""
+
+    _instance: Instance
+    _session_id: str
+    _returned: trio.Event = attrs.Factory(trio.Event)
+    _queue: trio.CancelScope = attrs.Factory(trio.CancelScope)
+
+    async def submit(self, feed: Feed[OpenCodeTranslator], body: dict[str, Any]) -> None:
+        """Run this in the turn's nursery: an interrupt needs it to go on."""
+        instance, path = self._instance, f"/session/{self._session_id}/message"
+        limit = feed.turn.options.limits.line_bytes
+        try:
+            response = await instance.api.send(
+                "POST", path, instance.directory, body, limit, self._queue
+            )
+        except BackendFailed as error:
+            feed.fail(error)
+            return
+        finally:
+            self._returned.set()
+        feed.push({"type": "orca.reply", "status": response.status, "body": response.body})
+        if response.status != 200:  # the body is opaque; the reason may follow as an event
+            await trio.sleep(_REASON_SECONDS)
+            feed.push({"type": "orca.silence"})
+
+    async def restate(self, feed: Feed[OpenCodeTranslator], system_prompt: str) -> None:
+        """OpenCode goes on without a prompt's `system` after a compaction, so add it to each.
+
+        A new message would not do: one that came late would be answered.
+        """
+        compactions = feed.translator.compactions
+        text = f"<system-reminder>\n{system_prompt}\n</system-reminder>"
+        with suppress(OrcaError):  # the turn hears of a lost server by itself
+            while True:
+                await feed.until(lambda: compactions)
+                message_id, part_id = compactions.pop()
+                ids = {"sessionID": self._session_id, "messageID": message_id, "id": f"{part_id}0"}
+                path = "/session/{sessionID}/message/{messageID}/part/{id}".format_map(ids)
+                part = {**ids, "type": "text", "text": text, "synthetic": True}
+                if (await self._instance.send("PATCH", path, part)).status != 200:
+                    feed.notice("the system prompt was lost when the context was compacted")
+
+    async def interrupt(self, feed: Feed[OpenCodeTranslator]) -> None:
+        """Stop the agent. An abort that comes before the work has begun is lost, so repeat it."""
+        self._queue.cancel()  # a prompt that is still waiting for a socket is never sent
+        while True:
+            await self._instance.call("POST", f"/session/{self._session_id}/abort")
+            with trio.move_on_after(_ABORT_INTERVAL_SECONDS):
+                await self._returned.wait()
+                break
+        with trio.move_on_after(_LAST_EVENTS_SECONDS), suppress(OrcaError):
+            await feed.until(lambda: feed.translator.ended or feed.translator.result is not None)
+        feed.translator.ended = True
+
+
+async def compose(
+    turn: Turn[Any], instance: Instance, session: OpenedSession, tool_server: str | None
+) -> dict[str, Any]:
+    """The body of a prompt, but for its model."""
+    options = turn.options
+    images = [{"type": "file", "mime": i.media_type, "url": i.data_url} for i in options.images]
+    # OpenCode's own `format` checks nothing, forces a tool call, which rules out thinking on some
+    # models, and leaves a session whose messages OpenCode itself can no longer list.
+    system = [options.system_prompt, options.schema.instructions if options.schema else None]
+    return {
+        "parts": [{"type": "text", "text": turn.prompt}, *images],
+        "tools": await tool_switches(instance, session.earlier_rules, options, tool_server),
+        **({"system": "\n\n".join(filter(None, system))} if any(system) else {}),
+    }
+
+
 async def open_session(
     instance: Instance, prompt: str, options: RunOptions, on_elsewhere: Callable[[str], None]
-) -> Session:
+) -> OpenedSession:
     """The session that the options ask for. Looking one up loads the directory that it is in."""
     if options.resume is None:
-        return Session(await create_session(instance, prompt))
+        return OpenedSession(await _create_session(instance, prompt))
     found = await _find(instance, options.resume, on_elsewhere)
     rules = listed(dig(found, "permission"))
     if not options.fork:
-        return Session(options.resume, rules)
-    return Session(
+        return OpenedSession(options.resume, rules)
+    return OpenedSession(
         _id_of(await instance.call("POST", f"/session/{options.resume}/fork", {})), rules
     )
 
 
-async def create_session(instance: Instance, subject: str) -> str:
+async def _create_session(instance: Instance, subject: str) -> str:
     """A new session's id."""
     title = " ".join(subject.lstrip()[:_TITLE_CHARS].split())  # else the model is asked for one
     return _id_of(await instance.call("POST", "/session", {"title": title}))
@@ -104,7 +191,7 @@ async def _default(instance: Instance, options: RunOptions) -> str | None:
 
 async def _opencodes_own_choice(instance: Instance) -> str:
     # No request names it, but a message is stamped with it even if the model is never called.
-    path = f"/session/{await create_session(instance, 'Which model is the default?')}"
+    path = f"/session/{await _create_session(instance, 'Which model is the default?')}"
     message = await instance.call("POST", f"{path}/message", {"noReply": True, "parts": []})
     await instance.call("DELETE", path)
     model = dig(message, "info", "model")

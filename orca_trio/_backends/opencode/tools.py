@@ -18,35 +18,32 @@ from typing import Any
 
 import trio
 
-from ..._conversation.options import RunOptions
-from ..._conversation.turn import Turn
-from ..._values.errors import BackendFailed, OrcaError
-from ..._wire import mcp
-from ..._wire.decoding import dig
-from ..._wire.mcp import ToolServer
-from .api import TAG
+from ..._wire.mcp import SERVER_NAME
+from ...adapter import BackendFailed, OrcaError, RunOptions, ToolServer, Turn, dig, tools_of_kind
 from .instances import Instance
-from .sessions import Session
+from .launch import TAG, TOOL_KINDS
 
-HARMLESS_TOOLS = frozenset(
-    {"read", "glob", "grep", "list", "lsp", "webfetch", "websearch", "skill"}
-    | {"task", "todowrite", "question", "invalid"}
-)
-"""These neither run a command nor edit a file. `invalid` stands in for a call that is wrong."""
+HARMLESS_TOOLS = frozenset(tools_of_kind(TOOL_KINDS, "read", "web", "agent", "other"))
+"""These neither run a command nor edit a file."""
 
-_WRITING = ("bash", "edit")
-
+_WRITING = ("bash", "edit")  # these name permissions, and the second covers every tool that edits
 _BITS = 11  # with the longest name that a tool may have, this makes the 64 that model APIs allow
+_OUR_SERVER = re.compile(f"{SERVER_NAME}[01]{{{_BITS}}}")
+_NO_TIMEOUT_MS = 2**31 - 1
+_DISCONNECT_SECONDS = 1.0
 
 
 async def tool_switches(
-    instance: Instance, session: Session, options: RunOptions, tool_server: str | None
+    instance: Instance,
+    earlier_rules: list[Any] | None,
+    options: RunOptions,
+    tool_server: str | None,
 ) -> dict[str, bool]:
     """The `tools` of a prompt. They are never empty, which would leave the old rules standing."""
     denied = [] if options.questions else ["question"]
     if options.access == "read-only":
         denied += [*_WRITING, *await _all_but_harmless(instance)]
-        denied += ["task"] if _may_have_writing_subagents(session) else []
+        denied += ["task"] if _may_have_writing_subagents(earlier_rules) else []
     return {**dict.fromkeys(denied, False), **visibility(tool_server)}
 
 
@@ -55,33 +52,27 @@ async def _all_but_harmless(instance: Instance) -> list[str]:
     servers = await instance.setting("/mcp")
     if not isinstance(tools, list) or not isinstance(servers, dict):
         raise BackendFailed(TAG, "opencode did not list the tools to turn off", "protocol")
-    theirs = (name for name in servers if not SERVER_NAME.fullmatch(name))
+    theirs = (name for name in servers if not _OUR_SERVER.fullmatch(name))
     return [
         *(name for name in map(str, tools) if name not in HARMLESS_TOOLS),
         *(re.sub(r"[^A-Za-z0-9_-]", "?", name) + "_*" for name in theirs),
     ]
 
 
-def _may_have_writing_subagents(session: Session) -> bool:
+def _may_have_writing_subagents(rules: list[Any] | None) -> bool:
     # The agent can wake an earlier subagent, and that one keeps the rules that it began with.
-    if session.earlier_rules is None:
+    if rules is None:
         return False
-    rules = session.earlier_rules
     denied = [dig(rule, "permission") for rule in rules if dig(rule, "action") == "deny"]
     return "task" in denied or not all(name in denied for name in _WRITING)
-
-
-SERVER_NAME = re.compile(f"{mcp.SERVER_NAME}[01]{{{_BITS}}}")
-_NO_TIMEOUT_MS = 2**31 - 1
-_DISCONNECT_SECONDS = 1.0
 
 
 def visibility(own: str | None) -> dict[str, bool]:
     """The switches that show a session the tools of its own server, and of no other."""
     if own is None:
-        return {f"{mcp.SERVER_NAME}{'?' * _BITS}_*": False}
+        return {f"{SERVER_NAME}{'?' * _BITS}_*": False}
     others = (
-        f"{mcp.SERVER_NAME}{'?' * place}{1 - int(bit)}{'?' * (_BITS - place - 1)}_*"
+        f"{SERVER_NAME}{'?' * place}{1 - int(bit)}{'?' * (_BITS - place - 1)}_*"
         for place, bit in enumerate(own[-_BITS:])
     )
     return {**dict.fromkeys(others, False), f"{own}_*": True}
@@ -119,7 +110,7 @@ class ToolServers:
         first = zlib.crc32(session_id.encode())
         taken = {name for name, owner in self._in_use if owner != session_id}
         for number in range(first, first + 2**_BITS):
-            if (name := f"{mcp.SERVER_NAME}{number % 2**_BITS:0{_BITS}b}") not in taken:
+            if (name := f"{SERVER_NAME}{number % 2**_BITS:0{_BITS}b}") not in taken:
                 return name
         raise BackendFailed(TAG, "too many conversations have tools at once", "limit")
 

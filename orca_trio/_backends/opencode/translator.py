@@ -1,6 +1,6 @@
 """OpenCode's events, and the response to a prompt, as one turn's events and reply.
 
-Beside the payloads of `/global/event`, it is fed three messages of the driver's:
+Beside the payloads of `/global/event`, it is fed three messages of our own:
 `orca.session` names the session before anything else, `orca.reply` is the response to the prompt,
 and `orca.silence` says that no event has come to explain a response that was an error.
 """
@@ -12,13 +12,22 @@ from typing import Any
 
 import attrs
 
-from ..._conversation.options import Limits
-from ..._values.errors import FailureKind
-from ..._values.events import Notice, TextDelta, ThinkingDelta, ToolCall
-from ..._values.outcomes import Usage
-from ..._values.requests import Denial
-from ..._wire.decoding import amount, count, dig, mapping, string
-from ..._wire.translator import Translator
+from ...adapter import (
+    Denial,
+    FailureKind,
+    Limits,
+    Notice,
+    TextDelta,
+    ThinkingDelta,
+    ToolCall,
+    Translator,
+    Usage,
+    amount,
+    count,
+    dig,
+    mapping,
+    string,
+)
 
 _DELTAS: dict[str, type[TextDelta | ThinkingDelta]] = {
     "text": TextDelta,
@@ -35,7 +44,7 @@ _RATE_LIMITED = re.compile(r"\b429\b")  # a retry is announced with its text alo
 
 
 @attrs.define
-class _Message:
+class _ModelMessage:
     """One of the model's responses. A retry starts it afresh, under the same id."""
 
     parent_id: str | None
@@ -55,13 +64,14 @@ class OpenCodeTranslator(Translator):
         self.sessions: dict[str, str | None] = {}
         """The turn's own session and its subagents', each with the call that started it."""
         self.running: dict[str, ToolCall] = {}
+        self.called_tools = False
         self.approved: set[str] = set()
         """The running calls that a handler has allowed."""
         self.compactions: list[tuple[str, str]] = []
         """The message and part of each compaction that the turn's own work goes on after."""
         self._tool_prefix: str | None = None
-        self._messages: dict[str, _Message] = {}
-        self._latest: dict[str, _Message] = {}
+        self._messages: dict[str, _ModelMessage] = {}
+        self._latest: dict[str, _ModelMessage] = {}
         self._streams: dict[str, tuple[type[TextDelta | ThinkingDelta], str | None, str]] = {}
         self._counted: set[str] = set()
         self._answer: str | None = None
@@ -117,7 +127,7 @@ class OpenCodeTranslator(Translator):
         if role != "assistant" or self.session_id is None:
             return
         if (message := self._messages.get(id)) is None:
-            message = _Message(parent_id, id, is_summary=dig(info, "summary") is True)
+            message = _ModelMessage(parent_id, id, is_summary=dig(info, "summary") is True)
             self._messages[id] = self._latest[session] = message
             self.progressed = True
         if dig(info, "time", "completed") is not None and not message.completed:
@@ -125,7 +135,7 @@ class OpenCodeTranslator(Translator):
             self._on_completion(message, None if dig(info, "error") else dig(info, "finish"))
             message.texts.clear()
 
-    def _on_completion(self, message: _Message, finish: object) -> None:
+    def _on_completion(self, message: _ModelMessage, finish: object) -> None:
         if finish == "unknown" and not message.used_tools:  # OpenCode repeats this for ever
             reason = "the model's stream ended before its final event"
             self.retry(reason, message_id=message.attempt_id, parent_id=message.parent_id)
@@ -181,16 +191,16 @@ class OpenCodeTranslator(Translator):
             notice = "the context is nearly full, and is being compacted"
             self.events.append(Notice(notice, parent_id=self.sessions[session]))
 
-    def _on_words(self, message: _Message, id: str, kind: str, text: str) -> None:
+    def _on_words(self, message: _ModelMessage, id: str, kind: str, text: str) -> None:
         if message.is_summary or message.completed:  # pruning announces old parts again
             return
         if kind == "text":
             message.texts[id] = text
         self._streams[id] = (_DELTAS[kind], message.parent_id, message.attempt_id)
 
-    def _on_tool(self, message: _Message, part: object) -> None:
+    def _on_tool(self, message: _ModelMessage, part: object) -> None:
         id, state = string(dig(part, "callID")), dig(part, "state")
-        message.used_tools = True
+        self.called_tools = message.used_tools = True
         if (status := dig(state, "status")) not in ("running", "completed", "error"):
             return
         call = self.running.get(id) or self._begin_call(id, part, message.parent_id)

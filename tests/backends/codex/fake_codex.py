@@ -6,6 +6,7 @@ started, and reports terminals for a while after it was told to clean them.
 
 import json
 import os
+import subprocess
 import sys
 
 import wire
@@ -18,6 +19,7 @@ class Server:
         self.greeted = False
         self.loaded = set()
         self.running = {}
+        self.environments = {}
         self.threads = self.turns = self.terminals = 0
         self.cleaning = False
 
@@ -60,6 +62,10 @@ class Server:
     def thread_start(self, request, _):
         self.threads += 1
         self.loaded.add(id := f"thread-{self.threads}")
+        prefix, config = "shell_environment_policy.set.", request["params"]["config"]
+        self.environments[id] = {
+            key.removeprefix(prefix): config[key] for key in config if key.startswith(prefix)
+        }
         if QUIRK == "slow first thread" and self.threads == 1:
             self.handle(self.read())
         self.reply(request, thread={"id": id})
@@ -116,6 +122,11 @@ class Server:
         elif "await_file" in step:
             with open(step["await_file"]) as pipe:
                 pipe.read()
+        elif "daemon" in step:
+            env = {**self.environments[step["thread"]], "DAEMON": step["daemon"]}
+            subprocess.run(
+                ["/bin/sh", "-c", "sleep 600 >&- &"], env=env, start_new_session=True, check=True
+            )
         elif "terminals" in step:
             self.terminals = step["terminals"]
         else:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from orca_trio import Event
 from orca_trio._backends.codex import PROGRAM
 from orca_trio._backends.codex.process import Router
-from orca_trio._backends.codex.threads import Thread
+from orca_trio._backends.codex.threads import CodexThread
 from orca_trio._backends.codex.translator import DENIED, FOLLOW, REFUSED, CodexTranslator
 from orca_trio.adapter import Feed, RunOptions
 from tests.backends.codex import wire
@@ -66,7 +66,7 @@ def survive(messages):
     options = RunOptions(cwd=Path())
     router = Router(PROGRAM, options)
     router.nursery = router.send = Inert()
-    router.threads.by_id[wire.THREAD] = thread = Thread(options, wire.THREAD)
+    router.threads.by_id[wire.THREAD] = thread = CodexThread(options, wire.THREAD)
     router.attach(thread, Feed(Inert(), CodexTranslator("codex")))
     router.receive_all([message for message in messages if isinstance(message, dict)])
     assert thread.feed._bug is None

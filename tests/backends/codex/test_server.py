@@ -2,11 +2,13 @@
 
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 
 import pytest
 import trio
+import trio.testing
 
 from orca_trio import (
     Allow,
@@ -14,10 +16,13 @@ from orca_trio import (
     Limits,
     Notice,
     TextDelta,
+    Timeouts,
     ToolCall,
     UnsupportedFeature,
     codex,
 )
+from orca_trio._backends.codex import launch
+from orca_trio._backends.codex.threads import CodexThreads
 from tests.backends.codex import wire
 from tests.support import collect, failure_of, first, processes_with, result_of, until
 
@@ -203,3 +208,69 @@ async def test_what_cannot_be_honoured_is_refused_before_a_thread_is_opened(fake
     assert [type(outcome.error) for outcome in (tools, schema)] == [UnsupportedFeature] * 2
     assert (tools.error.feature, schema.error.feature) == ("tools", "schema")
     assert fake.params("thread/start") == fake.params("thread/resume") == []
+
+
+def daemon(name):
+    return {"daemon": str(name), "thread": wire.THREAD}
+
+
+async def test_a_conversations_daemons_end_with_it_and_no_sooner(fake, tmp_path):
+    kept, ended = str(tmp_path / "kept"), str(tmp_path / "ended")
+    async with fake.backend().warm() as warm, warm.session() as session:
+        result_of(await session.run(script(daemon(kept), *wire.runs("a"), *ANSWER)))
+        result_of(await warm.run(script(daemon(ended), *wire.runs("b"), *ANSWER)))
+        assert processes_with("DAEMON", ended) == []
+        assert processes_with("DAEMON", kept)
+    assert processes_with("DAEMON", kept) == []
+
+
+async def test_daemons_end_with_a_run_that_never_had_a_session_id(fake, tmp_path):
+    started, raw_call = wire.begins()[0], wire.raw("exec_command", "{}", "")[0]
+    async with fake.backend().warm() as warm, warm.session() as session:
+        result_of(await session.run(script(*ANSWER)))
+        async with warm.autonomous(json.dumps([started, raw_call, daemon(tmp_path)])) as convo:
+            await until(lambda: processes_with("DAEMON", str(tmp_path)))
+        assert convo.session_id is None
+        assert processes_with("DAEMON", str(tmp_path)) == []
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "kind"),
+    [(launch, "for_thread", "internal"), (CodexThreads, "_unsubscribe", "cleanup")],
+)
+async def test_a_bug_in_a_threads_task_fails_only_its_run(fake, monkeypatch, owner, name, kind):
+    async with fake.backend().warm() as warm, warm.autonomous(script(wire.delta("a"))) as other:
+        await first(other, TextDelta)
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, lambda *_: 1 / 0)
+            failure_of(await warm.run(script(*ANSWER)), kind)
+        await other.cancel()
+    assert isinstance(other.outcome, Cancelled)
+    assert len(fake.params("turn/interrupt")) == 1
+
+
+async def test_the_configuration_is_read_again_only_when_it_has_changed(fake, tmp_path):
+    async with fake.backend(CODEX_HOME=str(tmp_path)).warm() as warm:
+        for _ in range(2):
+            result_of(await warm.run(script(*ANSWER)))
+        assert len(fake.params("config/read")) == 1
+        (tmp_path / "config.toml").touch()
+        result_of(await warm.run(script(*ANSWER)))
+        assert len(fake.params("config/read")) == 2
+
+
+@pytest.fixture
+def clock():
+    return trio.testing.MockClock(rate=1)
+
+
+async def test_an_idle_session_leaves_a_server_that_another_run_found_frozen(fake, clock):
+    async with fake.backend().warm() as warm, warm.session() as session:
+        result_of(await session.run(script(*ANSWER)))
+        [frozen] = processes_with("LOG", str(fake.log))
+        frozen.send_signal(signal.SIGSTOP)
+        failure_of(await warm.run("x", timeouts=Timeouts(startup=0.05)), "timeout")
+        clock.jump(5)
+        # The fake keeps no threads, so this is how a new server answers a resume.
+        failure_of(await session.run("x"), "session_not_found")
+        assert not frozen.is_running()

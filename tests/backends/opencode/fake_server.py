@@ -4,6 +4,7 @@ import base64
 import itertools
 import json
 import math
+import shlex
 from urllib.parse import parse_qs
 
 import trio
@@ -15,8 +16,9 @@ SCRIPT = """
 [ "$*" = "serve --hostname 127.0.0.1 --port 0" ] || exit 2
 echo $$ >> pids; printf %s "$OPENCODE_SERVER_PASSWORD" > password
 printf %s "$OPENCODE_CONFIG_CONTENT" > config
+printf %s "$npm_config_registry" > registry
 {before}
-echo "opencode server listening on {url}"
+printf '%s\\n' "opencode server listening on {url}" {after}
 exec sleep 600
 """
 
@@ -33,8 +35,9 @@ class FakeServer:
         self._outbox, self._unsent = trio.open_memory_channel(math.inf)
         self._arrival = trio.Event()
 
-    def backend(self, before="", **options):
-        script = SCRIPT.format(before=before, url=self.url)
+    def backend(self, before="", says=(), **options):
+        after = shlex.join(map(json.dumps, says))  # as its plugin would
+        script = SCRIPT.format(before=before, after=after, url=self.url)
         return opencode(command=["sh", "-c", script, "opencode"], cwd=self.folder, **options)
 
     @property
@@ -89,6 +92,8 @@ class FakeServer:
             case "POST", "instance", "dispose":
                 disposed = {"directory": directory}
                 self.publish({"type": "server.instance.disposed", "properties": disposed})
+            case "GET", "global", "health":
+                return {"healthy": True}
             case "POST", "mcp":
                 return {body["name"]: {"status": "connected"}}
             case "POST", "session" | "permission" | "question" | "mcp", _, verb:
@@ -99,5 +104,12 @@ class FakeServer:
 
     async def _stream(self, client):
         await client.start_events(b'data: {"payload":{"type":"server.connected"}}\n\n')
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._pass_on, client, nursery.cancel_scope)
+            await client.wait_until_gone()  # or it would take the events of the next server
+            nursery.cancel_scope.cancel()
+
+    async def _pass_on(self, client, stream):
         while (data := await self._unsent.receive()) is not None:
             await client.send_events(data)
+        stream.cancel()

@@ -1,9 +1,11 @@
 """The driver, against a stand-in for `opencode serve`."""
 
 import fnmatch
+import hashlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 
@@ -13,8 +15,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orca_trio import Cancelled, Limits, Notice, Started, Timeouts, opencode
+from orca_trio._backends.opencode.launch import survey
+from orca_trio._backends.opencode.requests import BlockingRequest
 from orca_trio._backends.opencode.tools import visibility
-from orca_trio._wire.http import Exchange, serve
+from orca_trio._wire.http import ConnectionLost, Exchange, serve
 from tests.backends.opencode.fake_server import FakeServer
 from tests.backends.opencode.wire import Response, event, prompted
 from tests.support import collect, failure_of, first, is_alive, result_of
@@ -198,6 +202,76 @@ async def test_python_tools_need_their_token(fake):
         assert await call({}) == await call({"authorization": "Bearer é".encode()}) == (401, False)
         assert await call(config["headers"]) == (200, True)
     assert len(fake.bodies("/disconnect")) == 1
+
+
+async def test_a_bug_in_answering_a_request_fails_only_its_run(fake, monkeypatch):
+    monkeypatch.setattr(BlockingRequest, "tell", lambda *_: 1 / 0)
+    async with fake.backend(keep_daemons=True).warm() as warm, warm.session() as idle:
+        result_of(await idle.run("x"))
+        stall(fake, event("permission.asked", "ses_2", id="per", permission="bash"))
+        failure_of(await warm.run("x"), "internal")
+        assert is_alive(*fake.pids)
+
+
+async def test_one_lost_connection_fails_only_its_run(fake, monkeypatch):
+    async def lose(*_):
+        raise ConnectionLost("reset")
+
+    stall(fake)
+    async with fake.backend(keep_daemons=True).warm() as warm, warm.autonomous("x") as other:
+        await first(other, Started)
+        with monkeypatch.context() as patch:
+            patch.setattr(Exchange, "request", lose)
+            failure_of(await warm.run("x"), "crashed")
+        assert other.outcome is None
+    assert isinstance(other.outcome, Cancelled)
+
+
+async def test_a_plugin_that_no_file_names_gets_a_server_that_installs(fake, tmp_path):
+    agent = fake.backend(
+        says=[{"type": "orca.loaded", "properties": {"plugins": 2}}],
+        env={"HOME": str(tmp_path), "XDG_CONFIG_HOME": None, "npm_config_registry": None},
+    )
+    result_of(await agent.run("x"))
+    assert len(fake.pids) == 2
+    assert len(fake.bodies("/message")) == 1
+    assert (fake.folder / "registry").read_text() == ""
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "is_code"),
+    [
+        ("project/opencode.json", '{"plugin": ["theirs"]}', True),
+        ("project/opencode.json", '{"plugin": [ ], "model": "plugin"}', False),
+        ("project/opencode.jsonc", '{\n  // "plugin": ["theirs"]\n}', False),
+        ("project/.opencode/opencode.jsonc", '{"plugin": [\n  // why\n  "theirs"]}', True),
+        ("project/.opencode/plugins/mine.ts", "", True),
+        ("project/.opencode/skills/tools/helper.js", "", False),
+        ("project/tools/build.js", "", False),
+        (".config/opencode/tool/mine.js", "", True),
+        (".config/opencode/config.json", '{"plugin": [["theirs", {}]]}', True),
+    ],
+)
+def test_only_the_users_own_code_needs_the_install(tmp_path, name, text, is_code):
+    root = tmp_path.resolve()
+    (root / "project/.git").mkdir(parents=True)
+    (root / name).parent.mkdir(parents=True, exist_ok=True)
+    (root / name).write_text(text)
+    assert survey(root / "project", {"HOME": str(root)}).has_users_code is is_code
+
+
+@pytest.mark.parametrize("holder", ["dead", "alive", "elsewhere"])
+def test_an_install_lock_is_expired_only_if_its_holder_has_died(tmp_path, holder):
+    key = hashlib.sha1(f"npm-install:{tmp_path}/.config/opencode".encode()).hexdigest()
+    (lock := tmp_path / f".local/state/opencode/locks/{key}.lock").mkdir(parents=True)
+    pid = (
+        os.getpid() if holder == "alive" else int(subprocess.check_output(["sh", "-c", "echo $$"]))
+    )
+    hostname = "another" if holder == "elsewhere" else socket.gethostname()
+    (lock / "meta.json").write_text(json.dumps({"pid": pid, "hostname": hostname}))
+    (lock / "heartbeat").touch()
+    survey(tmp_path, {"HOME": str(tmp_path)})
+    assert ((lock / "heartbeat").stat().st_mtime == 0) == (holder == "dead")
 
 
 SERVERS = st.integers(0, 2**11 - 1).map(lambda number: f"orca{number:011b}")
