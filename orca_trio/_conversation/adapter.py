@@ -82,6 +82,8 @@ class Adapter(ABC):
     """Whether one transport can serve several conversations at once."""
 
     _is_wrapper: ClassVar[bool] = False
+    _only_passes_on: ClassVar[bool] = False
+    """Whether it is a wrapper that does nothing more once the inner backend has answered."""
 
     def __init_subclass__(cls, **arguments: Any) -> None:
         super().__init_subclass__(**arguments)

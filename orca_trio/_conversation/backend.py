@@ -17,7 +17,15 @@ from .._values.outcomes import Outcome, Reply
 from .._values.requests import ApprovalHandler, QuestionHandler
 from .adapter import Adapter
 from .conversation import Conversation
-from .options import Handlers, Options, SessionOptions, TurnOptions, merge_options, parse_options
+from .options import (
+    Handlers,
+    Options,
+    SessionOptions,
+    TurnOptions,
+    check_fork,
+    merge_options,
+    parse_options,
+)
 from .pool import Pool
 from .request import Request, resolve_options
 from .run import Run, owner_reason
@@ -200,7 +208,7 @@ class Backend(Adapter):
                 await session.run("Now fix it.")
         """
         given = merge_options(self._given, parse_options(options, SessionOptions))
-        _check_fork(given)
+        check_fork(given.get("fork"), given.get("resume"))
         return Block(self._open_session(given))
 
     def warm(
@@ -237,7 +245,7 @@ class Backend(Adapter):
     ) -> Request:
         given = merge_options(self._given, parse_options(options, TurnOptions))
         if not self._in_session:
-            _check_fork(given)
+            check_fork(given.get("fork"), given.get("resume"))
         return Request(prompt, schema, given | handlers)
 
     @trio.lowlevel.enable_ki_protection
@@ -335,6 +343,9 @@ class Wrapper(Backend):
         fixed_at_launch = _OfInner()
         shares_transport = _OfInner()
         _connects = _OfInner()
+        # So that one with an `__init__` of its own, such as a dataclass, need only set `inner`.
+        _given = _OfInner()
+        _source = _OfInner()
 
     def __init_subclass__(cls, **arguments: Any) -> None:
         super().__init_subclass__(**arguments)
@@ -346,26 +357,27 @@ class Wrapper(Backend):
             raise TypeError(f"expected a backend, such as claude(), not {type(inner).__name__}")
         self.inner = inner
         self._given = merge_options(inner._given, parse_options(options, Options))
-        self._source = inner._source
 
     async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
         """Have the inner backend answer the turn. Call this as `await super().drive(turn)`.
 
         Pass on `turn.replace(...)` to change the prompt or the options. An override may call this
         several times, one after another, or answer by itself and not at all. The usage and denials
-        of every call are added up, and the run's timeouts span them all. Each call gets a transport
-        for itself, after the one before has been cleaned up, so a second survives a crash of the
-        first.
+        of every call are added up, and the run's timeouts span them all. After a call that fails or
+        is cancelled, the agent has been stopped. Each call gets its transport afresh, so a second
+        survives a crash of the first.
 
         Returns:
-            The inner backend's reply, or its failure. The run's answer is what the override
-            returns.
+            The inner backend's reply, or its failure. The run's answer and session are those
+            of the reply that the override returns.
         """
         return await turn._pass_to(self.inner, turn)
 
 
 class _Warm(Wrapper):
     """The same backend, with its transports from a pool."""
+
+    _only_passes_on = True
 
     def __init__(self, inner: Backend, pool: Pool) -> None:
         super().__init__(inner)
@@ -385,6 +397,7 @@ class Session(Wrapper):
     """
 
     _source: SessionSource
+    _only_passes_on = True
 
     def __init__(self, inner: Backend, source: SessionSource, given: Mapping[str, Any]) -> None:
         super().__init__(inner)
@@ -398,8 +411,3 @@ class Session(Wrapper):
     def id(self) -> str | None:
         """What to pass as `resume=`, here or in another program. None until a turn has started."""
         return self._source.id
-
-
-def _check_fork(given: Mapping[str, Any]) -> None:
-    if given.get("fork") and "resume" not in given:
-        raise ValueError("fork=True needs resume=, the id of the session to fork")

@@ -85,14 +85,12 @@ class Deadlines:
     async def expired(self) -> str:
         """Sleep until a deadline passes, and say which."""
         while True:
-            fell_asleep, fell_asleep_really = trio.current_time(), time.monotonic()
+            nap = _Nap()
             with trio.CancelScope(deadline=self._next()[0]) as self._alarm:
                 await trio.sleep_forever()
             if self._overdue() is None:
                 continue
-            # A mock clock that has jumped is late too, but no real time has passed on it.
-            slept = min(trio.current_time() - fell_asleep, time.monotonic() - fell_asleep_really)
-            await _read_what_is_waiting(late_by=fell_asleep + slept - self._next()[0])
+            await nap.catch_up(self._next()[0])
             if (name := self._overdue()) is not None:
                 return self._describe(name)
 
@@ -137,8 +135,24 @@ class Deadlines:
         )
 
 
-async def _read_what_is_waiting(*, late_by: float) -> None:
-    if late_by >= _SHORTEST_PAUSE_SECONDS:
-        await trio.sleep(min(late_by, _LONGEST_CATCH_UP_SECONDS))
-    for _ in range(_PASSES_TO_READ):
-        await trio.lowlevel.checkpoint()
+async def outlast(seconds: float) -> None:
+    """Sleep for this long, and then for as long as it takes to make up for a pause of the host."""
+    nap, deadline = _Nap(), trio.current_time() + seconds
+    await trio.sleep_until(deadline)
+    await nap.catch_up(deadline)
+
+
+class _Nap:
+    """Make one just before sleeping until a deadline."""
+
+    def __init__(self) -> None:
+        self._began, self._began_really = trio.current_time(), time.monotonic()
+
+    async def catch_up(self, deadline: float) -> None:
+        """Let what arrived while the host was not looking be read."""
+        # A mock clock that has jumped is late too, but no real time has passed on it.
+        slept = min(trio.current_time() - self._began, time.monotonic() - self._began_really)
+        if (late_by := self._began + slept - deadline) >= _SHORTEST_PAUSE_SECONDS:
+            await trio.sleep(min(late_by, _LONGEST_CATCH_UP_SECONDS))
+        for _ in range(_PASSES_TO_READ):
+            await trio.lowlevel.checkpoint()

@@ -69,17 +69,26 @@ class Link:
         """Whether it is usable and has connected."""
         return self._connected and self.usable
 
+    def differences(self, options: RunOptions) -> list[str]:
+        """The options that it fixed at launch and `options` change, leaving `resume` aside."""
+        return self._options.differences(options, self.adapter.fixed_at_launch - _PER_CONVERSATION)
+
     def fits(self, adapter: Adapter, options: RunOptions) -> bool:
         """Whether connecting afresh with `options` would give the same, leaving `resume` aside."""
         fixed = adapter.fixed_at_launch
-        if adapter is not self.adapter or self._options.differences(
-            options, fixed - _PER_CONVERSATION
-        ):
+        if adapter is not self.adapter or self.differences(options):
             return False
         # Equal options can mean something else by now: the host's environment may have changed,
         # and a path may lead to another directory, or to none.
         same_environ = "env" not in fixed or options.environ == self._environ
         return same_environ and ("cwd" not in fixed or _identity(options.cwd) == self._directory)
+
+    def would_fail_alike(self, options: RunOptions) -> bool:
+        """Whether it could not connect, for a reason that would hold for `options` too."""
+        # A shared transport is launched in the directory of the run that happened to be first.
+        unlaunched = isinstance(self._error, BackendFailed) and self._error.kind == "launch"
+        its_own_fault = unlaunched and options.cwd != self._options.cwd
+        return self._error is not None and not (self._connected or its_own_fault)
 
     def enter(self) -> None:
         """A run has begun to use it. A session holds a link between its runs too."""
@@ -126,19 +135,21 @@ class Link:
         errors: list[Exception] = []
         done, waiting = trio.Event(), True
         grace_ends = trio.current_time() + _RELEASE_GRACE_SECONDS
-        patience = trio.CancelScope(shield=True, deadline=grace_ends if self.retired else math.inf)
+        hook_scope = trio.CancelScope(
+            shield=True, deadline=grace_ends if self.retired else math.inf
+        )
 
         @trio.lowlevel.enable_ki_protection
         async def call_hook() -> None:
             try:
-                with patience, self._gone.scope():
+                with hook_scope, self._gone.scope():
                     await self.hooks.release(session_id)
             except Exception as error:
                 errors.append(error)
                 if not waiting:
                     self.log("releasing a conversation failed", error)
             finally:
-                self._abandoned |= patience.cancelled_caught
+                self._abandoned |= hook_scope.cancelled_caught
                 self._close_if_abandoned()
                 done.set()
 
@@ -146,7 +157,7 @@ class Link:
         try:
             await done.wait()
         finally:
-            waiting, patience.deadline = False, grace_ends
+            waiting, hook_scope.deadline = False, grace_ends
         if errors:
             raise errors[0]
 

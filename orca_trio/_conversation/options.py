@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias, TypedDict, get_args
 
 import attrs
 
-from .._values.ambient import StrPath
+from .._values.ambient import StrPath, absolute
 from .._values.arguments import require_positive
 from .._values.images import Image
 from .._values.requests import ApprovalHandler, QuestionHandler
@@ -237,6 +237,12 @@ def merge_options(farther: Mapping[str, Any], nearer: Mapping[str, Any]) -> dict
     return merged
 
 
+def check_fork(fork: object, resume: object) -> None:
+    """Raise if there is nothing to fork."""
+    if fork and resume is None:
+        raise ValueError("fork=True needs resume=, the id of the session to fork")
+
+
 def unhonoured(given: Mapping[str, Any], supports: Iterable[str]) -> list[str]:
     """The options that ask for something which the adapter does not offer."""
     unnamed = (given.keys() - _HONOURED_BY_THE_RUNTIME).difference(supports)
@@ -298,7 +304,7 @@ def _command(name: str, value: object) -> tuple[str, ...]:
     if not argv or not argv[0]:
         raise ValueError(f"{name} is empty")
     # A relative path means the caller's directory, not the agent's.
-    return (os.path.abspath(argv[0]) if os.sep in argv[0] else argv[0], *argv[1:])
+    return (os.path.normpath(absolute(Path(argv[0]))) if os.sep in argv[0] else argv[0], *argv[1:])
 
 
 def _env(name: str, value: object) -> dict[str, str | None]:

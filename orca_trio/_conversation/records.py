@@ -54,6 +54,8 @@ class RunEvents(msgspec.Struct, frozen=True):
 
     conversation: Conversation[Any]
     events: Sequence[Event]
+    from_wrapper: bool
+    """Whether a wrapper emitted them between its attempts, and not the agent."""
 
 
 class RunMessages(msgspec.Struct, frozen=True):

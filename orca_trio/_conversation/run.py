@@ -8,11 +8,13 @@ through the state. It waits for a place, has the backend answer, checks the answ
 A turn goes down through the backend's wrappers, if it has any, to the adapter. There an *attempt*
 begins: a transport is leased and `drive` is called. There is usually one attempt. A stale
 transport, a repair or a wrapper can bring on another, which first cleans up after the one before,
-except that a repair keeps its transport.
+except that a repair keeps its transport. A wrapper may wait before it tries again, so beneath one,
+an attempt that fails is cleaned up at once.
 """
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, get_args
@@ -21,7 +23,7 @@ import attrs
 import trio
 
 from .._logs import logger
-from .._process.descriptors import stopping
+from .._process.descriptors import keep_rank, nested
 from .._tasks import QueueTime, in_thread, open_plain_nursery
 from .._values.errors import AnyError, BackendFailed, Err, Ok, Result
 from .._values.events import Event, Notice
@@ -29,6 +31,7 @@ from .._values.outcomes import BackendResult, Reply, Usage
 from .._values.requests import Denial
 from .adapter import Adapter, StaleTransport, check_declarations, unsupported
 from .callbacks import Callbacks
+from .cleanups import Cleanups
 from .conversation import Conversation
 from .deadlines import Deadlines
 from .link import Link
@@ -38,7 +41,7 @@ from .records import RunEnded, RunEvents, RunMessages, RunStarted, current_repor
 from .request import Request
 from .sources import Source
 from .state import RunState
-from .turn import Cleanup, EventSink, Turn
+from .turn import EventSink, Turn
 
 _ERROR_VALUES: tuple[type[AnyError], ...] = get_args(AnyError)
 _MOST_NEW_TRANSPORTS = 3
@@ -46,13 +49,15 @@ _MOST_NEW_TRANSPORTS = 3
 
 @attrs.define
 class _Lease:
-    """A run's hold on a link."""
+    """A run's hold on a link, and how its latest attempt there went."""
 
     link: Link
     began: float = attrs.Factory(trio.current_time)
-    answered: bool = False
-    """Whether `drive` came to an end by itself."""
+    silent_for: float | None = None
+    """How long the attempt lasted, if it was cut short with no sign of life from the agent."""
     stale: bool = False
+    session_id: str | None = None
+    """The context in which the agent answered, if it did."""
 
 
 class Run:
@@ -80,10 +85,11 @@ class Run:
         self._stop_listening: Callable[[], object] | None = None
         self._leave_place: Callable[[], None] | None = None
         self._lease: _Lease | None = None
-        self._attempts = 0
+        self._at_own_rank = keep_rank()
         self._attempting = False
-        self._cleanups: list[Cleanup] = []
-        self._adapter_cleanups: list[slice] = []  # the rest are its wrappers'
+        self._wrappers_waiting = 0
+        self._usage_noted = False
+        self._cleanups = Cleanups(state, options.timeouts.cleanup, self._note_exception)
         self._reported_denials: list[Denial] = []
         self._timed_out = False
         self._interrupt: BaseException | None = None
@@ -170,7 +176,7 @@ class Run:
         finally:
             self._state.stop()
             self._deadlines.stop()
-            await self._clean_up(self._cleanups)  # noqa: ASYNC102  # it shields itself
+            await self._clean_up(of_attempt_only=False)  # noqa: ASYNC102  # it shields itself
             nursery.cancel_scope.cancel()
 
     async def _converse(self, nursery: trio.Nursery) -> None:
@@ -208,7 +214,7 @@ class Run:
             given=self._request.given,
             sink=self._sink,
             callbacks=callbacks,
-            cleanups=self._cleanups,
+            add_cleanup=lambda cleanup: self._cleanups.add(cleanup, of_attempt=self._attempting),
             pass_to=self._pass_to,
             report_messages=self._report_messages if self._reporter.observers else None,
         )
@@ -255,34 +261,49 @@ class Run:
             return Err(unsupported(backend, names[0]))
         if not backend._is_wrapper:
             return await self._attempt(backend, turn)
-        attempts = self._attempts
-        reply = await _drive(backend, turn)
-        if self._attempts == attempts:  # it has answered by itself, which counts as the attempt
-            self._attempts += 1
-            self._note_reply(reply)
+        if backend._only_passes_on:
+            return await _drive(backend, turn)
+        self._state.begin_next_turn()
+        self._usage_noted = False
+        self._wrappers_waiting += 1
+        try:
+            with nested():  # it may start other runs, while this one holds its transport
+                reply = await _drive(backend, turn)
+        finally:
+            self._wrappers_waiting -= 1
+        self._note_reply(reply, from_wrapper=True)
         return reply
 
     async def _attempt(self, adapter: Adapter, turn: Turn[Any]) -> Result[Reply, AnyError]:
         if self._attempting:
             raise trio.BusyResourceError("a wrapper must pass on one turn at a time")
-        self._attempting = True
+        self._attempting, reply = True, None
+        if turn.options.env is not self._options.env:
+            self._state.note_environ(turn.options.environ)
         try:
-            if not self._can_keep_lease(adapter, turn):
-                await self._end_attempt()
-            self._attempts += 1
-            self._sink.begin_turn()
-            reply = await self._drive_on_a_sound_transport(adapter, turn)
-        except _ERROR_VALUES as error:  # from `connect`, or from a transport that has gone
-            return Err(error)
+            with self._at_own_rank():
+                if not self._can_keep_lease(adapter, turn):
+                    await self._end_attempt()
+                self._sink.begin_turn()
+                reply = await self._drive_on_a_sound_transport(adapter, turn)
+        except Exception as error:  # from `connect`, or from a transport that has gone
+            reply = _as_failure(error)
         finally:
+            self._usage_noted = True
+            gave_up = not isinstance(reply, Ok) and not self._state.stopping.aborted
+            if gave_up and self._wrappers_waiting:
+                await self._clean_up(of_attempt_only=True)  # noqa: ASYNC102  # it shields itself
             self._attempting = False
-        self._note_reply(reply)
-        return reply
+        self._note_reply(reply, from_wrapper=False)
+        if self._lease is not None and isinstance(reply, Ok):
+            self._lease.session_id = self._state.session_id
+        return reply.map(lambda answer: attrs.evolve(answer, session_id=self._state.session_id))
 
     def _can_keep_lease(self, adapter: Adapter, turn: Turn[Any]) -> bool:
-        link = None if self._lease is None else self._lease.link
-        fits = link is None or (link.usable and link.fits(adapter, turn.options))
-        return turn.is_repair and fits
+        if (lease := self._lease) is None or not turn.is_repair:
+            return turn.is_repair
+        same_context = lease.session_id == turn.options.resume and not turn.options.fork
+        return same_context and lease.link.usable and lease.link.fits(adapter, turn.options)
 
     async def _drive_on_a_sound_transport(
         self, adapter: Adapter, turn: Turn[Any]
@@ -319,91 +340,70 @@ class Run:
     async def _drive_once(
         self, adapter: Adapter, turn: Turn[Any], lease: _Lease | None, *, is_new: bool
     ) -> Result[Reply, AnyError]:
-        first_cleanup = len(self._cleanups)
+        if lease is None:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            return await _drive(adapter, attrs.evolve(turn, backend=adapter.tag))
+        link = lease.link
         try:
-            if lease is None:
-                await trio.lowlevel.checkpoint_if_cancelled()
-                return await _drive(adapter, attrs.evolve(turn, backend=adapter.tag))
-            link = lease.link
-            await self._wait_until_ready(link, is_new=is_new)
+            await self._wait_until_ready(link, turn.options, is_new=is_new)
             turn = attrs.evolve(
                 turn, backend=adapter.tag, transport=link.transport, transport_is_new=is_new
             )
             with link.serving():
                 await trio.lowlevel.checkpoint_if_cancelled()
-                reply = await _drive(adapter, turn)
-            lease.answered = not self._state.stopping.aborted
-            return reply
+                return await _drive(adapter, turn)
         finally:
-            self._adapter_cleanups.append(slice(first_cleanup, len(self._cleanups)))
+            cut_short = trio.current_effective_deadline() == -math.inf
+            if cut_short and not self._sink.agent_has_spoken:
+                lease.silent_for = trio.current_time() - lease.began
 
-    async def _wait_until_ready(self, link: Link, *, is_new: bool) -> None:
+    async def _wait_until_ready(self, link: Link, options: RunOptions, *, is_new: bool) -> None:
         try:
             with self._deadlines.excusing(link.queue_time):
                 await link.wait_until_ready()
         except Exception as error:
-            if is_new:
+            if is_new or link.would_fail_alike(options):
                 raise
-            # It has died since it was leased, or another run's options kept it from starting.
             raise StaleTransport("it closed before the turn") from error
 
-    def _note_reply(self, reply: Result[Reply, AnyError]) -> None:
-        if (answer := reply.ok()) is not None:
-            self._state.note_session(answer.session_id)
-            self._reported_denials += answer.denials
-            if answer.usage is not None:
-                self._state.note_usage(answer.usage)
+    def _note_reply(self, reply: Result[Reply, AnyError], *, from_wrapper: bool) -> None:
+        if (answer := reply.ok()) is None:
+            return
+        self._state.note_session(answer.session_id)
+        # A wrapper's reply mostly repeats what the attempts beneath it have reported already.
+        known = self._reported_denials if from_wrapper else ()
+        self._reported_denials += (Counter(answer.denials) - Counter(known)).elements()
+        if answer.usage is not None and not (from_wrapper and self._usage_noted):
+            self._state.note_usage(answer.usage)
+        self._usage_noted = True
 
     # Cleanup
 
     async def _end_attempt(self) -> None:
-        """Clean up after the adapter in the middle of a run, and leave the wrappers' cleanups."""
-        cleanups: list[Cleanup] = []
-        while self._adapter_cleanups:
-            span = self._adapter_cleanups.pop()
-            cleanups[:0] = self._cleanups[span]
-            del self._cleanups[span]
-        if cleanups or self._lease is not None:
-            await self._clean_up(cleanups)
-            await trio.lowlevel.checkpoint_if_cancelled()
+        await self._clean_up(of_attempt_only=True)
+        await trio.lowlevel.checkpoint_if_cancelled()
 
-    async def _clean_up(self, cleanups: list[Cleanup]) -> None:
-        seconds = self._options.timeouts.cleanup
-        with trio.CancelScope(shield=True, relative_deadline=seconds) as budget, stopping():
-            # Each is called even when time is up, and gets as far as its first checkpoint.
-            while cleanups:
-                await self._call_cleanup(cleanups.pop(), budget)
-            if self._lease is not None:
-                await self._call_cleanup(self._release_lease, budget)
-
-    async def _call_cleanup(self, cleanup: Cleanup, budget: trio.CancelScope) -> None:
-        try:
-            with trio.CancelScope(shield=True, deadline=budget.deadline):
-                await cleanup()
-        except Exception as error:
-            self._state.fail_cleanup(error)
-        except BaseException as error:  # noqa: ASYNC103  # an interrupt is raised after cleanup
-            self._note_exception(error)
-        if budget.cancel_called and not self._state.cleanup_failed:
-            seconds = self._options.timeouts.cleanup
-            message = f"cleanup took longer than Timeouts.cleanup ({seconds:g} s)"
-            self._state.fail_cleanup(trio.TooSlowError(message))
+    async def _clean_up(self, *, of_attempt_only: bool) -> None:
+        assert self._nursery is not None
+        release = None if self._lease is None else self._release_lease
+        await self._cleanups.call(self._nursery, release, of_attempt_only=of_attempt_only)
 
     async def _release_lease(self) -> None:
         lease, self._lease = self._lease, None
         assert lease is not None
         troubled = self._seems_frozen(lease) or lease.stale or self._state.cleanup_failed
         lease.link.leave()
-        await self._source.release(lease.link, self._state.session_id, healthy=not troubled)
+        session_id = lease.session_id or self._state.session_id
+        await self._source.release(lease.link, session_id, healthy=not troubled)
 
     def _seems_frozen(self, lease: _Lease) -> bool:
         """Whether the transport has had its time to start on a prompt, and shown no sign of life.
 
         Callers with deadlines of their own may each give up sooner, so their waits are added up.
         """
-        silent = not (lease.answered or self._sink.agent_has_spoken)
-        seconds = lease.link.note_silence(trio.current_time() - lease.began if silent else None)
-        return silent and (self._timed_out or seconds >= self._options.timeouts.startup)
+        seconds = lease.link.note_silence(lease.silent_for)
+        timed_out = self._timed_out and lease.silent_for is not None
+        return timed_out or seconds >= self._options.timeouts.startup
 
     def _note_exception(self, raised: BaseException) -> None:
         error = _without_cancellations(raised)
@@ -420,7 +420,10 @@ class Run:
     # For the conversation and the observers
 
     def _report_events(self, events: Sequence[Event]) -> None:
-        self._reporter.report(RunEvents(self.conversation, events), self._state.run_id)
+        from_wrapper = self._wrappers_waiting > 0 and not self._attempting
+        self._reporter.report(
+            RunEvents(self.conversation, events, from_wrapper), self._state.run_id
+        )
 
     def _report_messages(self, turn: Turn[Any], messages: Sequence[Any]) -> None:
         self._reporter.report(RunMessages(turn, messages), self._state.run_id)
@@ -445,14 +448,22 @@ async def _drive(backend: Adapter, turn: Turn[Any]) -> Result[Reply, AnyError]:
     """Call `drive`, which is not our code, and check what it gives."""
     try:
         reply = await backend.drive(turn)
-    except _ERROR_VALUES as raised:
-        return Err(raised)
+    except Exception as raised:
+        return _as_failure(raised)
     match reply:
         case Ok(Reply(output=str(), session_id=str() | None, usage=Usage() | None)):
             return reply
         case Err(error) if isinstance(error, _ERROR_VALUES):
             return reply
     raise TypeError(f"drive must return Ok(Reply(...)) or Err(an OrcaError), not {reply!r:.200}")
+
+
+def _as_failure(raised: Exception) -> Err[AnyError]:
+    """The error value that was raised, even from inside a nursery. All else is raised again."""
+    error = _without_cancellations(raised)
+    if isinstance(error, _ERROR_VALUES):
+        return Err(error)
+    raise error if isinstance(error, StaleTransport) else raised
 
 
 def _without_cancellations(error: BaseException) -> BaseException | None:

@@ -15,7 +15,7 @@ import attrs
 import trio
 
 from .._logs import log_error
-from .._process.descriptors import nested
+from .._process.descriptors import keep_rank
 from .._tasks import open_plain_nursery
 from .._values.errors import UnsupportedFeature
 from .._values.outcomes import Success
@@ -136,6 +136,8 @@ class SessionSource(BlockSource):
         self._id = None if options.fork else options.resume
         self._has_history = self._id is not None
         self._link: Link | None = None
+        self._id_on_link: str | None = None  # a wrapper may have taken it to another context
+        self._outside_the_block = keep_rank()
         fixed = _FIXED_BY_A_SESSION | ({"model", "effort"} & adapter.fixed_at_launch)
         self._fixed = fixed if adapter._connects else frozenset()
 
@@ -164,8 +166,7 @@ class SessionSource(BlockSource):
         if options.fork:
             changed.append("fork")
         if changed:
-            reason = "a turn cannot change what its session fixed; open another session"
-            raise UnsupportedFeature(changed[0], reason)
+            raise _fixed_by_the_session(changed[0])
         if self._id is None:
             return attrs.evolve(options, resume=self._options.resume, fork=self._options.fork)
         return attrs.evolve(options, resume=self._id)
@@ -181,24 +182,41 @@ class SessionSource(BlockSource):
         return await self._parent.admit()
 
     async def lease(self, adapter: Adapter, options: RunOptions, nursery: trio.Nursery) -> Link:
-        if self._link is not None and not (self._link.usable and self._link.fits(adapter, options)):
+        if self._link is not None and not self._can_keep(self._link, adapter, options):
             await self._close_links()
         if self._link is None:
-            with nested(-1):  # the session's own process is not nested in the session's block
+            with self._outside_the_block():
                 self._link = await self._parent.lease(adapter, options, self._nursery)
         return self._link
 
     async def release(self, link: Link, session_id: str | None, *, healthy: bool) -> None:
+        self._id_on_link = session_id or self.id
         # With no id there is no context to keep, and no telling what the transport holds.
-        unnamed = self.id is None and "resume" in self._adapter.supports
+        unnamed = self._id_on_link is None and "resume" in self._adapter.supports
         if unnamed or not (healthy and link.working):
             self._link = None
-            await self._parent.release(link, self.id, healthy=healthy)
+            await self._parent.release(link, self._id_on_link, healthy=healthy)
+
+    def _can_keep(self, link: Link, adapter: Adapter, options: RunOptions) -> bool:
+        if not link.usable:
+            return False
+        if "resume" in adapter.supports:
+            same_context = options.resume == self._id_on_link and not options.fork
+            return same_context and link.fits(adapter, options)
+        # The context lives in this transport alone, so a new one would lose it.
+        if changed := link.differences(options):
+            raise _fixed_by_the_session(changed[0])
+        return True
 
     async def _close_links(self) -> None:
         link, self._link = self._link, None
         if link is not None:
-            await self._parent.release(link, self.id, healthy=True)
+            await self._parent.release(link, self._id_on_link, healthy=True)
+
+
+def _fixed_by_the_session(option: str) -> UnsupportedFeature:
+    reason = "a turn cannot change what its session fixed; open another session"
+    return UnsupportedFeature(option, reason)
 
 
 @asynccontextmanager

@@ -45,6 +45,7 @@ class RunState:
         self._usage: Usage | None = None
         self._usage_of_earlier_turns: Usage | None = None
         self._options = options
+        self._added_variables: dict[str, str] = {}
         self._result: BackendResult[Any] | None = None
         self._failure: AnyError | None = None
         self._cleanup_error: Exception | None = None
@@ -66,6 +67,11 @@ class RunState:
         return self._usage
 
     @property
+    def secrets(self) -> Mapping[str, str]:
+        """Every variable that the agent was given, for `redact`."""
+        return {**self._options.environ, **self._added_variables}
+
+    @property
     def cleanup_failed(self) -> bool:
         """Whether any cleanup so far has failed."""
         return self._cleanup_error is not None
@@ -79,6 +85,13 @@ class RunState:
         earlier = self._usage_of_earlier_turns
         self._usage = of_this_turn if earlier is None else earlier + of_this_turn
         return self._usage
+
+    def note_environ(self, environ: Mapping[str, str]) -> None:
+        """Record the environment that a wrapper gave a turn, so that its secrets are redacted."""
+        known = set(self.secrets.values())
+        for name, value in environ.items():
+            if value not in known:  # a name may come again with another value
+                self._added_variables[f"{name} #{len(self._added_variables) + 1}"] = value
 
     def begin_next_turn(self) -> None:
         """Count what follows on top of what the run has used so far."""
@@ -157,7 +170,7 @@ class RunState:
         return Success(self._result)
 
     def _failed(self, error: AnyError) -> Failed:
-        clean = redact_error(error, self._environ)
+        clean = redact_error(error, self.secrets)
         return Failed(clean, usage=self.usage, session_id=self.session_id)
 
     def _wrap(self, message: str, kind: FailureKind, cause: Exception) -> BackendFailed:
@@ -166,8 +179,4 @@ class RunState:
         return error
 
     def _log(self, what: str, error: Exception) -> None:
-        log_error(f"{self.tag}: {what}", error, self._environ)
-
-    @property
-    def _environ(self) -> Mapping[str, str]:
-        return self._options.environ
+        log_error(f"{self.tag}: {what}", error, self.secrets)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias, Unpack, final, overload
+from typing import TYPE_CHECKING, Any, Generic, Unpack, final, overload
 
 import attrs
 import trio
@@ -25,9 +25,17 @@ from .._values.outcomes import Reply
 from .._values.requests import Allow, ApprovalRequest, Deny, Question
 from .._values.tools import ToolOutput
 from .callbacks import Callbacks
+from .cleanups import Cleanup
 from .deadlines import Deadlines
 from .log import EventLog
-from .options import RunOptions, SessionOptions, merge_options, parse_options, parse_text
+from .options import (
+    RunOptions,
+    SessionOptions,
+    check_fork,
+    merge_options,
+    parse_options,
+    parse_text,
+)
 from .request import resolve_options
 from .signal import AbortSignal
 from .state import RunState
@@ -41,7 +49,6 @@ else:
 
     TransportT = TypeVar("TransportT", covariant=True)
 
-Cleanup: TypeAlias = Callable[[], Awaitable[object]]
 
 _bytes_held = str.__sizeof__  # unlike encoding the text, this costs nothing
 _SMALL_EVENT_BYTES = 64
@@ -76,7 +83,7 @@ class Turn(Generic[TransportT]):
     _given: Mapping[str, Any]
     _sink: EventSink
     _callbacks: Callbacks
-    _cleanups: list[Cleanup]
+    _add_cleanup: Callable[[Cleanup], None]
     _pass_to: Callable[[Any, Turn[Any]], Awaitable[Result[Reply, AnyError]]]
     _report_messages: Callable[[Turn[Any], Sequence[Any]], None] | None
     """None if nobody observes the run, so that its wire messages need not be collected."""
@@ -111,7 +118,7 @@ class Turn(Generic[TransportT]):
         """
         if not callable(cleanup):
             raise TypeError(f"on_cleanup takes an async function, not {type(cleanup).__name__}")
-        self._cleanups.append(cleanup)
+        self._add_cleanup(cleanup)
 
     @overload
     async def ask(self, request: ApprovalRequest) -> Allow | Deny: ...
@@ -164,12 +171,10 @@ class Turn(Generic[TransportT]):
         given = merge_options(self._given, changes)
         resolved = resolve_options(given)
         changed = {name: getattr(resolved, name) for name in changes if hasattr(resolved, name)}
-        return attrs.evolve(
-            self,
-            prompt=self.prompt if prompt is None else parse_text("prompt", prompt),
-            options=attrs.evolve(self.options, **changed),
-            given=given,
-        )
+        new_options = attrs.evolve(self.options, **changed)
+        check_fork(new_options.fork, new_options.resume)
+        new_prompt = self.prompt if prompt is None else parse_text("prompt", prompt)
+        return attrs.evolve(self, prompt=new_prompt, options=new_options, given=given)
 
 
 class EventSink:
@@ -252,7 +257,7 @@ class EventSink:
             case UsageUpdate(usage):
                 return attrs.evolve(event, usage=self._state.note_usage(usage))
             case Notice() | Retrying():
-                return attrs.evolve(event, message=redact(event.message, self._options.environ))
+                return attrs.evolve(event, message=redact(event.message, self._state.secrets))
             case _ if not isinstance(event, Event):
                 raise TypeError(f"emit() takes an event, not {type(event).__name__}")
         return event

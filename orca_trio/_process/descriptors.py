@@ -22,6 +22,7 @@ All of this is shared by the host's threads, as the limit is. A forked host star
 from __future__ import annotations
 
 import errno
+import functools
 import os
 import sys
 import time
@@ -53,7 +54,7 @@ _added_rank = ContextVar("orca_trio.added_rank", default=0)
 
 
 class Rank(IntEnum):
-    """What an allowance is for. Each of these may be needed before the one above it can finish."""
+    """What an allowance is for. What has a lower rank may need a higher one in order to finish."""
 
     AGENT = 0
     TURN = 1
@@ -72,14 +73,19 @@ class OutOfDescriptors(OSError):
         )
 
 
-def nested(levels: int = 1) -> AbstractContextManager[None]:
+def nested() -> AbstractContextManager[None]:
     """Mark code that a running agent may be waiting for, such as a tool: it goes first."""
-    return _raising_rank(levels * _NESTED_RANKS)
+    return _with_added_rank(_added_rank.get() + _NESTED_RANKS)
 
 
 def stopping() -> AbstractContextManager[None]:
     """Mark code that stops a run: it goes before everything else, and needs no headroom."""
-    return _raising_rank(_STOPPING_RANKS)
+    return _with_added_rank(_added_rank.get() + _STOPPING_RANKS)
+
+
+def keep_rank() -> Callable[[], AbstractContextManager[None]]:
+    """Note the current task's rank. The function that is returned goes back to it for a block."""
+    return functools.partial(_with_added_rank, _added_rank.get())
 
 
 @contextmanager
@@ -153,7 +159,7 @@ class Allowance:
                 self._may_fit = trio.Event()
                 if self._take():
                     return
-                self._require_hope()
+                self._give_up_if_stalled()
                 for token, give_back in _host.idle_holders:
                     token.run_sync_soon(give_back, idempotent=True)
             with trio.move_on_after(_RECOUNT_SECONDS):
@@ -165,7 +171,7 @@ class Allowance:
             return False
         _host.held.add(self)
         _host.unopened.add(self)
-        _host.last_hope[self._rank] = time.monotonic()
+        _host.last_progress[self._rank] = time.monotonic()
         _host.adjust_reserve()
         return True
 
@@ -179,12 +185,12 @@ class Allowance:
     def _can_wait_for_others(self) -> bool:
         return any(other._rank >= self._rank and not other._is_idle() for other in _host.held)
 
-    def _require_hope(self) -> None:
+    def _give_up_if_stalled(self) -> None:
         now = time.monotonic()
         if self._can_wait_for_others():
-            _host.last_hope[self._rank] = now
-        hopeless_for = now - max(self._asked_at, _host.last_hope[self._rank])
-        if not _host.held or hopeless_for > _PATIENCE_SECONDS:
+            _host.last_progress[self._rank] = now
+        stalled_for = now - max(self._asked_at, _host.last_progress[self._rank])
+        if not _host.held or stalled_for > _PATIENCE_SECONDS:
             raise OutOfDescriptors
 
 
@@ -224,7 +230,7 @@ class _Host:
         self.held: set[Allowance] = set()
         self.unopened: set[Allowance] = set()
         self.queues: defaultdict[int, deque[Allowance]] = defaultdict(deque)
-        self.last_hope: defaultdict[int, float] = defaultdict(float)
+        self.last_progress: defaultdict[int, float] = defaultdict(float)
         """For each rank, when its queue last moved or had something to wait for."""
         self.idle_holders: list[tuple[trio.lowlevel.TrioToken, Callable[[], None]]] = []
         self._spares: list[Descriptor] = []
@@ -262,9 +268,9 @@ def _count_free() -> int:
 
 
 @contextmanager
-def _raising_rank(ranks: int) -> Iterator[None]:
+def _with_added_rank(ranks: int) -> Iterator[None]:
     before = _added_rank.get()
-    _added_rank.set(max(0, before + ranks))
+    _added_rank.set(ranks)
     try:
         yield
     finally:

@@ -28,14 +28,18 @@ class _Surroundings:
 _place = ContextVar("orca_trio.place", default=_Surroundings())  # noqa: B039  # it is immutable
 
 
+def absolute(path: Path) -> Path:
+    """Make `path` absolute against the process's directory, even if that has been deleted."""
+    try:
+        return path.absolute()
+    except FileNotFoundError:
+        return _DELETED / path
+
+
 def resolve_directory(path: StrPath | None = None) -> Path:
     """Make `path` absolute against the ambient directory, which is also what None means."""
     place = _place.get()
-    resolved = (place.directory or Path()) / (path or "")
-    try:
-        resolved = resolved.absolute()
-    except FileNotFoundError:
-        return _DELETED / resolved
+    resolved = absolute((place.directory or Path()) / (path or ""))
     for original, copy in place.mirrors:
         real = resolved.resolve()
         if real.is_relative_to(original) and not real.is_relative_to(copy):

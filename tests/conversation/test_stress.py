@@ -267,6 +267,48 @@ async def test_an_agent_that_was_waiting_for_a_paused_host_gets_time_to_catch_up
     result_of(await Driven(drive).run("go", timeouts=Timeouts(startup=0.05)))
 
 
+async def test_a_pause_of_the_host_during_cleanup_is_no_overrun():
+    async def pause():
+        await trio.lowlevel.checkpoint()
+        await trio.lowlevel.checkpoint()
+        time.sleep(0.6)  # noqa: ASYNC251  # the pause itself
+        await trio.sleep(0.01)
+
+    async def drive(turn):
+        turn.on_cleanup(pause)
+
+    result_of(await Driven(drive).run("go", timeouts=Timeouts(cleanup=0.1)))
+
+
+async def test_runs_that_wait_for_one_transport_share_its_failure_to_connect(autojump_clock):
+    class Refused(Connected):
+        @asynccontextmanager
+        async def connect(self, options):
+            await trio.sleep(10)
+            raise BackendFailed(self.tag, "not logged in", "auth")
+            yield
+
+    async with Refused(None).warm() as warm, trio.open_nursery() as nursery:
+        convos = [warm.start_soon(nursery, "go") for _ in range(8)]
+    assert [convo.outcome.error.kind for convo in convos] == ["auth"] * 8
+    assert trio.current_time() == 10
+
+
+async def test_a_session_that_cannot_resume_never_changes_its_transport_in_silence(monkeypatch):
+    transports = []
+
+    async def drive(turn):
+        transports.append(turn.transport)
+
+    async with Connected(drive).session() as session:
+        await session.run("one")
+        monkeypatch.setenv("UNRELATED", "changed")
+        result_of(await session.run("two"))
+        async with session.interactive("three", on_approval=drive) as convo:
+            assert (await convo.await_result()).error.feature == "on_approval"
+    assert transports == [transports[0]] * 2
+
+
 async def test_sync_tools_that_start_runs_never_wait_for_each_others_threads():
     together = threading.Barrier(45)
 
@@ -357,6 +399,7 @@ async def test_a_deleted_host_directory_fails_only_what_needs_it(tmp_path, monke
         for outcome in [await agent.run("go", cwd="sub"), await session.run("go")]:
             assert "has been deleted" in failure_of(outcome, "launch").message
         failure_of(await warm.run("go"), "launch")
+        failure_of(await agent.run("go", cwd=tmp_path, command="./agent"), "launch")
         result_of(await warm.run("go", cwd=tmp_path))
     result_of(await Echo().run("go"))
 

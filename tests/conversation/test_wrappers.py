@@ -1,5 +1,6 @@
 """A backend that stands in front of another is that backend in every other respect."""
 
+import dataclasses
 import pickle
 from contextlib import asynccontextmanager
 
@@ -10,8 +11,10 @@ from orca_trio import (
     Allow,
     BackendFailed,
     Cancelled,
+    Denial,
     Err,
     Failed,
+    Notice,
     Ok,
     Started,
     TextDelta,
@@ -24,9 +27,9 @@ from orca_trio import (
     loop,
     times,
 )
-from orca_trio.adapter import Reply, Wrapper
+from orca_trio.adapter import Backend, Reply, Wrapper
 from orca_trio.testing import Answer, FakeBackend, FakeClaude, Say, Shell, Stall
-from tests.conversation.adapters import Driven, Echo
+from tests.conversation.adapters import Connected, Driven, Echo
 from tests.support import collect, failure_of, first, result_of
 
 TEN = Usage(input=10)
@@ -257,3 +260,91 @@ async def test_it_takes_the_inner_tag_unless_it_has_its_own_and_it_pickles():
     copy = pickle.loads(pickle.dumps(Polite(Echo())))
     result = result_of(await copy.run("go"))
     assert (result.backend, result.output) == ("echo", "Please: go")
+
+
+async def test_one_that_only_sets_inner_is_no_less_the_inner_backend():
+    @dataclasses.dataclass(frozen=True)
+    class Bare(Wrapper):
+        inner: Backend
+
+    inner = fake(access="read-only")
+    async with inner.session() as session:
+        await cold(Bare(session))
+    assert [(call.options.access, call.history) for call in inner.calls] == [
+        ("read-only", ()),
+        ("read-only", ("go",)),
+    ]
+
+
+@pytest.mark.parametrize("ending", ["given up", "failed", "failed in a nursery"])
+async def test_an_agent_is_stopped_before_its_wrapper_waits(ending, autojump_clock):
+    stopped_at = []
+
+    async def note_stop():
+        stopped_at.append(trio.current_time())
+
+    async def fail():
+        raise BackendFailed("driven", "no", "model")
+
+    async def drive(turn):
+        turn.on_cleanup(note_stop)
+        await trio.sleep(2 if ending == "given up" else 1)
+        async with trio.open_nursery() as nursery:
+            await fail() if ending == "failed" else nursery.start_soon(fail)
+
+    class BacksOff(Wrapper):
+        async def drive(self, turn):
+            with trio.move_on_after(1.5):
+                assert (await super().drive(turn)).unwrap_err().kind == "model"
+            await trio.sleep(30)
+            return Ok(Reply("gave up"))
+
+    result_of(await BacksOff(Connected(drive)).run("go"))
+    assert stopped_at == [1.5 if ending == "given up" else 1]
+
+
+async def test_the_run_carries_on_in_the_context_of_the_reply_that_it_returns():
+    class AsksAside(Wrapper):
+        async def drive(self, turn):
+            main = (await super().drive(turn)).unwrap()
+            await super().drive(turn.replace("aside", resume=main.session_id, fork=True))
+            return Ok(Reply(main.output, main.session_id, denials=[Denial("x", "the wrapper's")]))
+
+    inner = fake()
+    async with AsksAside(inner).session() as session:
+        results = [result_of(await session.run(prompt)) for prompt in ("one", "two")]
+    assert [call.history for call in inner.calls] == [(), ("one",), ("one",), ("one", "two")]
+    assert {result.session_id for result in results} == {inner.calls[0].session_id}
+    assert results[0].denials == (Denial("x", "the wrapper's"),)
+    assert inner.opened == 4  # it fixes `resume` at launch, so each context needs a transport
+
+
+async def test_an_inner_wrapper_that_answers_by_itself_adds_to_the_usage():
+    class Caches(Wrapper):
+        async def drive(self, turn):
+            known = Ok(Reply("known", usage=Usage(output=1)))
+            return known if turn.prompt == "cached" else await super().drive(turn)
+
+    class Both(Wrapper):
+        async def drive(self, turn):
+            await super().drive(turn)
+            return await super().drive(turn.replace("cached"))
+
+    assert (await Both(Caches(fake())).run("go")).usage == Usage(input=10, output=1)
+
+
+async def test_every_key_that_it_tries_is_redacted():
+    keys = ["first-key-0123456789", "second-key-0123456789"]
+
+    async def leak(turn):
+        turn.emit(Notice(turn.options.environ["API_KEY"]))
+        return Err(BackendFailed("driven", f"neither {keys[0]} nor {turn.options.env}", "auth"))
+
+    class Rotates(Wrapper):
+        async def drive(self, turn):
+            await super().drive(turn.replace(env={"API_KEY": keys[0]}))
+            return await super().drive(turn.replace(env={"API_KEY": keys[1]}))
+
+    events, outcome = await collect(Rotates(Driven(leak)), "go")
+    assert "API_KEY" in failure_of(outcome, "auth").message
+    assert "0123456789" not in f"{events} {outcome}"

@@ -13,6 +13,7 @@ from orca_trio._process.child import SpawnError
 from orca_trio._process.descriptors import Allowance, OutOfDescriptors, Rank, nested, stopping
 from orca_trio._tasks import QueueTime
 from orca_trio._wire.http import Exchange, serve
+from orca_trio.adapter import Wrapper
 from orca_trio.testing import FakeClaude, Say
 from tests.process.conftest import only_free
 from tests.support import failure_of, result_of, until
@@ -243,3 +244,16 @@ async def test_idle_warm_processes_make_room_for_runs_that_wait(lab):
         async with FakeClaude(Say("ok")).warm(limit=40) as warm, trio.open_nursery() as nursery:
             convos = [warm.start_soon(nursery, "go") for _ in range(40)]
     assert [convo.outcome.type for convo in convos] == ["success"] * 40
+
+
+async def test_a_wrapper_can_start_another_run_while_its_own_holds_a_process(lab):
+    class Judged(Wrapper):
+        async def drive(self, turn):
+            reply = await super().drive(turn)
+            result_of(await self.inner.run("judge"))
+            return reply
+
+    with only_free(120), trio.fail_after(25):
+        async with trio.open_nursery() as nursery:
+            convos = [Judged(FakeClaude(Say("ok"))).start_soon(nursery, "go") for _ in range(30)]
+    assert [convo.outcome.type for convo in convos] == ["success"] * 30

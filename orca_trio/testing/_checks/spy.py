@@ -17,9 +17,10 @@ import psutil
 import trio
 
 from ..._conversation.backend import Backend, Wrapper
+from ..._conversation.cleanups import Cleanup
 from ..._conversation.conversation import Conversation
 from ..._conversation.sources import BlockSource
-from ..._conversation.turn import Cleanup, Turn
+from ..._conversation.turn import Turn
 from ..._values.errors import AnyError, Result
 from ..._values.events import Event
 from ..._values.outcomes import Reply
@@ -82,6 +83,8 @@ class RunTrace:
 class Spy(Wrapper):
     """The same backend, with a trace for each prompt."""
 
+    _only_passes_on = True
+
     def __init__(self, inner: Backend, env: Mapping[str, str] | None = None) -> None:
         if not isinstance(inner, Backend) or isinstance(inner._source, BlockSource):
             raise TypeError(f"make_backend must give a backend, not warm or a session: {inner!r}")
@@ -95,7 +98,9 @@ class Spy(Wrapper):
         tap: Any = _Tap(turn, trace)
         try:
             with trace.ctrl_c:
-                tapped = attrs.evolve(turn, sink=tap, cleanups=tap, pass_to=tap.pass_to)
+                tapped = attrs.evolve(
+                    turn, sink=tap, add_cleanup=tap.add_cleanup, pass_to=tap.pass_to
+                )
                 trace.ending = reply = await super().drive(tapped)
                 return reply
             raise KeyboardInterrupt
@@ -109,7 +114,7 @@ class Spy(Wrapper):
 
 @attrs.frozen
 class _Tap:
-    """Takes the place of a `Turn`'s event sink, its list of cleanups and its way to pass on."""
+    """Takes the place of a `Turn`'s event sink, and its ways to add a cleanup and to pass on."""
 
     _turn: Turn[Any]
     _trace: RunTrace
@@ -139,7 +144,7 @@ class _Tap:
         self._note(())
         self._turn.note_progress()
 
-    def append(self, cleanup: Cleanup) -> None:
+    def add_cleanup(self, cleanup: Cleanup) -> None:
         async def recorded() -> None:
             record.calls += 1
             self._trace.cleanup_order.append(record)

@@ -126,7 +126,8 @@ class _BlockRecorder:
                     recorder.add_messages(turn, _encoded(turn.backend, messages))
                 except (TypeError, ValueError, RecursionError) as error:
                     self.problem = error
-            case RunEvents(_, events) if recorder is not None:
+            # A wrapper's own notices are not saved, as it gives them again in a replay.
+            case RunEvents(_, events, from_wrapper=False) if recorder is not None:
                 recorder.add_events(events)
             case RunEnded() if recorder is not None:
                 self._live.pop(record.run_id).finish(recorder.conversation.outcome)

@@ -12,7 +12,7 @@ import copy
 import difflib
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ from ..._conversation.turn import Turn
 from ..._tasks import in_thread
 from ..._values.ambient import StrPath
 from ..._values.errors import AnyError, BackendFailed, Err, Ok, Result
-from ..._values.events import Event, Notice
+from ..._values.events import Notice
 from ..._values.outcomes import Reply
 from ..._values.requests import Denial
 from ..._wire.agent import TranslatingBackend
@@ -81,7 +81,7 @@ async def replay(path: StrPath, backend: Backend) -> Backend:
     stand_in: Backend = agent
     for wrapper in map(copy.copy, reversed(wrappers)):
         wrapper.inner, stand_in = stand_in, wrapper
-    return _WrappedReplay(stand_in, agent) if wrappers else agent
+    return _Replay(stand_in, agent)
 
 
 def _runs_of(backend: TranslatingBackend, tags: set[str], path: Path) -> list[RecordedRun]:
@@ -104,8 +104,6 @@ class _ReplayedRun:
     recorded: RecordedRun | None = None
     turns_played: int = 0
     denials_given: bool = False
-    notices_of_wrappers: Counter[str] = attrs.Factory(Counter)
-    notices_of_recording: Counter[str] = attrs.Factory(Counter)
 
     @property
     def is_over(self) -> bool:
@@ -118,39 +116,7 @@ class _ReplayedRun:
         return None if described is None else error_from(described)
 
 
-@attrs.frozen
-class _NoticeFilter:
-    """An event sink that leaves out each notice which the other source has given already.
-
-    A recording holds the notices of the wrappers too, and in a replay those give them again.
-    """
-
-    _turn: Turn[Any]
-    _ours: Counter[str]
-    _theirs: Counter[str]
-
-    def put_on(self, turn: Turn[Any]) -> Turn[Any]:
-        sink: Any = self
-        return attrs.evolve(turn, sink=sink)
-
-    @property
-    def agent_has_spoken(self) -> bool:
-        return self._turn._sink.agent_has_spoken
-
-    def take(self, events: Iterable[Event]) -> None:
-        self._turn.emit_all([event for event in events if self._is_new(event)])
-
-    def note_progress(self) -> None:
-        self._turn.note_progress()
-
-    def _is_new(self, event: Event) -> bool:
-        if not isinstance(event, Notice):
-            return True
-        self._ours[event.message] += 1
-        return self._ours[event.message] > self._theirs[event.message]
-
-
-class _WrappedReplay(Wrapper):
+class _Replay(Wrapper):
     """Stands outside the caller's wrappers, because a recorded error has been through them."""
 
     def __init__(self, inner: Backend, agent: _RecordedAgent) -> None:
@@ -159,8 +125,7 @@ class _WrappedReplay(Wrapper):
 
     async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
         run = self._agent.run_of(turn)
-        notices = _NoticeFilter(run.first_turn, run.notices_of_wrappers, run.notices_of_recording)
-        reply = await super().drive(notices.put_on(turn))
+        reply = await super().drive(turn)
         return reply if run.error is None else Err(run.error)
 
 
@@ -183,8 +148,7 @@ class _RecordedAgent(Backend):
         run = self.run_of(turn)
         recorded_run, recorded_turn = self._advance(run, turn)
         translator = self._translator.for_turn(turn)
-        notices = _NoticeFilter(run.first_turn, run.notices_of_recording, run.notices_of_wrappers)
-        await _Playback(notices.put_on(turn), translator, recorded_turn).play()
+        await _Playback(turn, translator, recorded_turn).play()
         # A crash or a timeout is not on the wire, where the turn may even seem to end well.
         if run.error is not None:
             return Err(run.error)
