@@ -15,7 +15,8 @@ fails as `crashed`, so that no work is done twice.
 
 It may also have frozen. When a turn on a shared process is stopped before it could send its prompt,
 the process is pinged, and later turns wait for the answer. If none comes they go to a new process,
-so the sessions that were idle on it do not each pay a timeout.
+so the sessions that were idle on it do not each pay a timeout. Unless a turn is running on it, it
+is also ended, since it may hold a lock that the new process needs.
 """
 
 from __future__ import annotations
@@ -51,7 +52,8 @@ _STDERR_BYTES = 8192
 _STRAY_LINES_KEPT = 20
 _STRAY_NOTICES_PER_TURN = 1000
 _IDLE_LINE_BYTES = Limits().line_bytes
-_PING_SECONDS = 5.0
+_PING_SECONDS = 4.0  # a new OpenCode waits only five for a frozen one's lock on their database
+_FROZEN = "the process has stopped answering"
 _INTERRUPT_GRACE_SECONDS = 1.0
 _SHARED_INTERRUPT_GRACE_SECONDS = 5.0  # giving up would fail the other conversations too
 
@@ -464,16 +466,25 @@ class AgentProcess(Transport):
             raise StaleTransport(self._retired_because)
 
     def _start_ping(self) -> None:
-        async def ping(answered: trio.Event) -> None:
-            with suppress(Exception):  # a failure of the process reaches each turn by itself
-                await self.ping()
-            self._ping_answered = None
-            answered.set()
-
         if self._ping_answered is None and self._error is None:
             self._ping_answered = trio.Event()
             self._ping_deadline = trio.current_time() + _PING_SECONDS
-            self.nursery.start_soon(ping, self._ping_answered)
+            self.nursery.start_soon(self._await_ping, self._ping_answered)
+
+    async def _await_ping(self, answered: trio.Event) -> None:
+        async def end_if_still_silent() -> None:
+            await trio.sleep_until(self._ping_deadline)
+            if self._give_up_if_idle():
+                with trio.CancelScope(shield=True):  # giving up has ended the ping
+                    await self._child.stop(eof_grace=0)
+
+        with suppress(Exception):  # a failure of the process reaches each turn by itself
+            async with open_plain_nursery() as nursery:
+                nursery.start_soon(end_if_still_silent)
+                await self.ping()
+                nursery.cancel_scope.cancel()
+        self._ping_answered = None
+        answered.set()
 
     async def _refuse_if_frozen(self) -> None:
         if (answered := self._ping_answered) is None:
@@ -481,10 +492,13 @@ class AgentProcess(Transport):
         with trio.move_on_at(self._ping_deadline):
             await answered.wait()
         if not answered.is_set():
-            reason = "the process has stopped answering"
-            if not (self._driven or self.feeds):  # it may hold locks that the next one needs
-                self.fail(BackendFailed(self.program.tag, reason, "crashed"))
-            raise StaleTransport(reason)
+            self._give_up_if_idle()
+            raise StaleTransport(_FROZEN)
+
+    def _give_up_if_idle(self) -> bool:
+        if idle := not (self._driven or self.feeds):
+            self.fail(BackendFailed(self.program.tag, _FROZEN, "crashed"))
+        return idle
 
     def _repeat_if_unseen(self, turn: Turn[Any], error: object) -> None:
         crashed = isinstance(error, BackendFailed) and error.kind == "crashed" and not self.alive

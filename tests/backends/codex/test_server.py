@@ -271,6 +271,6 @@ async def test_an_idle_session_leaves_a_server_that_another_run_found_frozen(fak
         frozen.send_signal(signal.SIGSTOP)
         failure_of(await warm.run("x", timeouts=Timeouts(startup=0.05)), "timeout")
         clock.jump(5)
+        await until(lambda: not frozen.is_running())  # it may hold locks
         # The fake keeps no threads, so this is how a new server answers a resume.
         failure_of(await session.run("x"), "session_not_found")
-        assert not frozen.is_running()
