@@ -5,7 +5,7 @@ import importlib.util
 import re
 import subprocess
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import pytest
@@ -189,3 +189,18 @@ def test_the_testing_kit_needs_neither_pytest_nor_its_extra():
     assert "orca_trio.testing" in loaded_by(
         f"{absent}; from orca_trio.testing import check_backend"
     )
+
+
+def types_defined_in(source):
+    """A module's classes and type aliases, private ones too."""
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.ClassDef):
+            yield node.name.lstrip("_")
+        elif isinstance(node, ast.AnnAssign) and ast.unparse(node.annotation) == "TypeAlias":
+            yield node.target.id.lstrip("_")
+
+
+def test_no_type_name_has_two_meanings():
+    names = Counter(name for source in sources().values() for name in types_defined_in(source))
+    assert names["Conversation"] == 1
+    assert [name for name, times in names.items() if times > 1] == []
