@@ -37,6 +37,9 @@ FAMILY_VARIABLE_PREFIX = "ORCA_TRIO_FAMILY_"
 _MARKED_VARIABLES = (MARKS_VARIABLE, CONVERSATION_VARIABLE)
 _MARKED_ENTRIES = tuple(f"{name}=".encode() for name in _MARKED_VARIABLES)
 _PATIENCE_SECONDS = 5.0
+_EXEC_SECONDS = 1.0
+_BLANKS_TO_BE_SURE = 4
+_ENVIRONMENT_BYTES = 65536
 _NO_ROOT = -1
 
 _Identity = tuple[int, float]
@@ -86,13 +89,7 @@ class ProcTable:
 
     def describe(self, pid: int) -> Process | None:
         """The process with that id, unless it has gone or is hidden from us."""
-        try:
-            descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
-            try:
-                fields = os.read(descriptor, 2048).rpartition(b")")[2].split(None, 20)
-            finally:
-                os.close(descriptor)
-        except (FileNotFoundError, ProcessLookupError, PermissionError):
+        if not (fields := _status_fields(pid)):
             return None
         # A leader that exits before its threads shows as a zombie while they still run.
         zombie = fields[0] in b"ZX" and int(fields[17]) <= 1
@@ -100,15 +97,43 @@ class ProcTable:
 
     def marks(self, pid: int) -> set[str]:
         """The marks in the environment that the process was started with."""
-        try:
-            with open(f"/proc/{pid}/environ", "rb", buffering=0) as file:
-                entries = file.read().split(b"\0")
-        except (FileNotFoundError, ProcessLookupError, PermissionError):
-            return set()
+        entries = _environment_of(pid).split(b"\0")
         values = (
             entry.partition(b"=")[2] for entry in entries if entry.startswith(_MARKED_ENTRIES)
         )
         return set(os.fsdecode(b" ".join(values)).split())
+
+
+def _status_fields(pid: int) -> list[bytes]:
+    """Those of `/proc/PID/stat` after the name, or none if the process has gone."""
+    return _read_proc(pid, "stat", 2048).rpartition(b")")[2].split(None, 24)
+
+
+def _environment_of(pid: int) -> bytes:
+    # In the middle of an `exec` it reads as empty, and a daemon that is starting is often there.
+    deadline, blanks = time.monotonic() + _EXEC_SECONDS, 0
+    while not (environment := _read_proc(pid, "environ", _ENVIRONMENT_BYTES)):
+        fields = _status_fields(pid)
+        has_memory_but_no_code = bool(fields) and fields[20] != b"0" and fields[23] == b"0"
+        blanks = 0 if has_memory_but_no_code else blanks + 1  # the `exec` may just have ended
+        if blanks == _BLANKS_TO_BE_SURE or time.monotonic() > deadline:
+            break
+        time.sleep(0)
+    return environment
+
+
+def _read_proc(pid: int, name: str, size: int) -> bytes:
+    """The whole file in one read, so that an `exec` cannot cut it short. Empty if it is hidden."""
+    try:
+        descriptor = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
+        try:
+            while len(data := os.pread(descriptor, size, 0)) == size:
+                size *= 8
+        finally:
+            os.close(descriptor)
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return b""
+    return data
 
 
 class PortableTable:

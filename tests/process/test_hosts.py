@@ -1,6 +1,7 @@
 """Hosts that are set up oddly, or are short of something."""
 
 import os
+import subprocess
 import sys
 from contextlib import nullcontext
 
@@ -118,3 +119,16 @@ def test_what_is_known_of_a_process_id_is_not_applied_to_its_next_owner(monkeypa
     for _ in range(2):
         assert this.pid in [row.pid for row in table.since(this.started)]
         assert this.pid not in [row.pid for row in table.since(this.started + 1)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it is about /proc")
+def test_a_process_is_known_by_its_mark_in_the_middle_of_an_exec():
+    table, seen = descendants.ProcTable(), []
+    env = {"PATH": os.environ["PATH"], "LONG": "x" * 100_000, descendants.MARKS_VARIABLE: "ours"}
+    argv = [*["env"] * 200, "sh", "-c", "echo; read _"]
+    with subprocess.Popen(argv, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        os.set_blocking(process.stdout.fileno(), False)
+        while not process.stdout.read():
+            seen.append(table.marks(process.pid))
+    assert seen
+    assert all(marks == {"ours"} for marks in seen)
