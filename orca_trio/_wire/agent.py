@@ -31,6 +31,7 @@ import trio
 
 from .._conversation.adapter import StaleTransport, Transport
 from .._conversation.backend import Backend
+from .._conversation.deadlines import outlast
 from .._conversation.options import Limits, RunOptions, lay_over_host
 from .._conversation.turn import Turn
 from .._logs import logger
@@ -140,8 +141,8 @@ class AgentProcess(Transport):
         self._error: AnyError | None = None
         self._retired_because: str | None = None
         self._shared = False
-        self._ping_answered: trio.Event | None = None
-        self._ping_deadline = 0.0
+        self._ping_judged: trio.Event | None = None
+        """There while a ping is unanswered, and set when it is answered or overdue."""
         self._driven: list[Turn[Any]] = []
         self._followed: dict[Feed[Any], _FollowedTurn] = {}
         self._framer = LineFramer(options.limits.line_bytes)
@@ -466,14 +467,14 @@ class AgentProcess(Transport):
             raise StaleTransport(self._retired_because)
 
     def _start_ping(self) -> None:
-        if self._ping_answered is None and self._error is None:
-            self._ping_answered = trio.Event()
-            self._ping_deadline = trio.current_time() + _PING_SECONDS
-            self.nursery.start_soon(self._await_ping, self._ping_answered)
+        if self._ping_judged is None and self._error is None:
+            self._ping_judged = trio.Event()
+            self.nursery.start_soon(self._await_ping, self._ping_judged)
 
-    async def _await_ping(self, answered: trio.Event) -> None:
+    async def _await_ping(self, judged: trio.Event) -> None:
         async def end_if_still_silent() -> None:
-            await trio.sleep_until(self._ping_deadline)
+            await outlast(_PING_SECONDS)
+            judged.set()
             if self._give_up_if_idle():
                 with trio.CancelScope(shield=True):  # giving up has ended the ping
                     await self._child.stop(eof_grace=0)
@@ -483,15 +484,14 @@ class AgentProcess(Transport):
                 nursery.start_soon(end_if_still_silent)
                 await self.ping()
                 nursery.cancel_scope.cancel()
-        self._ping_answered = None
-        answered.set()
+        self._ping_judged = None
+        judged.set()
 
     async def _refuse_if_frozen(self) -> None:
-        if (answered := self._ping_answered) is None:
+        if (judged := self._ping_judged) is None:
             return
-        with trio.move_on_at(self._ping_deadline):
-            await answered.wait()
-        if not answered.is_set():
+        await judged.wait()
+        if self._ping_judged is judged or self._error is not None:
             self._give_up_if_idle()
             raise StaleTransport(_FROZEN)
 
@@ -560,12 +560,12 @@ class AgentProcess(Transport):
 
     async def _interrupt(self, followed: _FollowedTurn) -> bool:
         assert followed.interrupt is not None
-        began, stopped = trio.current_time(), False
+        stopped = False
 
         async def keep_time(scope: trio.CancelScope) -> None:
-            await trio.sleep_until(began + _INTERRUPT_GRACE_SECONDS)
+            await outlast(_INTERRUPT_GRACE_SECONDS)
             if self.serves_others(followed.feed.turn):
-                await trio.sleep_until(began + _SHARED_INTERRUPT_GRACE_SECONDS)
+                await outlast(_SHARED_INTERRUPT_GRACE_SECONDS - _INTERRUPT_GRACE_SECONDS)
             scope.cancel()
 
         async with open_plain_nursery() as nursery:

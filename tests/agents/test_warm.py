@@ -167,7 +167,7 @@ async def test_keep_daemons_spares_leftovers_on_a_server_in_use(name, model):
     finally:
         for process in everything_running(model):
             process.kill()
-        await until(lambda: not everything_running(model))
+    await until(lambda: not everything_running(model))
 
 
 @on_shared_servers
