@@ -290,8 +290,9 @@ class _StuckDetector:
         if not isinstance(git(), Git):  # a fake that has only the methods that its owner calls
             return None
         fingerprints = []
-        # An override may have a directory of its own, beside the flow's.
-        places = {git()._here().directory, *map(resolve_directory, self._directories)}
+        places = set(map(resolve_directory, self._directories))
+        if issubclass(type(git()), Git):  # not a mock; it may have a directory of its own
+            places.add(git()._here().directory)
         for directory in sorted(places, key=str):
             fingerprint = await git(directory).fingerprint()
             if not isinstance(fingerprint, Ok):

@@ -135,7 +135,7 @@ class GitHub:
     async def _ensure_pull_request(
         self, head: str | None, base: str | None, options: list[str], body: str
     ) -> PullRequest:
-        head = head or await Checkout.of(target_of(self, self._made_with)).current_branch()
+        head = head or await Checkout.of(target_of(self._made_with)).current_branch()
         base_option = [f"--base={base}"] if base else []
         if existing := await self._find_pull_request(head, base_option):
             return existing
@@ -167,7 +167,7 @@ class GitHub:
         return Issue(seen.number, seen.title, seen.body, state, seen.url, labels, comments)
 
     def _invocation(self, *arguments: str, body: str = "") -> Invocation:
-        target = target_of(self, self._made_with)
+        target = target_of(self._made_with)
         argv = ["gh", *arguments, *([f"--repo={target.repo}"] if target.repo else [])]
         directory, env = resolve_directory(target.cwd), lay_over_host(_ENVIRONMENT)
         timeout = target.timeout or DEFAULT_TIMEOUT

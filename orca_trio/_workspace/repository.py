@@ -178,4 +178,4 @@ class Git:
         return open_worktree(self._here(), branch, base)
 
     def _here(self) -> Checkout:
-        return Checkout.of(target_of(self, self._made_with))
+        return Checkout.of(target_of(self._made_with))

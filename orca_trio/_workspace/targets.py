@@ -23,6 +23,9 @@ from .._values.arguments import require_positive
 
 T = TypeVar("T")
 
+_redirection: ContextVar[Target | None] = ContextVar("orca_trio.redirection", default=None)
+"""The arguments of the stand-in through which a method is running."""
+
 
 @attrs.frozen
 class Target:
@@ -31,6 +34,9 @@ class Target:
     cwd: StrPath | None = None
     repo: str | None = None
     timeout: float | None = None
+    given_during_redirection: bool = attrs.field(
+        init=False, eq=False, repr=False, factory=lambda: _redirection.get() is not None
+    )
 
     def __attrs_post_init__(self) -> None:
         if self.timeout is not None:
@@ -42,19 +48,13 @@ class Target:
         return Target(cwd, self.repo or other.repo, self.timeout or other.timeout)
 
 
-_redirection: ContextVar[tuple[object, Target] | None] = ContextVar(
-    "orca_trio.redirection", default=None
-)
-"""The override whose method is running through a stand-in, and the stand-in's arguments."""
-
-
-def target_of(instance: object, own: Target) -> Target:
-    """Where `instance`, which was made with the arguments `own`, is to act in this call."""
-    if (redirection := _redirection.get()) is None:
+def target_of(own: Target) -> Target:
+    """Where a `Git` or `GitHub` that was made with the arguments `own` is to act in this call."""
+    if (given := _redirection.get()) is None:
         return own
-    override, given = redirection
-    # Any other instance is one that the override hands its work to.
-    return given.over(own) if instance is override else own.over(given)
+    # One that existed before is the override, or does its work. One that a fake's method makes for
+    # itself has been told where to act on purpose.
+    return own.over(given) if own.given_during_redirection else given.over(own)
 
 
 def redirect(override: T, target: Target) -> T:
@@ -92,25 +92,27 @@ class _StandIn:
         attribute = getattr(self._override, name)
         if not callable(attribute):
             return attribute
-        # `stage` reads a method's return annotation, which `wraps` keeps within its reach.
-        return functools.wraps(attribute)(
-            lambda *args, **kwargs: self._call(attribute, args, kwargs)
-        )
+
+        def redirected(*args: object, **kwargs: object) -> object:
+            return self._call(attribute, args, kwargs)
+
+        # `stage` finds the return annotation through `__wrapped__`. A mock has no name to copy.
+        return functools.update_wrapper(redirected, attribute, assigned=(), updated=())
 
     def _call(self, method: Callable[..., object], args: Any, kwargs: Any) -> object:
         target = self._given
         if target.cwd is not None:
             target = attrs.evolve(target, cwd=resolve_directory(target.cwd))
-        with _redirecting(self._override, target), _working_at(target):
+        with _redirecting(target), _working_at(target):
             result = method(*args, **kwargs)
         if inspect.isawaitable(result):
             return self._await(result, target)
         if isinstance(result, AbstractAsyncContextManager):
-            return _RedirectedBlock(result, self._override, target)
+            return _RedirectedBlock(result, target)
         return result
 
     async def _await(self, result: Awaitable[T], target: Target) -> T:
-        with _redirecting(self._override, target), _working_at(target):
+        with _redirecting(target), _working_at(target):
             return await result
 
 
@@ -119,24 +121,23 @@ class _RedirectedBlock:
     """Redirects the entry and the exit of a block, such as a worktree's, but not its body."""
 
     _block: AbstractAsyncContextManager[object]
-    _override: object
     _target: Target
 
     @trio.lowlevel.enable_ki_protection
     async def __aenter__(self) -> object:
         # The ambient directory is left alone here, because the block sets it for its body.
-        with _redirecting(self._override, self._target):
+        with _redirecting(self._target):
             return await self._block.__aenter__()
 
     @trio.lowlevel.enable_ki_protection
     async def __aexit__(self, *error: Any) -> bool | None:
-        with _redirecting(self._override, self._target):
+        with _redirecting(self._target):
             return await self._block.__aexit__(*error)  # noqa: ASYNC102  # it only delegates
 
 
 @contextmanager
-def _redirecting(override: object, target: Target) -> Iterator[None]:
-    token = _redirection.set((override, target_of(None, target)))
+def _redirecting(target: Target) -> Iterator[None]:
+    token = _redirection.set(target.over(_redirection.get() or Target()))
     try:
         yield
     finally:

@@ -3,6 +3,7 @@
 import os
 from contextlib import asynccontextmanager
 from pathlib import Path
+from unittest import mock
 
 import attrs
 import pytest
@@ -180,3 +181,25 @@ async def test_gh_takes_the_calls_directory_repository_and_timeout(kind, repo, o
             assert await gh(repo="you/yours").comment(1, "c") == Ok(f"{repo} --repo=you/yours")
         assert "timed out" in str(error_of(await gh(timeout=1e-9).comment(1, "d"), CommandFailed))
     assert kind is GitHub or override.bodies == ["a", "b", "c", "d"]
+
+
+async def test_a_spy_whose_delegate_has_a_directory_still_acts_where_it_is_told(repo, other):
+    @attrs.frozen
+    class Spy:
+        inner: Git
+
+        async def commit(self, message):
+            return await self.inner.commit(message)
+
+    before = subject(repo)
+    async with flow(git=Spy(git(repo))):
+        or_throw(await git(other).commit("to the other"))
+    assert (subject(repo), subject(other)) == (before, "to the other")
+
+
+async def test_a_mock_serves_as_an_override(repo):
+    fake = mock.create_autospec(Git, instance=True)
+    fake.fingerprint.return_value = Ok("the same")
+    idle = loop("idle").step("nothing", lambda state: None).until(lambda state: 1)
+    async with flow(cwd=repo, git=fake):
+        assert or_throw(await idle.run()).stop_reason == "stuck"
