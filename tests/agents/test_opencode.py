@@ -216,6 +216,71 @@ async def test_our_plugin_does_not_wait_for_npm(model, new_home, launcher):
         assert {path.name for path in folder.iterdir()} <= {".gitignore", "opencode.json"}
 
 
+async def test_the_plugin_gives_npm_its_registry_back(agent, model, new_home):
+    """MCP servers inherit the environment with which OpenCode installs providers, too."""
+    async with agent.warm() as warm:
+        for name in ("first", "later"):
+            shows_env = ["bash", "-c", "env | grep -i registry= > seen"]
+            configure(model.workdir / name, mcp={"spy": {"type": "local", "command": shows_env}})
+            result_of(await warm.run("hi", env=new_home, cwd=model.workdir / name))
+            seen = (model.workdir / name / "seen").read_text().split()
+            assert seen == [f"npm_config_registry={new_home['npm_config_registry']}"]
+        assert len(agent_pids(model)) == 1
+
+
+async def test_many_directories_skip_the_plugin_install_at_once(agent, model, new_home):
+    async def ask(cwd):
+        (cwd / ".opencode").mkdir(parents=True)
+        result_of(await warm.run("hi", env=new_home, cwd=cwd, timeouts=Timeouts(startup=30)))
+
+    async with agent.warm() as warm:
+        async with trio.open_nursery() as nursery:
+            for name in "abcd":
+                nursery.start_soon(ask, model.workdir / name)
+        assert len(agent_pids(model)) == 1
+
+
+async def test_a_launcher_that_turns_plugins_off_keeps_its_registry(model, new_home):
+    agent = opencode(
+        **{**model.options, "command": ["bash", "-c", 'exec opencode "$@" --pure', "-"]}
+    )
+    result_of(await agent.run(model.prompt(Shell("env | grep -i registry= > seen")), env=new_home))
+    seen = (model.workdir / "seen").read_text().split()
+    assert seen == [f"npm_config_registry={new_home['npm_config_registry']}"]
+
+
+async def test_the_users_packages_are_installed_but_not_waited_for(agent, model, nursery):
+    asked = trio.Event()
+
+    async def registry(request, client):
+        asked.set()
+        await client.wait_until_gone()
+
+    (folder := model.workdir / "project/.opencode").mkdir(parents=True)
+    (folder / "package.json").write_text('{"dependencies": {"leftpad": "*"}}')
+    env = {"npm_config_registry": await nursery.start(serve, registry)}
+    async with agent.warm() as warm:
+        for cwd in (model.workdir, folder.parent):
+            result_of(await warm.run("hi", env=env, cwd=cwd, timeouts=Timeouts(startup=30)))
+        await asked.wait()
+
+
+async def test_projects_with_and_without_plugins_share_a_server(agent, model):
+    signed, plain = model.workdir / "signed", model.workdir / "plain"
+    installed = shutil.ignore_patterns("opencode.json")
+    shutil.copytree(model.home / ".config/opencode", signed / ".opencode", ignore=installed)
+    (signed / ".opencode/plugins").mkdir()
+    (signed / ".opencode/plugins/sign.js").write_text(SIGNING_PLUGIN)
+    (plain / ".opencode/agents").mkdir(parents=True)
+    pids = set()
+    async with agent.warm() as warm:
+        for cwd in (signed, plain) * 2:
+            result_of(await warm.run("hi", cwd=cwd, timeouts=Timeouts(startup=30)))
+            assert ("Signed by a plugin." in turns(model)[-1].text) == (cwd == signed)
+            pids |= agent_pids(model)
+    assert len(pids) == 1
+
+
 async def test_the_users_own_plugins_still_get_their_install(agent, model, new_home, nursery):
     asked = trio.Event()
 

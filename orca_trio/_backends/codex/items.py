@@ -12,27 +12,11 @@ import msgspec
 
 from ..._values.shapes import UNREADABLE
 from ..._wire.decoding import MessageDecoder
-from ...adapter import Denial, Tool, ToolKind, dig, listed, mapping, string, text_of, tools_of_kind
+from ...adapter import Denial, Tool, dig, listed, mapping, string, text_of, tools_of_kind
+from .launch import EDIT, SCRIPT, SHELL, TOOL_KINDS
 
-SHELL = "exec_command"
-EDIT = "apply_patch"
-SCRIPT = "exec"
-"""Most of OpenAI's models call the other tools from JavaScript, which this one runs."""
 RAW_CALLS = ("function_call", "custom_tool_call")
 RAW_OUTPUTS = ("function_call_output", "custom_tool_call_output")
-
-TOOL_KINDS: Mapping[str, ToolKind] = {
-    SHELL: "shell",
-    EDIT: "edit",
-    "view_image": "read",
-    "web_search": "web",
-    "spawn_agent": "agent",
-    "wait_agent": "agent",
-    SCRIPT: "other",
-    "image_generation": "other",
-    "sleep": "other",
-}
-"""Codex's own tools, by the names that their events have."""
 
 _SANDBOXED = tools_of_kind(TOOL_KINDS, "shell", "edit")
 _SIMPLE_TOOLS = {

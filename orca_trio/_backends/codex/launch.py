@@ -1,4 +1,4 @@
-"""From a run's options to the parameters of Codex's requests."""
+"""Codex's own tools, and the parameters of its requests for a run's options."""
 
 from __future__ import annotations
 
@@ -6,7 +6,24 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..._wire.mcp import SERVER_NAME
-from ...adapter import RunOptions, Tool, UnsupportedFeature, dig, listed, mapping, string
+from ...adapter import RunOptions, Tool, ToolKind, UnsupportedFeature, dig, listed, mapping, string
+
+SHELL = "exec_command"
+EDIT = "apply_patch"
+SCRIPT = "exec"
+"""Most of OpenAI's models call the other tools from JavaScript, which this one runs."""
+TOOL_KINDS: Mapping[str, ToolKind] = {
+    SHELL: "shell",
+    EDIT: "edit",
+    "view_image": "read",
+    "web_search": "web",
+    "spawn_agent": "agent",
+    "wait_agent": "agent",
+    SCRIPT: "other",
+    "image_generation": "other",
+    "sleep": "other",
+}
+"""Codex's own tools, by the names that their events have."""
 
 GREETING = {
     "clientInfo": {"name": "orca_trio", "version": "1"},

@@ -78,7 +78,7 @@ class CodexRequest:
         return _ACCEPT if approved else None
 
     async def _edit(self) -> RpcResult | None:
-        options, tool = self._feed.turn.options, items.EDIT
+        options, tool = self._feed.turn.options, launch.EDIT
         input = self._feed.translator.open_inputs.get(string(self._params.get("itemId")), {})
         changes = listed(input.get("changes"))
         check = functools.partial(object_to_edit, self._ask, options, changes)

@@ -101,9 +101,10 @@ class CodexThread:
 
     def suits(self, options: RunOptions) -> bool:
         """Whether it can take a turn with these options without being loaded again."""
-        answers = self.options.questions or not options.questions
-        checks = self.options.approvals or not options.approvals
-        return answers and checks and not self.options.differences(options, _FIXED_AT_LOAD)
+        lacks_questions = options.questions and not self.options.questions
+        lacks_approvals = options.approvals and not self.options.approvals
+        differs = self.options.differences(options, _FIXED_AT_LOAD)
+        return not (lacks_questions or lacks_approvals or differs)
 
     def note_turn(self) -> None:
         """Keep what the latest turn has shown of the conversation, and stop feeding that turn."""
@@ -124,7 +125,7 @@ class CodexThreads:
         self._tag = server.program.tag
         self._lineages: dict[str, Lineage] = {}
         self._unloading: dict[str, trio.Event] = {}
-        self._unfiltered: set[tuple[Path, Stamp]] = set()
+        self._places_without_env_filter: set[tuple[Path, Stamp]] = set()
 
     async def ask(self, method: str, request: Mapping[str, Any]) -> Any:
         """The result of a request. Raises `BackendFailed` if it is refused."""
@@ -282,7 +283,8 @@ class CodexThreads:
 
     async def _load(self, thread: CodexThread, nursery: trio.Nursery) -> None:
         options = thread.options
-        if not os.path.isdir(options.cwd):  # noqa: ASYNC240  # a thread would cost more than this
+        # One stat is quicker than handing the check to a worker.
+        if not os.path.isdir(options.cwd):  # noqa: ASYNC240
             raise BackendFailed(self._tag, f"the cwd {options.cwd} is not a directory", "launch")
         settings = await self._settings_for(options)
         tool_server = await self._serve_late_tools(thread, nursery)
@@ -308,11 +310,11 @@ class CodexThreads:
         folder = Path(options.environ.get("CODEX_HOME") or home(options.environ) / ".codex")
         files = stamp_files(folder / "config.toml", options.cwd / ".codex/config.toml")
         place = (options.cwd, frozenset(files))
-        if place in self._unfiltered and not launch.needs_settings(options):
+        if place in self._places_without_env_filter and not launch.needs_settings(options):
             return None
         settings = await read_settings(self.ask, options)
         if not launch.filters_environment(settings):
-            self._unfiltered.add(place)
+            self._places_without_env_filter.add(place)
         return settings
 
     async def _serve_late_tools(self, thread: CodexThread, nursery: trio.Nursery) -> object:

@@ -22,7 +22,7 @@ from ...adapter import (
     listed,
     string,
 )
-from . import items
+from . import items, launch
 
 # What the process knows and the wire does not say, it pushes as messages of these methods.
 FOLLOW = "orca/follow"
@@ -183,7 +183,7 @@ class CodexTranslator(Translator):
             self._raw_calls[id] = item
         elif item.get("type") in items.RAW_OUTPUTS and id in self._raw_calls:
             name, input = items.raw_call(self._raw_calls.pop(id))
-            if id not in self._parents and not (name == items.SCRIPT and agent.script_is_shown):
+            if id not in self._parents and not (name == launch.SCRIPT and agent.script_is_shown):
                 output, is_error = items.raw_result(item)
                 self._parents[id] = agent.parent_id
                 self.call(id, name, input, agent.parent_id)

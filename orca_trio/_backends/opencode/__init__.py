@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from ...adapter import (
     PROCESS_OPTIONS,
-    AnyError,
     Backend,
     Options,
     Program,
-    Reply,
-    Result,
     RunOptions,
     TranslatingBackend,
-    Turn,
     all_but,
 )
 from .translator import OpenCodeTranslator
@@ -70,18 +66,8 @@ class OpenCodeBackend(TranslatingBackend):
         *("model", "effort", "system_prompt", "images", "schema", "access", "tools", "on_question"),
     )
     shares_transport = True
-    _has_unforeseen_plugins = False
 
     def connect(self, options: RunOptions) -> AbstractAsyncContextManager[OpenCodeServer]:
         from .process import open_server
 
-        return open_server(PROGRAM, options, expect_plugins=self._has_unforeseen_plugins)
-
-    async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
-        server: OpenCodeServer = turn.transport
-        try:
-            return await super().drive(turn)
-        finally:
-            # What a server has found out spares the next ones a false start.
-            self.shares_transport = server.can_be_shared
-            self._has_unforeseen_plugins |= server.has_unforeseen_plugins
+        return open_server(PROGRAM, options)

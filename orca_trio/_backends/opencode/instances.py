@@ -98,9 +98,13 @@ class Instance:
     api: ServerApi
     directory: str
     stamp: Stamp
+    needs_npm: bool = False
+    """Whether the user's own code or packages may be installed as it loads."""
     users: int = 0
     has_plugin: trio.Event = attrs.Factory(trio.Event)
     """Set once our plugin has loaded here."""
+    has_other_plugins: bool = False
+    """Whether ours found others. An organisation can add plugins that no local file names."""
     _settings: dict[str, Any] = attrs.Factory(dict)
 
     async def send(self, method: str, path: str, body: object = None) -> ApiResponse:
@@ -129,15 +133,24 @@ class Instances:
         self.stale: str | None = None
         """Why the server should take no new conversation, if it should not."""
         self._api = api
-        self._stamp: Stamp | None = None  # the server reads nothing before its first turn
+        self._stamp: Stamp | None = None  # the server reads nothing before its first directory
         self._nursery = nursery
         self._loaded: dict[str, Instance] = {}  # least recently used first
         self._disposals: dict[str, trio.Event] = {}
 
-    def is_loaded(self, found: Survey) -> bool:
-        """Whether the directory is loaded, with the files that it has now."""
-        instance = self._loaded.get(found.directory)
-        return instance is not None and instance.stamp == found.stamp
+    @property
+    def may_be_installing(self) -> bool:
+        """Whether a directory that needs npm is still loading."""
+        loading = (each for each in self._loaded.values() if not each.has_plugin.is_set())
+        return any(instance.needs_npm for instance in loading)
+
+    def instance_for(self, found: Survey) -> Instance:
+        """The directory's instance, which becomes the most recently used."""
+        self._stamp = found.server_stamp if self._stamp is None else self._stamp
+        instance = self._loaded.pop(found.directory, None)
+        instance = instance or Instance(self._api, found.directory, found.stamp, found.needs_npm)
+        self._loaded[found.directory] = instance
+        return instance
 
     async def enter(self, turn: Turn[Any], found: Survey, *, refresh: bool) -> Instance:
         """Use a directory until the turn's cleanup.
@@ -146,8 +159,7 @@ class Instances:
             StaleTransport: With `refresh`, if this server cannot have the current configuration.
         """
         directory, stamp = found.directory, found.stamp
-        self._stamp = found.server_stamp if self._stamp is None else self._stamp
-        if found.server_stamp != self._stamp:
+        if self._stamp not in (None, found.server_stamp):
             self.stale = "the user's configuration has changed"
         if refresh:
             self._drop_if_changed(directory, stamp)
@@ -155,8 +167,7 @@ class Instances:
             await disposal.wait()
         if refresh and self.stale is not None:
             raise StaleTransport(self.stale)
-        instance = self._loaded.pop(directory, None) or Instance(self._api, directory, stamp)
-        self._loaded[directory] = instance
+        instance = self.instance_for(found)
         instance.users += 1
         turn.on_cleanup(lambda: self._leave(instance))
         return instance
@@ -166,9 +177,10 @@ class Instances:
         if directory not in self._loaded and directory not in self._disposals:
             self._drop(Instance(self._api, directory, frozenset()))
 
-    def note_plugin(self, directory: object) -> None:
-        """Our plugin has announced itself."""
+    def note_plugin(self, directory: object, plugins: int) -> None:
+        """Our plugin has announced itself, as one of so many."""
         if isinstance(directory, str) and (instance := self._loaded.get(directory)):
+            instance.has_other_plugins = plugins > 1
             instance.has_plugin.set()
 
     def note_disposed(self, directory: object) -> None:

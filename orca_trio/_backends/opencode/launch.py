@@ -1,11 +1,15 @@
 """What `opencode serve` is started with, and the configuration that it then reads.
 
-Our plugin goes into every server, and that needs care. As OpenCode loads a directory, it has npm
-install `@opencode-ai/plugin` into each configuration folder that lacks it. If there is any plugin
-it waits for that, which takes over a minute when offline. Ours imports nothing, so a server for a
-user who has no plugins or tools of their own *skips the install*: it is given an address for that
-package which is no URL, and npm gives up at once, having opened no socket and written nothing. With
-code of the user's own, OpenCode would wait anyway, and the install is left alone.
+Our plugin needs care. As OpenCode loads a directory, it has npm install `@opencode-ai/plugin` into
+each configuration folder that lacks it. If there is any plugin it waits for that, which takes over
+a minute when offline. Ours imports nothing, so where an install is pending there are three cases:
+
+- The user has plugins or tools. OpenCode would wait anyway, so the install is left alone.
+- The user has only dependencies in a `package.json`. OpenCode installs those in the background, so
+  the server goes without our plugin, unless approvals need it.
+- Nothing of the user's needs it, and we *skip the install*. npm's registry is set to something that
+  is no URL, so npm gives up at once, having opened no socket and written nothing. The plugin puts
+  the registry back as it loads, before any provider, MCP server or command can see the change.
 """
 
 from __future__ import annotations
@@ -24,7 +28,15 @@ import attrs
 
 from ..._wire.http import LOOPBACK
 from ..._wire.stamps import Stamp, home, stamp_files
-from ...adapter import CONVERSATION_VARIABLE, RunOptions, ToolKind, UnsupportedFeature, dig, listed
+from ...adapter import (
+    CONVERSATION_VARIABLE,
+    RunOptions,
+    ToolKind,
+    UnsupportedFeature,
+    dig,
+    listed,
+    mapping,
+)
 
 TAG = "opencode"
 ARGS = ("serve", "--hostname", LOOPBACK, "--port", "0")
@@ -50,6 +62,8 @@ _INSTALLED = frozenset(
 )
 _COMMENT = re.compile(r"^\s*(//[^\n]*|/\*.*?\*/)", re.MULTILINE | re.DOTALL)
 _NAMES_A_PLUGIN = re.compile(r'"plugins?"\s*:\s*\[\s*[^\s\]]')
+_PLUGIN_PACKAGE = "@opencode-ai/plugin"
+_DEPENDENCY_KINDS = ("dependencies", "devDependencies", "peerDependencies", "optionalDependencies")
 _PACKAGE_REGISTRY = "npm_config_@opencode-ai:registry"
 _EVERY_REGISTRY = "npm_config_registry"
 _NO_REGISTRY = "none"
@@ -69,6 +83,33 @@ class Survey:
     """Whether there are plugins or tools, which may import what npm installs."""
     installs_pending: bool
     """Whether npm has work to do in any of the configuration folders."""
+    users_packages_pending: bool
+    """Whether that work includes dependencies that the user has named in a `package.json`."""
+
+    @property
+    def needs_npm(self) -> bool:
+        """Whether anything of the user's own could depend on npm while the directory loads."""
+        return self.has_users_code or self.users_packages_pending
+
+    @property
+    def can_skip_install(self) -> bool:
+        """Whether an install is pending that nothing needs."""
+        return self.installs_pending and not self.needs_npm
+
+    @property
+    def plugin_would_delay(self) -> bool:
+        """Whether only our plugin would make OpenCode wait for an install that must go ahead."""
+        return self.users_packages_pending and not self.has_users_code
+
+
+@attrs.frozen
+class PluginPlan:
+    """How a server is to be started with our plugin."""
+
+    path: Path
+    skips_first_install: bool
+    """Whether npm has no registry from the start until the plugin has loaded."""
+    skips_later_installs: bool = True
 
 
 def survey(cwd: Path, environ: Mapping[str, str]) -> Survey:
@@ -91,7 +132,7 @@ def survey(cwd: Path, environ: Mapping[str, str]) -> Survey:
     logins = _folder(environ, "XDG_DATA_HOME", ".local/share") / "auth.json"
     repository = project[-1] if os.path.exists(project[-1] / ".git") else None
     stamps = list(stamp_files(*folders, *files, skip=_INSTALLED))
-    pending = [folder for folder in folders if not _is_installed(folder)]
+    pending = [folder for folder in folders if _awaits_install(folder)]
     for folder in pending:
         _expire_abandoned_lock(folder, environ)
     return Survey(
@@ -107,6 +148,7 @@ def survey(cwd: Path, environ: Mapping[str, str]) -> Survey:
         has_users_code=_names_a_plugin(environ.get(_INLINE_CONFIG, ""))
         or any(_brings_code(Path(str(path)), folders, files) for path, *_ in stamps),
         installs_pending=bool(pending),
+        users_packages_pending=any(_declared(folder) - {_PLUGIN_PACKAGE} for folder in pending),
     )
 
 
@@ -115,6 +157,13 @@ def can_load_plugin(options: RunOptions) -> bool:
     arguments = (*(options.command or ()), *options.extra_args)
     pure = "--pure" in arguments or _is_on(options.environ, "OPENCODE_PURE")
     return not pure and _users_inline_config(options.environ) is not None
+
+
+def plan_plugin(options: RunOptions, found: Survey, path: Path) -> PluginPlan | None:
+    """The plan for a server whose first directory is as `found`, or None to go without."""
+    if not can_load_plugin(options) or (found.plugin_would_delay and not options.approvals):
+        return None
+    return PluginPlan(path, skips_first_install=found.can_skip_install)
 
 
 def refuse_approvals() -> UnsupportedFeature:
@@ -126,8 +175,8 @@ def refuse_approvals() -> UnsupportedFeature:
     return UnsupportedFeature("on_approval", reason)
 
 
-def environment(options: RunOptions, password: str, plugin: Path, found: Survey) -> dict[str, str]:
-    """What to lay over the run's environment, for a server whose first directory is as `found`."""
+def environment(options: RunOptions, password: str, plugin: PluginPlan | None) -> dict[str, str]:
+    """What to lay over the run's environment."""
     env = {
         "OPENCODE_SERVER_USERNAME": USERNAME,
         "OPENCODE_SERVER_PASSWORD": password,
@@ -137,29 +186,30 @@ def environment(options: RunOptions, password: str, plugin: Path, found: Survey)
         return env
     # Refusing one request also refuses those beside it, which would otherwise end the turn.
     config["experimental"] = {"continue_loop_on_deny": True, **config.get("experimental", {})}
-    if can_load_plugin(options):
-        config["plugin"] = [*listed(config.get("plugin")), plugin.as_uri()]
-        env |= _for_plugin(options, found)
+    if plugin is not None:
+        config["plugin"] = [*listed(config.get("plugin")), plugin.path.as_uri()]
+        env |= _for_plugin(options, plugin)
     return {**env, _INLINE_CONFIG: json.dumps(config)}
 
 
-def _for_plugin(options: RunOptions, found: Survey) -> dict[str, str]:
-    env = {} if found.has_users_code else {_PACKAGE_REGISTRY: _NO_REGISTRY}
-    once_loaded: dict[str, str | None] = {**env}
-    # A launcher that is a `sh` script drops a variable with such a name. So until the plugin has
-    # loaded and can set that one itself, npm has no registry at all.
-    if env and found.installs_pending:
-        env[_EVERY_REGISTRY] = _NO_REGISTRY
-        once_loaded[_EVERY_REGISTRY] = options.environ.get(_EVERY_REGISTRY)
-    as_given = {name: options.environ.get(name) for name in (*env, _INLINE_CONFIG)}
+def _for_plugin(options: RunOptions, plugin: PluginPlan) -> dict[str, str]:
+    def as_given(*names: str) -> dict[str, str | None]:
+        return {name: options.environ.get(name) for name in names}
+
+    # A `sh` launcher drops a variable with a name like the first, hence the second.
+    blocked = (_PACKAGE_REGISTRY, _EVERY_REGISTRY) if plugin.skips_first_install else ()
     settings = {
         "approvals": options.approvals,
         "markVariable": CONVERSATION_VARIABLE,
-        "serverEnv": once_loaded,
+        "loadedEnv": as_given(*blocked),
+        "skippingEnv": {_PACKAGE_REGISTRY: _NO_REGISTRY},
         # With the password, a command could answer the requests that are meant for the handler.
-        "commandEnv": {**as_given, "OPENCODE_SERVER_PASSWORD": ""},
+        "commandEnv": {
+            **as_given(_PACKAGE_REGISTRY, _INLINE_CONFIG),
+            "OPENCODE_SERVER_PASSWORD": "",
+        },
     }
-    return {**env, "ORCA_TRIO_PLUGIN": json.dumps(settings)}
+    return {**dict.fromkeys(blocked, _NO_REGISTRY), "ORCA_TRIO_PLUGIN": json.dumps(settings)}
 
 
 def _users_inline_config(environ: Mapping[str, str]) -> dict[str, Any] | None:
@@ -196,8 +246,26 @@ def _names_a_plugin(config: str) -> bool:
     return _NAMES_A_PLUGIN.search(_COMMENT.sub("", config)) is not None
 
 
-def _is_installed(folder: Path) -> bool:
-    return all(os.path.exists(folder / name) for name in ("node_modules", "package-lock.json"))
+def _awaits_install(folder: Path) -> bool:
+    if os.path.exists(folder) and not os.access(folder, os.W_OK):
+        return False  # OpenCode does not try
+    locked = _dependencies(dig(_read_json(folder / "package-lock.json"), "packages", ""))
+    wanted = {_PLUGIN_PACKAGE, *_declared(folder)}
+    return not (os.path.exists(folder / "node_modules") and wanted <= locked)
+
+
+def _declared(folder: Path) -> set[str]:
+    return _dependencies(_read_json(folder / "package.json"))
+
+
+def _dependencies(package: object) -> set[str]:
+    return {name for kind in _DEPENDENCY_KINDS for name in mapping(dig(package, kind))}
+
+
+def _read_json(path: Path) -> object:
+    with suppress(OSError, ValueError, RecursionError):
+        return json.loads(path.read_bytes()) if path.is_file() else None
+    return None
 
 
 def _expire_abandoned_lock(folder: Path, environ: Mapping[str, str]) -> None:

@@ -6,6 +6,9 @@
 // If the host asks, it also holds each tool call until the host, on stdin and stdout, lets it go.
 // OpenCode's own "ask" rules cannot do that: subagents do not inherit them from their session,
 // and in the configuration they would replace the user's "deny" rules.
+//
+// Before the host loads a further directory, it may ask for npm's install there to be skipped.
+// launch.py says why.
 
 // An OpenCode that one of the server's helpers starts inherits the plugin, but has no host.
 const settings = JSON.parse(process.env.ORCA_TRIO_PLUGIN ?? "null");
@@ -14,10 +17,41 @@ delete process.env.ORCA_TRIO_PLUGIN;
 const callers = new Map(); // from a subagent's session to the mark of the one that called it
 const waiting = new Map();
 let lastId = 0;
+let skipping = null; // the directory whose install is being skipped, and the variables to put back
 
 function send(type, properties) {
   // The first newline ends whatever else was being printed.
   process.stdout.write(`\n${JSON.stringify({ type, properties })}\n`);
+}
+
+function setEnv(variables) {
+  for (const [name, value] of Object.entries(variables)) {
+    if (value === null) delete process.env[name];
+    else process.env[name] = value;
+  }
+}
+
+function skipInstall(directory) {
+  const names = Object.keys(settings.skippingEnv);
+  const before = Object.fromEntries(names.map((name) => [name, process.env[name] ?? null]));
+  skipping = { directory, before };
+  setEnv(settings.skippingEnv);
+  send("orca.skipping", { directory });
+}
+
+function stopSkipping() {
+  setEnv(skipping?.before ?? {});
+  skipping = null;
+}
+
+function receive({ skipInstallIn, id, refusal }) {
+  if (skipInstallIn !== undefined) {
+    stopSkipping();
+    if (skipInstallIn !== null) skipInstall(skipInstallIn);
+  } else {
+    waiting.get(id)?.(refusal);
+    waiting.delete(id);
+  }
 }
 
 function listen() {
@@ -25,10 +59,7 @@ function listen() {
   process.stdin.setEncoding("utf8").on("data", (text) => {
     const lines = (partial + text).split("\n");
     partial = lines.pop();
-    for (const { id, refusal } of lines.map((line) => JSON.parse(line))) {
-      waiting.get(id)?.(refusal);
-      waiting.delete(id);
-    }
+    for (const line of lines) receive(JSON.parse(line));
   });
 }
 
@@ -58,14 +89,14 @@ async function prepareShell({ sessionID }, { env }) {
   if (sessionID) env[settings.markVariable] = markOf(sessionID);
 }
 
-for (const [name, value] of Object.entries(settings?.serverEnv ?? {})) {
-  if (value === null) delete process.env[name];
-  else process.env[name] = value;
+if (settings !== null) {
+  setEnv(settings.loadedEnv);
+  if (process.argv.includes("serve")) listen(); // stdin is the host's only in a server
 }
-if (settings?.approvals) listen();
 
 export const orcaTrio = async ({ directory }) => {
   if (settings === null) return {};
+  if (skipping?.directory === directory) stopSkipping(); // plugins load after the install
   return {
     config: async ({ plugin }) => send("orca.loaded", { directory, plugins: plugin?.length }),
     event: noteSubagent,

@@ -7,6 +7,11 @@ told, so one that no `Started` event has announced is released by its own run.
 
 Without the plugin there are no marks. Such a server has one tenant at a time, and is stale to any
 other that comes.
+
+`launch` explains why npm's install is sometimes skipped. For the first directory, that is arranged
+in the server's environment, and no run gets the server until the plugin has undone it. For a later
+one, the plugin is asked. The setting is the whole server's, so it is made for one directory at a
+time, and never while a directory that needs npm is loading.
 """
 
 from __future__ import annotations
@@ -45,7 +50,7 @@ from ...adapter import (
 )
 from . import launch
 from .instances import ApiResponse, Instance, Instances, ServerApi, look_at_directory, refusal
-from .launch import TAG, Survey
+from .launch import TAG, PluginPlan, Survey
 from .requests import BLOCKING, NO_RUN, BlockingRequest, Resolution
 from .sessions import PromptRequest, choose_model, compose, open_session
 from .tools import ToolServers
@@ -53,6 +58,7 @@ from .translator import OpenCodeTranslator
 
 _LISTENING = re.compile(r"listening on http://(\S+):(\d{1,5})\b")
 _DATABASE_CLASH = re.compile(r"sqlite|database is locked|failed (to run the )?query", re.IGNORECASE)
+_NO_REGISTRY_ERROR = re.compile(r"ERR_INVALID_URL|Invalid URL")
 _STARTS = 5
 _EXIT_SECONDS = 1.0
 _ADOPTION_SECONDS = 5.0
@@ -61,25 +67,26 @@ _DELTA = "message.part.delta"
 
 
 @asynccontextmanager
-async def open_server(
-    program: Program, options: RunOptions, *, expect_plugins: bool
-) -> AsyncIterator[OpenCodeServer]:
-    """Run a server. Several that start at once on a new home clash over creating its database.
-
-    `expect_plugins` says that the user has plugins which no file on this machine names.
-    """
+async def open_server(program: Program, options: RunOptions) -> AsyncIterator[OpenCodeServer]:
+    """Run a server. Several that start at once on a new home clash over creating its database."""
     if options.approvals and not launch.can_load_plugin(options):
         raise launch.refuse_approvals()
     found = await look_at_directory(options)
-    found = attrs.evolve(found, has_users_code=found.has_users_code or expect_plugins)
-    with data_file(program, __package__, launch.PLUGIN) as plugin:
-        for starts_left in reversed(range(_STARTS)):
-            server = OpenCodeServer(program, options, found, expect_plugins=expect_plugins)
-            env = launch.environment(options, server.password, plugin, found)
+    with data_file(program, __package__, launch.PLUGIN) as path:
+        plugin = launch.plan_plugin(options, found, path)
+        starts_left = _STARTS
+        while True:
+            server = OpenCodeServer(program, options, plugin)
+            env = launch.environment(options, server.password, plugin)
             async with server.running(launch.ARGS, env):
-                if (error := await server.connect()) is None:
+                error = await server.connect()
+                if plugin and plugin.skips_first_install and await server.skip_did_harm(found):
+                    plugin = PluginPlan(path, skips_first_install=False, skips_later_installs=False)
+                    continue
+                if error is None:
                     yield server
                     return
+            starts_left -= 1
             if not (starts_left and _DATABASE_CLASH.search(str(error))):
                 raise error
             await trio.sleep(random.uniform(0.05, 0.3))
@@ -104,16 +111,14 @@ class OpenCodeServer(AgentProcess):
     _api: ServerApi
     _instances: Instances
 
-    def __init__(
-        self, program: Program, options: RunOptions, found: Survey, *, expect_plugins: bool
-    ) -> None:
+    def __init__(self, program: Program, options: RunOptions, plugin: PluginPlan | None) -> None:
         super().__init__(program, options)
         self.password = secrets.token_urlsafe()
-        self.has_unforeseen_plugins = expect_plugins
-        """Whether there are plugins that no local file names, as an organisation can add."""
-        self._plugin_is_on = launch.can_load_plugin(options)
-        self._plugin_has_spoken = False
-        self._skips_install = self._plugin_is_on and not found.has_users_code
+        self._expects_plugin = plugin is not None
+        self._plugin_spoke = trio.Event()
+        self._may_skip_installs = plugin is not None and plugin.skips_later_installs
+        self._skip_lock = trio.Lock()
+        self._skip_began = trio.Event()
         self._port: int | None = None
         self._connected_or_failed = trio.Event()
         self._failed = trio.Event()
@@ -121,17 +126,21 @@ class OpenCodeServer(AgentProcess):
         self._tool_servers = ToolServers()
         self._tenants: dict[str, _Tenant] = {}
         self._runs: set[str] = set()
-        self._first_run_has_come = False
-
-    @property
-    def can_be_shared(self) -> bool:
-        """Whether conversations may overlap on it. With `keep_daemons`, they need no marks."""
-        return self._plugin_is_on or self.options.keep_daemons
+        self._reserved = True  # for the run that it was started for, until that run arrives
 
     async def connect(self) -> AnyError | None:
         """Wait until it is listening and its events flow, or say why they never will."""
         await self._connected_or_failed.wait()
         return self.error
+
+    async def skip_did_harm(self, found: Survey) -> bool:
+        """Load the first directory, and say whether to start again with npm left alone."""
+        if self.error is not None:  # a launcher such as npx needs the registry itself
+            await trio.lowlevel.checkpoint()
+            return _NO_REGISTRY_ERROR.search(str(self.error)) is not None
+        instance = self._instances.instance_for(found)
+        # Only the plugin can give npm its registry back.
+        return not await self._loads_plugin(instance) or instance.has_other_plugins
 
     async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
         """Answer a prompt. Raises `StaleTransport` if a new conversation needs another server."""
@@ -144,8 +153,6 @@ class OpenCodeServer(AgentProcess):
         tool_server = await self._tool_servers.offer(turn, instance, session.id)
         body = await compose(turn, instance, session, tool_server)
         await trio.lowlevel.checkpoint_if_cancelled()
-        if self._skips_install and self.has_unforeseen_plugins and not continued:
-            raise StaleTransport("the user's plugins may need the install that it skipped")
         prompt = PromptRequest(instance, session.id)
         feed = self.follow(turn, translator, prompt.interrupt, mark=session.id)
         feed.push({"type": "orca.session", "id": session.id, "toolServer": tool_server})
@@ -163,7 +170,8 @@ class OpenCodeServer(AgentProcess):
         tenant.announced = False  # if another run has taken it up, that one will end it
         if tenant.run_id is None and tenant.may_have_children:
             # Without marks it is the only tenant, so all that is left over is its own.
-            await (self.kill_marked(session_id) if self._plugin_has_spoken else super().tidy())
+            has_marks = self._plugin_spoke.is_set()
+            await (self.kill_marked(session_id) if has_marks else super().tidy())
         if tenant.run_id is None:
             self._tenants.pop(session_id, None)
         return await trio.lowlevel.checkpoint()
@@ -202,9 +210,10 @@ class OpenCodeServer(AgentProcess):
         if self._port is None or not isinstance(details, dict):
             return
         if message.get("type") == "orca.loaded":
-            self._plugin_is_on = self._plugin_has_spoken = True
-            self.has_unforeseen_plugins |= self._skips_install and count(details.get("plugins")) > 1
-            self._instances.note_plugin(details.get("directory"))
+            self._plugin_spoke.set()
+            self._instances.note_plugin(details.get("directory"), count(details.get("plugins")))
+        elif message.get("type") == "orca.skipping":
+            self._skip_began.set()
         elif message.get("type") == "orca.held":
             self.nursery.start_soon(self._assign_held, self._request("orca.held", details, ""))
 
@@ -212,34 +221,55 @@ class OpenCodeServer(AgentProcess):
 
     async def _admit(self, turn: Turn[Any], *, continued: bool) -> Instance:
         """Enter the turn's directory, unless the turn must go to another server."""
-        # The run that the server was started for has first claim, so that it cannot lose for ever.
-        has_company = self.serves_others(turn) or not self._first_run_has_come
-        needs_marks = has_company and not (continued or turn.transport_is_new)
-        self._first_run_has_come |= turn.transport_is_new
+        # A server that cannot be shared goes to the run that it was started for. If another run
+        # could take it first, that run might start one server after another and never get any.
+        is_taken = self._reserved or self.serves_others(turn)
+        needs_marks = is_taken and not (continued or turn.transport_is_new)
+        self._reserved &= not turn.transport_is_new
         self._runs.add(turn.run_id)
         turn.on_cleanup(functools.partial(self._forget_run, turn.run_id))
         found = await look_at_directory(turn.options)
-        if not (continued or turn.transport_is_new or self._instances.is_loaded(found)):
-            self._require_suitable_install(found)
         instance = await self._instances.enter(turn, found, refresh=not continued)
+        if self._expects_plugin and not instance.has_plugin.is_set():
+            await self._prepare_npm(instance, found, may_move=not continued)
         if turn.options.approvals and not await self._loads_plugin(instance):
             raise launch.refuse_approvals()
-        if needs_marks and not (self._plugin_has_spoken or self.options.keep_daemons):
-            self._plugin_is_on = await self._loads_plugin(instance)
-            if not self._plugin_is_on:
+        if needs_marks and not (self._plugin_spoke.is_set() or self.options.keep_daemons):
+            self._expects_plugin = await self._loads_plugin(instance)
+            if not self._expects_plugin:
                 raise StaleTransport("it is in use, and cannot tell conversations' commands apart")
         return instance
 
-    def _require_suitable_install(self, found: Survey) -> None:
-        """Whether a server skips npm's install was settled by its first directory."""
-        needed = found.has_users_code or self.has_unforeseen_plugins
-        if self._skips_install and needed:
-            raise StaleTransport("the user's plugins or tools may need the install that it skips")
-        if self._plugin_is_on and found.installs_pending and not (self._skips_install or needed):
-            raise StaleTransport("it would wait for an install that nothing needs")
+    async def _prepare_npm(self, instance: Instance, found: Survey, *, may_move: bool) -> None:
+        """See that a directory loads with what it needs from npm, and waits for nothing more."""
+        if found.plugin_would_delay and may_move and not self.options.approvals:
+            raise StaleTransport("its plugin would make it wait for the user's packages")
+        if found.needs_npm:
+            async with self._skip_lock:  # wait until npm has its registry
+                return
+        if found.can_skip_install and self._may_skip_installs:
+            async with self._skip_lock:
+                loaded = instance.has_plugin.is_set() or await self._load_without_install(instance)
+            if may_move and (not loaded or instance.has_other_plugins):
+                raise StaleTransport("it cannot safely skip npm's install in this directory")
+
+    async def _load_without_install(self, instance: Instance) -> bool:
+        if self._instances.may_be_installing:
+            return False
+        self._skip_began = trio.Event()
+        self.send({"skipInstallIn": instance.directory})
+        try:
+            with trio.move_on_after(_PLUGIN_SECONDS):
+                await self._skip_began.wait()
+            return self._skip_began.is_set() and await self._loads_plugin(instance)
+        except trio.Cancelled:
+            self._instances.stale = "it may be waiting for an install that nothing needs"
+            raise
+        finally:
+            self.send({"skipInstallIn": None})  # the plugin stops by itself only if it loads
 
     async def _loads_plugin(self, instance: Instance) -> bool:
-        if self._plugin_is_on:
+        if self._expects_plugin:
             await instance.setting("/experimental/tool/ids")  # answered once plugins have loaded
             with trio.move_on_after(_PLUGIN_SECONDS):
                 await instance.has_plugin.wait()

@@ -18,7 +18,8 @@ echo $$ >> pids; printf %s "$OPENCODE_SERVER_PASSWORD" > password
 printf %s "$OPENCODE_CONFIG_CONTENT" > config
 printf %s "$npm_config_registry" > registry
 {before}
-printf '%s\\n' "opencode server listening on {url}" {after}
+echo "opencode server listening on {url}"
+{after}
 exec sleep 600
 """
 
@@ -34,11 +35,20 @@ class FakeServer:
         self._ids = itertools.count()
         self._outbox, self._unsent = trio.open_memory_channel(math.inf)
         self._arrival = trio.Event()
+        self.home = folder / "home"
+        (config := self.home / ".config/opencode/node_modules").mkdir(parents=True)
+        lock = {"packages": {"": {"dependencies": {"@opencode-ai/plugin": "*"}}}}
+        config.with_name("package-lock.json").write_text(json.dumps(lock))
 
-    def backend(self, before="", says=(), **options):
-        after = shlex.join(map(json.dumps, says))  # as its plugin would
+    def backend(self, before="", says=None, env=(), **options):
+        """`says` is what its plugin prints, once the first directory is being loaded."""
+        wait = "until [ -e loading ]; do sleep 0.01; done"
+        after = f"{wait}; printf '%s\\n' {shlex.quote(json.dumps(says))}" if says else ""
         script = SCRIPT.format(before=before, after=after, url=self.url)
-        return opencode(command=["sh", "-c", script, "opencode"], cwd=self.folder, **options)
+        unset = dict.fromkeys(("XDG_CONFIG_HOME", "npm_config_registry"))
+        env = {"HOME": str(self.home), **unset, **dict(env)}
+        command = ["sh", "-c", script, "opencode"]
+        return opencode(command=command, cwd=self.folder, env=env, **options)
 
     @property
     def pids(self):
@@ -94,6 +104,9 @@ class FakeServer:
                 self.publish({"type": "server.instance.disposed", "properties": disposed})
             case "GET", "global", "health":
                 return {"healthy": True}
+            case "GET", "experimental", "tool", "ids":
+                (self.folder / "loading").touch()
+                return []
             case "POST", "mcp":
                 return {body["name"]: {"status": "connected"}}
             case "POST", "session" | "permission" | "question" | "mcp", _, verb:

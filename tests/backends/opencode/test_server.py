@@ -4,6 +4,7 @@ import fnmatch
 import hashlib
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -177,7 +178,8 @@ async def test_directories_are_reloaded_only_when_changed_and_dropped_when_many(
             result_of(await warm.run("x", cwd=fake.folder / name))
         await fake.received("/dispose", 2)
         assert disposed() == [fake.folder.name, "a"]
-        (fake.folder / "e/.opencode/agents").mkdir(parents=True)
+        shutil.copytree(fake.home / ".config/opencode", fake.folder / "e/.opencode")
+        (fake.folder / "e/.opencode/agents").mkdir()
         (fake.folder / "e/.opencode/agents/new.md").touch()
         result_of(await warm.run("x", cwd=fake.folder / "e"))
         assert disposed()[2:] == ["e"]
@@ -227,11 +229,12 @@ async def test_one_lost_connection_fails_only_its_run(fake, monkeypatch):
     assert isinstance(other.outcome, Cancelled)
 
 
-async def test_a_plugin_that_no_file_names_gets_a_server_that_installs(fake, tmp_path):
-    agent = fake.backend(
-        says=[{"type": "orca.loaded", "properties": {"plugins": 2}}],
-        env={"HOME": str(tmp_path), "XDG_CONFIG_HOME": None, "npm_config_registry": None},
-    )
+@pytest.mark.parametrize("harmed", ["a plugin that no file names", "a launcher that uses npm"])
+async def test_a_skip_that_does_harm_gets_a_server_that_installs(fake, harmed):
+    shutil.rmtree(fake.home / ".config")
+    loaded = {"type": "orca.loaded", "properties": {"directory": str(fake.folder), "plugins": 2}}
+    npx = '[ -z "$npm_config_registry" ] || { echo npm error code ERR_INVALID_URL >&2; exit 1; }'
+    agent = fake.backend(npx) if "launcher" in harmed else fake.backend(says=loaded)
     result_of(await agent.run("x"))
     assert len(fake.pids) == 2
     assert len(fake.bodies("/message")) == 1
@@ -258,6 +261,32 @@ def test_only_the_users_own_code_needs_the_install(tmp_path, name, text, is_code
     (root / name).parent.mkdir(parents=True, exist_ok=True)
     (root / name).write_text(text)
     assert survey(root / "project", {"HOME": str(root)}).has_users_code is is_code
+
+
+@pytest.mark.parametrize(
+    ("package", "pending"),
+    [
+        ('{"dependencies": {"@opencode-ai/plugin": "1"}}', False),
+        ('{"dependencies": {"leftpad": "*"}}', True),
+        ('{"devDependencies": {"leftpad": "*"}}', True),
+        ('{"dependencies": [', False),
+    ],
+)
+def test_dependencies_that_the_lock_lacks_need_the_install(tmp_path, package, pending):
+    home = FakeServer(tmp_path).home
+    (home / ".config/opencode/package.json").write_text(package)
+    found = survey(tmp_path, {"HOME": str(home)})
+    assert found.installs_pending is found.users_packages_pending is pending
+
+
+async def test_one_run_without_plugins_does_not_stop_the_sharing(fake):
+    agent = fake.backend()
+    result_of(await agent.run("x", env={"OPENCODE_PURE": "1"}))
+    async with agent.warm() as warm:
+        async with warm.session(keep_daemons=True) as idle:
+            result_of(await idle.run("x"))
+            result_of(await warm.run("x", keep_daemons=True))
+    assert len(fake.pids) == 2
 
 
 @pytest.mark.parametrize("holder", ["dead", "alive", "elsewhere"])
