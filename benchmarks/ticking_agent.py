@@ -4,9 +4,9 @@ import os
 import sys
 import time
 
-sys.path.insert(0, os.path.join(os.path.dirname(__file__), "../orca_trio/testing/_fake_agent"))
+sys.path.insert(0, os.path.join(os.path.dirname(__file__), "../orca_trio/testing"))
 
-import process
+import _fake_claude_process as process
 
 
 def ticks(turn, start, count, gap):
