@@ -19,5 +19,5 @@ def ticks(turn, start, count, gap):
     time.sleep(1)  # so that no agent's exit disturbs another's last ticks
 
 
-process.Turn.ticks = ticks
+process.ScriptedTurn.ticks = ticks
 process.main("[]", "[]", *sys.argv[1:])
