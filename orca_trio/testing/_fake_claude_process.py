@@ -124,7 +124,7 @@ class HostPipes:
     def _obey(self, id: str, request: Fields) -> None:
         body: Fields = {}
         if request["subtype"] == "initialize":
-            self.hooks = request.get("hooks", {}).get("PreToolUse", [])
+            self.hooks = (request.get("hooks") or {}).get("PreToolUse", [])
         elif request["subtype"] == "interrupt":
             if "interrupt" in self.ignored:
                 return
