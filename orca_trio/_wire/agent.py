@@ -36,13 +36,14 @@ from .._conversation.options import Limits, RunOptions, lay_over_host
 from .._conversation.turn import Turn
 from .._logs import logger
 from .._process.child import EOF_GRACE_SECONDS, Child, SpawnError, spawn
-from .._process.descendants import CONVERSATION_VARIABLE, MARKS_VARIABLE, Process
+from .._process.descendants import CONVERSATION_VARIABLE, MARKS_VARIABLE
 from .._process.lines import Line, LineFramer, LineTooLong, Tail
 from .._tasks import open_plain_nursery
-from .._values.errors import AnyError, BackendFailed, Err, OrcaError, Result
+from .._values.errors import AnyError, BackendFailed, Err, Result
 from .._values.outcomes import Reply
 from .decoding import MessageDecoder, Stray, encode_message
 from .feed import Feed, PendingRequests
+from .interrupts import FollowedTurn
 from .program import Program, cwd_as_text, explain_exit, explain_spawn
 from .translator import Translator
 
@@ -55,8 +56,7 @@ _STRAY_NOTICES_PER_TURN = 1000
 _IDLE_LINE_BYTES = Limits().line_bytes
 _PING_SECONDS = 4.0  # a new OpenCode waits only five for a frozen one's lock on their database
 _FROZEN = "the process has stopped answering"
-_INTERRUPT_GRACE_SECONDS = 1.0
-_SHARED_INTERRUPT_GRACE_SECONDS = 5.0  # giving up would fail the other conversations too
+_DEAF = "the process was ended, because a turn on it would not stop"
 
 
 class TranslatingBackend(Backend):
@@ -79,22 +79,6 @@ class TranslatingBackend(Backend):
         else:
             reply = await process.drive(turn)
         return reply
-
-
-@attrs.define(eq=False)
-class _FollowedTurn:
-    """What a process keeps for a turn, from `follow` until the turn's cleanup."""
-
-    feed: Feed[Any]
-    interrupt: Callable[[Feed[Any]], Awaitable[object]] | None
-    mark: str | None
-    began: float
-    """By the process table's clock."""
-    sent_before: int | None
-    """How many bytes the process was sent before the prompt. None while it is being prepared."""
-    overlapped: bool = False
-    """Whether another run's turn has been followed at the same time."""
-    decisions: set[trio.CancelScope] = attrs.Factory(set)
 
 
 class AgentProcess(Transport):
@@ -144,7 +128,7 @@ class AgentProcess(Transport):
         self._ping_judged: trio.Event | None = None
         """There while a ping is unanswered, and set when it is answered or overdue."""
         self._driven: list[Turn[Any]] = []
-        self._followed: dict[Feed[Any], _FollowedTurn] = {}
+        self._followed: dict[Feed[Any], FollowedTurn] = {}
         self._framer = LineFramer(options.limits.line_bytes)
         self._decoder = MessageDecoder(self.message_type)
         self._stderr = Tail(_STDERR_BYTES)
@@ -352,7 +336,7 @@ class AgentProcess(Transport):
         if _can_repeat(turn) and (not self.alive or self._child.is_being_killed):
             raise StaleTransport("the process has died")
         feed = Feed(turn, translator)
-        followed = _FollowedTurn(feed, interrupt, mark, self._child.now(), self._child.bytes_sent)
+        followed = FollowedTurn(feed, interrupt, mark, self._child.now(), self._child.bytes_sent)
         for other in self._other_runs(turn):
             other.overlapped = followed.overlapped = self._shared = True
         self.feeds.append(feed)
@@ -520,19 +504,26 @@ class AgentProcess(Transport):
         limits = (turn.options.limits.line_bytes for turn in turns)
         self._framer.limit = max(limits, default=_IDLE_LINE_BYTES)
 
-    def _other_runs(self, turn: Turn[Any]) -> list[_FollowedTurn]:
+    def _other_runs(self, turn: Turn[Any]) -> list[FollowedTurn]:
         return [each for each in self._followed.values() if each.feed.turn.run_id != turn.run_id]
 
     # Stopping a turn
 
     @trio.lowlevel.enable_ki_protection
-    async def _leave(self, followed: _FollowedTurn) -> None:
+    async def _leave(self, followed: FollowedTurn) -> None:
         feed = followed.feed
         try:
             if not feed.translator.ended:
                 # One run's `Timeouts.cleanup` must not cost the others their process.
                 with trio.CancelScope(shield=self._shared):
-                    await self._stop_work(followed)
+                    await followed.stop_work(
+                        self._child,
+                        alive=self.alive,
+                        is_shared=lambda: self.serves_others(feed.turn),
+                        give_up=lambda: self.fail(
+                            BackendFailed(self.program.tag, _DEAF, "crashed")
+                        ),
+                    )
         finally:
             for decision in followed.decisions:
                 decision.cancel()
@@ -540,50 +531,6 @@ class AgentProcess(Transport):
             del self._followed[feed]
             self._apply_limits()
             feed.close()
-
-    async def _stop_work(self, followed: _FollowedTurn) -> None:
-        stopped, commands = False, []
-        try:
-            if followed.interrupt is not None and self.alive:
-                # They are listed first, as an interrupt may cut what ties them to the agent.
-                commands = await self._commands_of(followed)
-                stopped = await self._interrupt(followed)
-        finally:
-            if not stopped:
-                message = "the process was ended, because a turn on it would not stop"
-                self.fail(BackendFailed(self.program.tag, message, "crashed"))
-                await self._child.stop(eof_grace=0)  # noqa: ASYNC102  # cancellation only hurries it
-        if stopped:
-            # Agents report an interrupt as done once they have signalled their commands.
-            with trio.CancelScope(shield=True):
-                await self._child.kill_commands([*commands, *await self._commands_of(followed)])
-
-    async def _interrupt(self, followed: _FollowedTurn) -> bool:
-        assert followed.interrupt is not None
-        stopped = False
-
-        async def keep_time(scope: trio.CancelScope) -> None:
-            await outlast(_INTERRUPT_GRACE_SECONDS)
-            if self.serves_others(followed.feed.turn):
-                await outlast(_SHARED_INTERRUPT_GRACE_SECONDS - _INTERRUPT_GRACE_SECONDS)
-            scope.cancel()
-
-        async with open_plain_nursery() as nursery:
-            nursery.start_soon(keep_time, nursery.cancel_scope)
-            with suppress(OrcaError):
-                await followed.interrupt(followed.feed)
-                stopped = True
-            nursery.cancel_scope.cancel()
-        return stopped
-
-    async def _commands_of(self, followed: _FollowedTurn) -> list[Process]:
-        """The processes of the running commands that are provably this turn's."""
-        commands = await self._child.remember_descendants(followed.began)
-        if not (commands and followed.overlapped):
-            return commands
-        return (
-            [] if followed.mark is None else await self._child.marked_among(commands, followed.mark)
-        )
 
     # Reading
 
