@@ -27,11 +27,12 @@ class AcpBackend(TranslatingBackend):
     translator = AcpTranslator
     supports = PROCESS_OPTIONS | {
         *("model", "effort", "images", "resume", "fork"),
-        *("access", "on_approval"),
+        *("access", "on_approval", "on_question"),
     }
     # A model is set for each session too, but an agent may keep the last choice as its default.
     fixed_at_launch = all_but(
-        "images", "schema", "limits", "resume", "fork", "access", "on_approval"
+        *("images", "schema", "limits", "resume", "fork"),
+        *("access", "on_approval", "on_question"),
     )
 
     def connect(self, options: RunOptions) -> AbstractAsyncContextManager[AcpProcess]:
@@ -41,10 +42,13 @@ class AcpBackend(TranslatingBackend):
 def acp(**options: Unpack[Options]) -> Backend:
     """Make a backend for any agent that speaks the Agent Client Protocol, version 1, on stdio.
 
-    Nothing is started until a run is. The protocol cannot carry `system_prompt`, `tools`,
-    `on_question` or `access="read-only"`, so a run with one fails as `UnsupportedFeature`. So does
-    one with `images`, `resume`, `fork`, `model` or `effort`, if this agent does not offer that.
-    The agent chooses what it asks about, so `on_approval` may not see every command.
+    Nothing is started until a run is. The protocol cannot carry `system_prompt`, `tools` or
+    `access="read-only"`, so a run with one fails as `UnsupportedFeature`. So does one with
+    `images`, `resume`, `fork`, `model` or `effort`, if this agent does not offer that.
+
+    The agent is not confined, and a run with a `Sandbox` is refused. The agent also chooses which
+    of the project's settings it loads, and what it asks about, so `on_approval` may not see every
+    command. `on_question` gets the questions that it asks as a choice among options.
 
     Args:
         **options: Defaults for every run, as listed in `Options`. `command` is required.

@@ -53,6 +53,12 @@ class AcpCall:
             arguments["command"] = shlex.join(map(str, command)) if is_argv else command
         return arguments
 
+    def is_question(self, ways_to_allow: int) -> bool:
+        """Whether its permission request is really a question, with an option for each answer."""
+        if dig(self._fields, "_meta", "qwenInteractionKind") == "user_question":
+            return True
+        return ways_to_allow > 1 and self._fields.get("kind") in (None, "think", "other")
+
     @property
     def over(self) -> bool:
         """Whether it has its result."""

@@ -19,6 +19,7 @@ from orca_trio import (
     Deny,
     Limits,
     Notice,
+    Question,
     Started,
     TextDelta,
     ThinkingDelta,
@@ -66,6 +67,25 @@ def permission(*kinds):
     kinds = kinds or ("allow_always", "reject_always", "allow_once", "reject_once")
     options = [{"optionId": kind, "name": kind, "kind": kind} for kind in kinds]
     return ["request", "session/request_permission", {"toolCall": call, "options": options}]
+
+
+def question(*labels, marked=True):
+    """A question in the form that Qwen Code gives it."""
+    text = "\n- ".join(["Drop the table?", *labels]) + "\n\nTo reply in chat, cancel this request."
+    call = {
+        "toolCallId": "q",
+        "title": "Ask user 1 question",
+        "kind": "think",
+        "content": [{"type": "content", "content": {"type": "text", "text": text}}],
+        "_meta": {"qwenInteractionKind": "user_question"} if marked else {},
+    }
+    options = [{"optionId": f"is:{each}", "name": each, "kind": "allow_once"} for each in labels]
+    options.append({"optionId": "cancel", "name": "Cancel", "kind": "reject_once"})
+    return ["request", "session/request_permission", {"toolCall": call, "options": options}]
+
+
+def option_chosen(outcome):
+    return json.loads(result_of(outcome).output)["outcome"]["optionId"]
 
 
 async def report(backend, prompt="go", **options):
@@ -177,7 +197,6 @@ async def test_another_protocol_version_is_refused():
         ("resume", {"resume": "s"}),
         ("fork", {"resume": "s", "fork": True}),
         ("effort", {"effort": "high"}),
-        ("on_question", {"on_question": trio.sleep}),
     ],
 )
 async def test_what_cannot_be_promised_is_refused(feature, options):
@@ -302,6 +321,41 @@ async def test_with_no_handler_only_full_access_allows_and_never_for_always():
         events, outcome = await collect(agent, scripted(permission("allow_always")), access="full")
         assert "cancelled" in result_of(outcome).output
         assert any(isinstance(event, Notice) for event in events)
+
+
+@pytest.mark.parametrize(
+    ("said", "chosen"), [("No", "is:No"), (" no\n", "is:No"), ("Only the old rows", "cancel")]
+)
+async def test_a_question_goes_to_its_handler_and_only_an_offered_answer_is_chosen(said, chosen):
+    asked = []
+
+    async def answer(question):
+        asked.append(question)
+        return said
+
+    async with fake(question("Yes", "No")).interactive("go", on_question=answer) as convo:
+        notices = [event async for event in convo.events() if isinstance(event, Notice)]
+    assert asked == [Question("Drop the table?", ["Yes", "No"])]
+    assert option_chosen(convo.outcome) == chosen
+    assert len(notices) == (chosen == "cancel")
+
+
+async def test_neither_full_access_nor_an_approval_answers_a_question():
+    async def allow(request):
+        return Allow()
+
+    async with fake().warm() as agent:
+        for asks in (question("Yes"), question("Yes", "No", marked=False), question()):
+            events, outcome = await collect(agent, scripted(asks), access="full")
+            assert option_chosen(outcome) == "cancel"
+            assert any(isinstance(event, Notice) and "Drop" in event.message for event in events)
+            async with agent.interactive(scripted(asks), on_approval=allow) as convo:
+                assert option_chosen(await convo.await_result()) == "cancel"
+
+
+async def test_two_ways_to_allow_a_command_are_no_question():
+    outcome = await fake(permission("allow_once", "allow_once")).run("go", access="full")
+    assert option_chosen(outcome) == "allow_once"
 
 
 async def test_a_request_that_is_open_at_a_cancel_is_answered_as_cancelled():
