@@ -77,7 +77,9 @@ from ._values.requests import (
     Deny,
     Question,
     QuestionHandler,
+    ToolKind,
 )
+from ._values.sandbox import Sandbox
 from ._workspace import (
     Command,
     CommandOutput,
@@ -142,6 +144,7 @@ __all__ = [
     "Result",
     "Retrying",
     "Rule",
+    "Sandbox",
     "Session",
     "SessionOptions",
     "Started",
@@ -157,6 +160,7 @@ __all__ = [
     "ThinkingDelta",
     "Timeouts",
     "ToolCall",
+    "ToolKind",
     "ToolResult",
     "TurnOptions",
     "UnsupportedFeature",

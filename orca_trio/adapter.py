@@ -5,6 +5,8 @@ from ._conversation.backend import Backend, Wrapper
 from ._conversation.options import Limits, Options, RunOptions, all_but
 from ._conversation.turn import Turn
 from ._process.descendants import CONVERSATION_VARIABLE
+from ._sandbox.bounds import Bounds
+from ._sandbox.confinement import Confinement, open_confinement
 from ._values.errors import (
     AnyError,
     BackendFailed,
@@ -28,17 +30,18 @@ from ._values.events import (
 )
 from ._values.images import Image
 from ._values.outcomes import Reply, Usage
-from ._values.requests import Allow, ApprovalRequest, Denial, Deny, Question
+from ._values.requests import Allow, ApprovalRequest, Denial, Deny, Question, ToolKind
 from ._values.schemas import Schema
 from ._values.tools import Tool, ToolOutput
 from ._wire.agent import AgentProcess, TranslatingBackend
 from ._wire.decoding import amount, count, dig, listed, mapping, string, text_of
 from ._wire.failures import describe_failure
 from ._wire.feed import Feed
+from ._wire.gate import judge, notice_of_left_out
 from ._wire.mcp import ToolServer, answer_mcp, refuse_mcp
 from ._wire.program import PROCESS_OPTIONS, Program, cwd_as_text
 from ._wire.rpc import JsonRpcProcess, RpcError
-from ._wire.translator import ToolKind, Translator, tools_of_kind
+from ._wire.translator import CallFacts, Translator, tools_of_kind
 
 __all__ = [
     "CONVERSATION_VARIABLE",
@@ -49,6 +52,9 @@ __all__ = [
     "ApprovalRequest",
     "Backend",
     "BackendFailed",
+    "Bounds",
+    "CallFacts",
+    "Confinement",
     "Denial",
     "Deny",
     "Err",
@@ -95,8 +101,11 @@ __all__ = [
     "cwd_as_text",
     "describe_failure",
     "dig",
+    "judge",
     "listed",
     "mapping",
+    "notice_of_left_out",
+    "open_confinement",
     "refuse_mcp",
     "string",
     "text_of",

@@ -18,6 +18,7 @@ LAYERS = [
     ["_files", "_logs", "_tasks"],
     ["_process"],
     ["_conversation"],
+    ["_sandbox"],
     ["_wire"],
     ["adapter"],
     ["_backends"],

@@ -11,10 +11,11 @@ import trio
 
 from .._process.descriptors import nested, when_short
 from .._tasks import Block, open_plain_nursery
+from .._values.ambient import ambient_options, merge_options
 from .._values.arguments import require_count, require_positive
 from .._values.errors import AnyError, Result
 from .._values.outcomes import Outcome, Reply
-from .._values.requests import ApprovalHandler, QuestionHandler
+from .._values.requests import QuestionHandler
 from .adapter import Adapter
 from .conversation import Conversation
 from .options import (
@@ -23,7 +24,6 @@ from .options import (
     SessionOptions,
     TurnOptions,
     check_fork,
-    merge_options,
     parse_options,
 )
 from .pool import Pool
@@ -84,6 +84,8 @@ class Backend(Adapter):
                 - `cwd`, `env`, `inherit_env`: where the agent works, and with which variables.
                 - `model`, `effort`, `system_prompt`, `images`: what the model is, and is shown.
                 - `access`, `tools`: what the agent may do, and Python functions that it may call.
+                - `sandbox`, `trust_project`, `on_approval`: what holds it to that, whether the
+                  project's own configuration is loaded, and a policy for each command and edit.
                 - `resume`, `fork`: an earlier `session_id` to carry on from, or from a copy of.
                 - `timeouts`, `limits`, `signal`: what ends the run early.
                 - `command`, `extra_args`, `keep_daemons`: how the CLI is started and swept.
@@ -143,9 +145,9 @@ class Backend(Adapter):
         """Start a run for the length of an `async with` block, which gives its `Conversation`.
 
         Leaving the block cancels a run that has not finished, and waits until it has stopped. So
-        call `await_result` inside it. Nobody is asked anything: what would need approval is
-        refused, and listed in the result's `denials`. The arguments and exceptions are those of
-        `run`.
+        call `await_result` inside it. Without `on_approval` nobody is asked anything: what would
+        need approval is refused, and listed in the result's `denials`. The arguments and exceptions
+        are those of `run`.
 
         Example:
             async with claude().autonomous("Fix the failing test.") as convo:
@@ -159,30 +161,27 @@ class Backend(Adapter):
         self,
         prompt: str,
         *,
-        on_approval: ApprovalHandler | None = None,
         on_question: QuestionHandler | None = None,
         schema: type[T] | Mapping[str, Any] | None = None,
         **options: Unpack[TurnOptions],
     ) -> AbstractAsyncContextManager[Conversation[T], None]:
-        """Like `autonomous`, but the agent's requests are put to your handlers.
+        """Like `autonomous`, but the agent can put questions to you.
 
         `Timeouts.idle` is paused while a handler thinks. One that raises fails the run as
         `internal`, and a backend that cannot put requests to one fails it as `UnsupportedFeature`.
         The other arguments, and the exceptions, are those of `run`.
 
         Args:
-            on_approval: An async function from an `ApprovalRequest` to `Allow()` or `Deny(reason)`.
-                It is asked before each command and edit.
             on_question: An async function from a `Question` to the answer's text.
 
         Example:
-            async def no_push(request: ApprovalRequest) -> Allow | Deny:
-                return Deny("not yet") if "git push" in str(request.input) else Allow()
+            async def answer(question: Question) -> str:
+                return await trio.to_thread.run_sync(input, f"{question.text} ")
 
-            async with agent.interactive("Ship the fix.", on_approval=no_push) as convo:
+            async with agent.interactive("Ship the fix.", on_question=answer) as convo:
                 outcome = await convo.await_result()
         """
-        handlers = parse_options({"on_approval": on_approval, "on_question": on_question}, Handlers)
+        handlers = parse_options({"on_question": on_question}, Handlers)
         return Block(self._own(self._request(prompt, schema, options, **handlers)))
 
     def session(
@@ -207,7 +206,7 @@ class Backend(Adapter):
                 await session.run("Find the cause of the failing test.")
                 await session.run("Now fix it.")
         """
-        given = merge_options(self._given, parse_options(options, SessionOptions))
+        given = self._laid_over(parse_options(options, SessionOptions))
         check_fork(given.get("fork"), given.get("resume"))
         return Block(self._open_session(given))
 
@@ -240,10 +239,14 @@ class Backend(Adapter):
     def _in_session(self) -> bool:
         return isinstance(self._source, SessionSource)
 
+    def _laid_over(self, nearest: Mapping[str, Any]) -> dict[str, Any]:
+        """A call's options over the backend's own, and those over the flow's."""
+        return merge_options(merge_options(ambient_options(), self._given), nearest)
+
     def _request(
         self, prompt: str, schema: object, options: Mapping[str, object], **handlers: object
     ) -> Request:
-        given = merge_options(self._given, parse_options(options, TurnOptions))
+        given = self._laid_over(parse_options(options, TurnOptions))
         if not self._in_session:
             check_fork(given.get("fork"), given.get("resume"))
         return Request(prompt, schema, given | handlers)

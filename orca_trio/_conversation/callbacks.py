@@ -13,7 +13,7 @@ from .._logs import logger
 from .._process.descriptors import nested
 from .._tasks import in_thread
 from .._values.errors import Err, Ok
-from .._values.requests import Allow, ApprovalRequest, Denial, Deny, Question
+from .._values.requests import Allow, ApprovalHandler, ApprovalRequest, Denial, Deny, Question
 from .._values.shapes import encodable, encode_json
 from .._values.tools import Tool, ToolOutput
 from .deadlines import Deadlines
@@ -45,12 +45,17 @@ class Callbacks:
             await trio.lowlevel.checkpoint()
             decision: Allow | Deny = Deny(NOBODY_TO_ASK)
         else:
-            answer = await self._ask("on_approval", lambda: handler(request), (Allow, Deny))
+            answer = await self._ask("on_approval", lambda: _call(handler, request), (Allow, Deny))
             decision = Deny(_STOPPED) if answer is None else answer
-        if isinstance(decision, Deny):
-            decision = Deny(encodable(str(decision.reason)))  # it may quote any file's name
-            self.denials.append(Denial(request.tool, decision.reason))
-        return decision
+        return (
+            self.refuse(request, str(decision.reason)) if isinstance(decision, Deny) else decision
+        )
+
+    def refuse(self, request: ApprovalRequest, reason: str) -> Deny:
+        """Note a refusal for the result."""
+        refusal = Deny(encodable(reason))  # it may quote any file's name
+        self.denials.append(Denial(request.tool, refusal.reason))
+        return refusal
 
     async def answer(self, question: Question) -> str | None:
         """The handler's answer; None if there is no handler, or it fails."""
@@ -121,6 +126,15 @@ class Callbacks:
         await trio.lowlevel.checkpoint_if_cancelled()
         # An approval that crosses with a cancellation must not start a command.
         return results[0] if results and not stopping.aborted else None
+
+
+async def _call(handler: ApprovalHandler, request: ApprovalRequest) -> Allow | Deny:
+    answer: Awaitable[Allow | Deny] | Allow | Deny
+    if inspect.iscoroutinefunction(handler):
+        answer = handler(request)
+    else:  # it may be blocked on a person, and a cancel does not wait for that
+        [answer] = await in_thread(lambda: [handler(request)], abandon_on_cancel=True)
+    return await answer if inspect.isawaitable(answer) else answer
 
 
 async def _try_tool(tool: Tool, call: Callable[[], Any]) -> ToolOutput:

@@ -15,11 +15,22 @@ from .._values.ambient import StrPath, absolute
 from .._values.arguments import require_positive
 from .._values.images import Image
 from .._values.requests import ApprovalHandler, QuestionHandler
+from .._values.sandbox import Sandbox, parse_sandbox
 from .._values.schemas import Schema
 from .._values.tools import Tool
 from .signal import AbortSignal
 
 _MIB = 1024 * 1024
+# A host that a git hook or `git rebase --exec` started has some of these. With them, git in a child
+# would work on the hook's repository, whatever its own directory.
+_GIT_LOCATIONS = dict.fromkeys(
+    (
+        *("GIT_DIR", "GIT_COMMON_DIR", "GIT_WORK_TREE", "GIT_IMPLICIT_WORK_TREE", "GIT_PREFIX"),
+        *("GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_ALTERNATE_OBJECT_DIRECTORIES"),
+        *("GIT_CONFIG", "GIT_GRAFT_FILE", "GIT_NAMESPACE", "GIT_QUARANTINE_PATH"),
+        "GIT_SHALLOW_FILE",
+    )
+)
 
 
 def _positive(_: object, field: attrs.Attribute[Any], value: object) -> None:
@@ -97,6 +108,15 @@ class Options(TypedDict, total=False):
     """Text to append to the CLI's own system prompt."""
     access: Access | None
     """`"read-only"`, `"write"` (the default) or `"full"`."""
+    sandbox: Sandbox | bool | None
+    """What commands and tools are held to. By default it is the flow's, else `Sandbox()`. False
+    confines nothing, as suits a container. A backend that cannot confine refuses a `Sandbox`."""
+    trust_project: bool | None
+    """True loads the project's own hooks, plugins, MCP servers and settings, which run unconfined.
+    By default only its instruction files and deny rules are read."""
+    on_approval: ApprovalHandler | None
+    """Asked before each command, each edit, and each read outside `cwd`. It can refuse what the
+    sandbox allows, but cannot allow more."""
     timeouts: Timeouts | None
     """How long a run may take."""
     limits: Limits | None
@@ -127,9 +147,8 @@ class TurnOptions(SessionOptions, total=False):
 
 
 class Handlers(TypedDict, total=False):
-    """What `Backend.interactive` adds. An adapter names these in `supports`, like any option."""
+    """What `Backend.interactive` adds. An adapter names it in `supports`, like any option."""
 
-    on_approval: ApprovalHandler | None
     on_question: QuestionHandler | None
 
 
@@ -149,6 +168,9 @@ class RunOptions:
     effort: str | None = None
     system_prompt: str | None = attrs.field(default=None, repr=False)
     access: Access = "write"
+    sandbox: Sandbox | Literal[False] | None = None
+    """None if it was not given, which means `Sandbox()` to a backend that can confine."""
+    trust_project: bool = False
     timeouts: Timeouts = attrs.field(default=Timeouts())
     limits: Limits = attrs.field(default=Limits())
     tools: tuple[Tool, ...] = ()
@@ -162,6 +184,11 @@ class RunOptions:
     """Whether there is an `on_approval`, which is to be asked before each command or edit."""
     questions: bool = False
     """Whether there is an `on_question`, which will answer the agent's questions."""
+
+    @property
+    def confined(self) -> bool:
+        """Whether a sandbox applies, on a backend that names `"sandbox"` in its `supports`."""
+        return self.sandbox is not False and self.access != "full"
 
     @functools.cached_property
     def environ(self) -> Mapping[str, str]:
@@ -182,8 +209,10 @@ _HANDLER_FIELDS = {"on_approval": "approvals", "on_question": "questions"}
 _OPTION_NAMES = frozenset({*TurnOptions.__annotations__, *Handlers.__annotations__, "schema"})
 _NEVER_THE_ADAPTERS = frozenset({"timeouts", "signal"})
 _HONOURED_BY_THE_RUNTIME = _NEVER_THE_ADAPTERS | {"limits", "schema"}
-_DEFAULTS = attrs.asdict(
-    RunOptions(cwd=Path()), recurse=False, filter=lambda field, _: field.name != "cwd"
+_ASKS_FOR_NOTHING = attrs.asdict(
+    RunOptions(cwd=Path(), sandbox=False),
+    recurse=False,
+    filter=lambda field, _: field.name != "cwd",
 )
 
 
@@ -212,8 +241,8 @@ def check_option_names(where: str, names: Iterable[str]) -> None:
 
 
 def lay_over_host(env: Mapping[str, str | None], *, inherit: bool = True) -> dict[str, str]:
-    """The host's environment with `env` on top, where None unsets."""
-    merged = {**os.environ, **env} if inherit else env
+    """The host's environment with `env` on top, where None unsets. Git's locations are left out."""
+    merged = {**os.environ, **_GIT_LOCATIONS, **env} if inherit else env
     return {name: value for name, value in merged.items() if value is not None}
 
 
@@ -229,14 +258,6 @@ def parse_options(given: Mapping[str, object], accepted: type[Any]) -> dict[str,
     }
 
 
-def merge_options(farther: Mapping[str, Any], nearer: Mapping[str, Any]) -> dict[str, Any]:
-    """The nearer wins, and `env` merges by key."""
-    merged = {**farther, **nearer}
-    if "env" in farther and "env" in nearer:
-        merged["env"] = {**farther["env"], **nearer["env"]}
-    return merged
-
-
 def check_fork(fork: object, resume: object) -> None:
     """Raise if there is nothing to fork."""
     if fork and resume is None:
@@ -246,7 +267,7 @@ def check_fork(fork: object, resume: object) -> None:
 def unhonoured(given: Mapping[str, Any], supports: Iterable[str]) -> list[str]:
     """The options that ask for something which the adapter does not offer."""
     unnamed = (given.keys() - _HONOURED_BY_THE_RUNTIME).difference(supports)
-    return sorted(name for name in unnamed if given[name] != _DEFAULTS.get(name))
+    return sorted(name for name in unnamed if given[name] != _ASKS_FOR_NOTHING.get(name))
 
 
 def _instance_of(kind: type[Any]) -> Callable[[str, Any], Any]:
@@ -338,7 +359,7 @@ def _tools(name: str, value: object) -> tuple[Tool, ...]:
 
 def _handler(name: str, value: object) -> object:
     if not callable(value) or inspect.isclass(value):
-        raise TypeError(f"{name} must be an async function, not {type(value).__name__}")
+        raise TypeError(f"{name} must be a function, not {type(value).__name__}")
     return value
 
 
@@ -356,6 +377,8 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "effort": _word,
     "system_prompt": _system_prompt,
     "access": _access,
+    "sandbox": parse_sandbox,
+    "trust_project": _instance_of(bool),
     "timeouts": _instance_of(Timeouts),
     "limits": _instance_of(Limits),
     "tools": _tools,

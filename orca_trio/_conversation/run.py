@@ -185,6 +185,8 @@ class Run:
         self._deadlines.start()
         callbacks = Callbacks(self._request, self._state, self._deadlines, nursery)
         turn = self._first_turn(await self._adapted_options(), nursery, callbacks)
+        if turn.options.sandbox and not turn.options.confined:
+            turn.emit(Notice('the Sandbox that was given does not apply to access="full"'))
         reply = await self._pass_to(self._backend, turn)
         if _failed_as(reply, "session_not_found") and self._source.start_over():
             turn.emit(Notice("the agent had not saved this session's first turn; starting afresh"))
@@ -240,7 +242,7 @@ class Run:
         options = attrs.evolve(turn.options, resume=session_id, fork=False, images=())
         prompt = schema.repair_prompt(checked.err_value)
         repair = attrs.evolve(turn, prompt=prompt, options=options, is_repair=True)
-        self._sink.begin_turn()
+        self._sink.begin_turn(options.cwd)
         return await self._validate(repair, await self._pass_to(self._backend, repair))
 
     def _succeed(self, output: str, structured: Any, our_denials: Sequence[Denial]) -> None:
@@ -284,7 +286,7 @@ class Run:
             with self._at_own_rank():
                 if not self._can_keep_lease(adapter, turn):
                     await self._end_attempt()
-                self._sink.begin_turn()
+                self._sink.begin_turn(turn.options.cwd)
                 reply = await self._drive_on_a_sound_transport(adapter, turn)
         except Exception as error:  # from `connect`, or from a transport that has gone
             reply = _as_failure(error)

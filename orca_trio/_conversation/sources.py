@@ -27,7 +27,9 @@ from .state import RunState
 _BlockSourceT = TypeVar("_BlockSourceT", bound="BlockSource")
 
 # Some CLIs could change these between turns, but then a session would differ by backend.
-_FIXED_BY_A_SESSION = frozenset(Options.__annotations__) - {"timeouts", "limits", "model", "effort"}
+_FIXED_BY_A_SESSION = frozenset(Options.__annotations__) - {
+    *("timeouts", "limits", "model", "effort", "on_approval")
+}
 
 
 class Source:

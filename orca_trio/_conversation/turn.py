@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Unpack, final, overload
 
 import attrs
 import trio
 
 from .._logs import logger, redact
+from .._values.ambient import merge_options
 from .._values.errors import AnyError, BackendFailed, Result
 from .._values.events import (
     Event,
@@ -32,7 +35,6 @@ from .options import (
     RunOptions,
     SessionOptions,
     check_fork,
-    merge_options,
     parse_options,
     parse_text,
 )
@@ -49,6 +51,7 @@ else:
 
     TransportT = TypeVar("TransportT", covariant=True)
 
+_CallT = TypeVar("_CallT", ToolCall, ApprovalRequest)
 
 _bytes_held = str.__sizeof__  # unlike encoding the text, this costs nothing
 _SMALL_EVENT_BYTES = 64
@@ -135,10 +138,18 @@ class Turn(Generic[TransportT]):
             `denials`.
         """
         if isinstance(request, ApprovalRequest):
-            return await self._callbacks.approve(request)
+            return await self._callbacks.approve(_with_absolute_paths(request, self.options.cwd))
         if isinstance(request, Question):
             return await self._callbacks.answer(request)
         raise TypeError(f"ask takes an ApprovalRequest or a Question, not {type(request).__name__}")
+
+    def refuse(self, request: ApprovalRequest, reason: str) -> Deny:
+        """Refuse a request without asking anybody, and add it to the result's `denials`.
+
+        Returns:
+            What to tell the agent.
+        """
+        return self._callbacks.refuse(request, reason)
 
     async def call_tool(self, name: str, arguments: object) -> ToolOutput:
         """Run one of `options.tools`, in a task of this run, whichever task asks.
@@ -162,12 +173,15 @@ class Turn(Generic[TransportT]):
                 wrapped backend cannot honour gives `UnsupportedFeature` when the turn is passed on.
 
         Raises:
-            TypeError: For an unknown option, or for `timeouts` or `limits`, which are the run's.
+            TypeError: For an unknown option, or for `timeouts`, `limits` or `on_approval`, which
+                are the run's.
             ValueError: For a value that a run would refuse too.
         """
         changes = parse_options(options, SessionOptions)
-        if changes.keys() & {"timeouts", "limits"}:
-            raise TypeError("timeouts and limits belong to the whole run; give them to the wrapper")
+        if changes.keys() & {"timeouts", "limits", "on_approval"}:
+            raise TypeError(
+                "timeouts, limits and on_approval belong to the whole run; give them to the wrapper"
+            )
         given = merge_options(self._given, changes)
         resolved = resolve_options(given)
         changed = {name: getattr(resolved, name) for name in changes if hasattr(resolved, name)}
@@ -194,13 +208,15 @@ class EventSink:
         self._log = log
         self._deadlines = deadlines
         self._options = options
+        self._cwd = options.cwd
         self._report = report
         self._bytes_left = options.limits.event_bytes
         self._started = False
         self._started_in_an_earlier_turn = False
 
-    def begin_turn(self) -> None:
-        """What follows comes from another turn, or another attempt at one."""
+    def begin_turn(self, cwd: Path) -> None:
+        """What follows comes from another turn, or another attempt at one, in this directory."""
+        self._cwd = cwd
         self.agent_has_spoken = False
         self._started_in_an_earlier_turn = self._started
         self._state.begin_next_turn()
@@ -252,6 +268,7 @@ class EventSink:
                 return None if self._started_in_an_earlier_turn else event  # a run starts once
             case ToolCall():
                 self._deadlines.pause_idle(event.id)
+                return _with_absolute_paths(event, self._cwd)
             case ToolResult():
                 self._deadlines.resume_idle(event.id)
             case UsageUpdate(usage):
@@ -261,6 +278,12 @@ class EventSink:
             case _ if not isinstance(event, Event):
                 raise TypeError(f"emit() takes an event, not {type(event).__name__}")
         return event
+
+
+def _with_absolute_paths(call: _CallT, cwd: Path) -> _CallT:
+    if not call.paths:
+        return call
+    return attrs.evolve(call, paths=[os.path.normpath(cwd / path) for path in call.paths])
 
 
 def _size(event: Event) -> int:

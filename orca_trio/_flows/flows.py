@@ -1,9 +1,9 @@
-"""`flow`: the directory, workspace, store and budget of everything beneath one block."""
+"""`flow`: the directory, sandbox, workspace, store and budget of everything beneath one block."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from contextvars import ContextVar
 from pathlib import Path
@@ -12,11 +12,13 @@ from urllib.parse import quote
 
 import msgspec
 
+from .._conversation.options import Options, parse_options
 from .._stores.store import StateStore, check_store
 from .._tasks import Block
-from .._values.ambient import StrPath, resolve_directory, working_in
+from .._values.ambient import StrPath, resolve_directory, with_options, working_in
 from .._values.errors import or_throw
 from .._values.outcomes import Usage
+from .._values.sandbox import Sandbox
 from .._workspace import Command, FileSystem, Git, GitHub, overriding
 from .meter import Budget, Meter, open_meter
 from .results import as_result
@@ -52,6 +54,8 @@ class Flow:
 def flow(
     *,
     cwd: StrPath | None = None,
+    env: Mapping[str, str | None] | None = None,
+    sandbox: Sandbox | bool | None = None,
     store: StateStore[Any] | None = None,
     token_budget: int | None = None,
     cost_budget: float | None = None,
@@ -60,7 +64,7 @@ def flow(
     command: Command | None = None,
     gh: GitHub | None = None,
 ) -> AbstractAsyncContextManager[Flow, None]:
-    """Set the directory, store, budget and workspace for an `async with` block and its tasks.
+    """Set the directory, sandbox, store, budget and workspace for a block and its tasks.
 
     Flows nest. An inner one inherits what it does not set, and its runs count against every flow
     around it. Once a budget is reached, running agents are cancelled, and later runs are
@@ -70,6 +74,9 @@ def flow(
     Args:
         cwd: The directory for backends and the workspace. A relative path starts at the outer
             flow's, or else the process's. The process's own directory does not change.
+        env: Variables for agents, gates and the workspace, beneath any `env` of their own.
+        sandbox: For the agents, gates and `command()` calls that set none of their own. `git()`
+            and `gh()` are never confined.
         store: Where stages and usage are saved, so that a rerun skips finished stages and starts
             from the saved total. Its state may have any type, and you close it.
         token_budget: A bound on `usage.total`, cached tokens included.
@@ -96,7 +103,8 @@ def flow(
     check_store(store)
     place = None if cwd is None else Path(cwd)
     workspace = {"git": git, "fs": fs, "command": command, "gh": gh}
-    return Block(_open(place, store, Budget(token_budget, cost_budget), workspace))
+    options = parse_options({"env": env, "sandbox": sandbox}, Options)
+    return Block(_open(place, options, store, Budget(token_budget, cost_budget), workspace))
 
 
 class Scope(msgspec.Struct, frozen=True):
@@ -139,13 +147,17 @@ def inside(scope: Scope) -> Iterator[None]:
 
 @asynccontextmanager
 async def _open(
-    cwd: Path | None, store: StateStore[Any] | None, budget: Budget, workspace: dict[str, Any]
+    cwd: Path | None,
+    options: dict[str, Any],
+    store: StateStore[Any] | None,
+    budget: Budget,
+    workspace: dict[str, Any],
 ) -> AsyncIterator[Flow]:
     scope, key = _place_in_store(current_scope(), store, budget)
     usage_store = scope.store if key else None
     meter = or_throw(await as_result(open_meter("the flow", budget, usage_store, key)))
     directory = nullcontext() if cwd is None else working_in(resolve_directory(cwd))
-    with directory, overriding(**workspace), inside(scope):
+    with directory, with_options(options), overriding(**workspace), inside(scope):
         async with meter.in_force():
             yield Flow(meter)
     or_throw(await as_result(meter.save()))

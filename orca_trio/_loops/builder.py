@@ -208,7 +208,8 @@ class Loop(Generic[S]):
             return Err(TerminationContractError(message))
         if not plan.steps:
             raise ValueError(f"the loop {plan.name!r} has nothing to do; add reason() or step()")
-        return await Engine(plan, plan.rule, store, signal or AbortSignal(), on_cycle).run(initial)
+        rule = plan.rule._beside(plan.sandbox_of_gates)
+        return await Engine(plan, rule, store, signal or AbortSignal(), on_cycle).run(initial)
 
     def _with(self, **changes: Any) -> Loop[S]:
         return Loop(attrs.evolve(self._plan, **changes))

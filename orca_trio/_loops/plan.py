@@ -6,18 +6,21 @@ A step takes the cycle so far and gives the next state, or raises `Halt`.
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import attrs
 import msgspec
 
 from .._conversation.backend import Backend
+from .._conversation.options import TurnOptions, parse_options
 from .._flows.meter import optional_bound
 from .._flows.results import as_result, call_or_halt, or_halt
-from .._values.ambient import StrPath
+from .._values.ambient import StrPath, ambient_options, resolve_directory
 from .._values.arguments import require_count
 from .._values.errors import AnyError, BackendFailed, Err, Result
 from .._values.outcomes import Success, Usage
+from .._values.sandbox import Sandbox
 from .rules import Rule
 
 T = TypeVar("T")
@@ -114,6 +117,18 @@ class LoopPlan:
     def agent_steps(self) -> list[AgentStep]:
         return [step for step in self.steps if isinstance(step, AgentStep)]
 
+    @property
+    def sandbox_of_gates(self) -> Sandbox | bool:
+        """That of the first agent that can write, since gates run what it wrote."""
+        each = (
+            s.backend._laid_over(parse_options(s.options, TurnOptions)) for s in self.agent_steps
+        )
+        given = next((g for g in each if g.get("access") != "read-only"), ambient_options())
+        sandbox = given.get("sandbox", Sandbox())
+        if not sandbox or given.get("access") == "full":
+            return False
+        return _with_paths_from(resolve_directory(given.get("cwd")), sandbox)
+
     def warmed(self, warm: WarmForm) -> LoopPlan:
         """The same plan, with each agent step on the warm form of its backend."""
         steps = (
@@ -123,6 +138,16 @@ class LoopPlan:
             for step in self.steps
         )
         return attrs.evolve(self, steps=tuple(steps))
+
+
+def _with_paths_from(cwd: Path, sandbox: Sandbox) -> Sandbox:
+    """The agent's sandbox, for gates, which run in the flow's directory wherever it works."""
+
+    def placed(paths: Iterable[str]) -> list[StrPath]:
+        return [path if path.startswith("~") else cwd / path for path in paths]
+
+    own = [cwd] if cwd != resolve_directory() else []
+    return attrs.evolve(sandbox, write=[*placed(sandbox.write), *own], hide=placed(sandbox.hide))
 
 
 def cwd_of(backend: Backend) -> StrPath | None:

@@ -107,8 +107,8 @@ async def review_and_fix(
         fixer: The backend or session that edits. The diff is taken in its `cwd`, if it has one.
         *reviewers: The backends that review. By default, `fixer`.
         concerns: What to look for. By default, correctness and tests.
-        gates: Commands that must pass before each review, as for `until_gates_green`. Their
-            failures go to the fixer.
+        gates: Commands that must pass before each review, as for `until_gates_green`. They
+            are confined like the fixer, which gets their failures.
         base: The diff is the working tree against this commit, by default HEAD. It is fixed at the
             start, so the fixer's own commits are reviewed too, and kept in `store`, or else the
             flow's, until the review converges.
@@ -140,7 +140,7 @@ async def review_and_fix(
     panel = reviewers or (fixer,)
     _check(panel, concerns, base)
     check_run_options(store, signal, on_cycle)
-    checks = Gates(gates, DEFAULT_TIMEOUT)
+    checks = Gates(gates, DEFAULT_TIMEOUT).beside(fixing._plan.sandbox_of_gates)
     scope, cwd = current_scope(), cwd_of(fixer)
     key = scope.key("review-base", name, base or "HEAD")
     fixed_base = _FixedBase(cwd, base, store or scope.store, key)

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeGuard
 
+import attrs
 import msgspec
 import trio
 
+from .._conversation.options import Options, parse_options
 from .._flows.results import call_or_halt, or_halt
-from .._values.ambient import StrPath
+from .._sandbox.bounds import ADVICE, seems_refused
+from .._values.ambient import StrPath, with_options
 from .._values.arguments import require_count, require_positive, string_list
 from .._values.errors import AnyError, CommandFailed, Err
+from .._values.sandbox import Sandbox
 from .._workspace import command
 from .._workspace.commands import DEFAULT_TIMEOUT
 
@@ -40,6 +44,10 @@ class Rule(ABC):
         """`max_iterations`, unless that is set."""
         return _DEFAULT_CEILING
 
+    def _beside(self, sandbox: Sandbox | bool) -> Rule:
+        """The rule for a loop whose agent has this sandbox."""
+        return self
+
     @abstractmethod
     async def _read(self, state: Any, iterations: int) -> Reading:
         """Measure a loop that has finished this many cycles. May raise `Halt`."""
@@ -62,7 +70,12 @@ def times(count: int) -> Rule:
     return _Times(count)
 
 
-def until_gates_green(*commands: Sequence[StrPath], timeout: float = DEFAULT_TIMEOUT) -> Rule:
+def until_gates_green(
+    *commands: Sequence[StrPath],
+    timeout: float = DEFAULT_TIMEOUT,
+    env: Mapping[str, str | None] | None = None,
+    sandbox: Sandbox | bool | None = None,
+) -> Rule:
     """Make a stop rule that converges when every command, or gate, exits with 0.
 
     The gates run one after another in the flow's directory, before the first cycle and after each
@@ -70,9 +83,15 @@ def until_gates_green(*commands: Sequence[StrPath], timeout: float = DEFAULT_TIM
     last 12,000 characters of each stream. One that cannot start ends the loop with an `Err` of
     `CommandFailed`.
 
+    Gates run what the agent wrote, so they are confined like it, and get no secret variables.
+
     Args:
         *commands: Each is a program and its arguments, as a list. There is no shell.
         timeout: The seconds that each gate may take.
+        env: Variables to lay over the flow's and the host's. One that looks like a secret must
+            also be named in `Sandbox.pass_env`.
+        sandbox: By default that of the loop's first agent that can write, else the flow's, else
+            `Sandbox()`. False runs them unconfined.
 
     Raises:
         TypeError: If a command is one string and not a list.
@@ -84,7 +103,9 @@ def until_gates_green(*commands: Sequence[StrPath], timeout: float = DEFAULT_TIM
     """
     if not commands:
         raise ValueError("until_gates_green needs at least one command")
-    return _GatesGreen(Gates(commands, timeout))
+    return _GatesGreen(
+        Gates(commands, timeout, parse_options({"env": env, "sandbox": sandbox}, Options))
+    )
 
 
 class Reading(msgspec.Struct, frozen=True):
@@ -139,28 +160,46 @@ class _GatesGreen(Rule):
     def __init__(self, gates: Gates) -> None:
         self._gates = gates
 
+    def _beside(self, sandbox: Sandbox | bool) -> Rule:
+        return _GatesGreen(self._gates.beside(sandbox))
+
     async def _read(self, state: Any, iterations: int) -> Reading:
         return Reading.of_problems(await self._gates.failures())
 
 
+def _command_lines(commands: Iterable[Sequence[StrPath]]) -> list[list[str]]:
+    lines = [string_list("each gate", argv) for argv in commands]
+    if not all(lines):
+        raise ValueError("each gate must name a program")
+    return lines
+
+
+@attrs.frozen
 class Gates:
     """Commands that must all pass. They run one at a time, since they share a working tree."""
 
-    def __init__(self, commands: Iterable[Sequence[StrPath]], timeout: float) -> None:
-        self._commands = [string_list("each gate", argv) for argv in commands]
-        if not all(self._commands):
-            raise ValueError("each gate must name a program")
-        require_positive("timeout", timeout)
-        self._timeout = timeout
+    _commands: list[list[str]] = attrs.field(converter=_command_lines)
+    _timeout: float
+    _options: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
+    """Their own `env` and `sandbox`, parsed."""
+
+    def __attrs_post_init__(self) -> None:
+        require_positive("timeout", self._timeout)
+
+    def beside(self, sandbox: Sandbox | bool) -> Gates:
+        """The same gates in an agent's sandbox, unless they have their own."""
+        return attrs.evolve(self, options={"sandbox": sandbox, **self._options})
 
     async def failures(self) -> list[str]:
         """A report on each gate that fails. Halts if one could not be run at all."""
         reports = []
         for argv in self._commands:
             deadline = trio.current_time() + self._timeout
-            result = await command().run(argv, timeout=self._timeout)
+            # Not as arguments, which a user's fake of `command()` need not take.
+            with with_options(self._options):
+                result = await command().run(argv, timeout=self._timeout)
             if isinstance(result, Err) and _is_the_agents_to_fix(error := result.err(), deadline):
-                reports.append(_report(error))
+                reports.append(_report(error, confined=bool(self._options["sandbox"])))
             else:
                 or_halt(result)
         return reports
@@ -173,10 +212,12 @@ def _is_the_agents_to_fix(error: AnyError, deadline: float) -> TypeGuard[Command
     return error.exit_code is not None or trio.current_time() >= deadline
 
 
-def _report(failure: CommandFailed) -> str:
+def _report(failure: CommandFailed, *, confined: bool) -> str:
     ending = "timed out" if failure.exit_code is None else f"exited with {failure.exit_code}"
     streams = (_shortened(text.strip()) for text in (failure.stdout, failure.stderr))
-    return "\n".join([f"`{failure.command}` {ending}", *filter(None, streams)])
+    refused = confined and any(map(seems_refused, (failure.stdout, failure.stderr)))
+    advice = [f"Note: {ADVICE}."] if refused else []
+    return "\n".join([f"`{failure.command}` {ending}", *filter(None, streams), *advice])
 
 
 def _shortened(text: str) -> str:

@@ -34,6 +34,9 @@ CONVERSATION_VARIABLE = "ORCA_TRIO_CONVERSATION"
 FAMILY_VARIABLE_PREFIX = "ORCA_TRIO_FAMILY_"
 """The guardian has one such variable for each family that it guards."""
 
+FOLDER_VARIABLE_PREFIX = "ORCA_TRIO_FOLDER_"
+"""The guardian has one such variable for each folder to remove, whose path is its value, in hex."""
+
 _MARKED_VARIABLES = (MARKS_VARIABLE, CONVERSATION_VARIABLE)
 _MARKED_ENTRIES = tuple(f"{name}=".encode() for name in _MARKED_VARIABLES)
 _PATIENCE_SECONDS = 5.0
@@ -386,7 +389,17 @@ def _sweep_as_guardian(arguments: list[str]) -> bool:
         return bool(Family.from_description(arguments[0]).carry_out(*arguments[1:]))
     guarded = (text for name, text in os.environ.items() if name.startswith(FAMILY_VARIABLE_PREFIX))
     families = [Family.from_description(text) for text in guarded]
-    return bool(families and Family.kill_together(families))
+    survived = bool(families and Family.kill_together(families))
+    _remove_folders()
+    return survived
+
+
+def _remove_folders() -> None:
+    import shutil  # only now, so that it does not delay the killing
+
+    for name, path in os.environ.items():
+        if name.startswith(FOLDER_VARIABLE_PREFIX):
+            shutil.rmtree(bytes.fromhex(path), ignore_errors=True)
 
 
 if __name__ == "__main__":

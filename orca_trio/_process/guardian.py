@@ -4,7 +4,8 @@ The host has one guardian, for as long as it has any child. The guardian is a sh
 lines from a socket whose other end only the host holds, and so it costs next to nothing. It keeps
 one environment variable for each live child, which the host sets before the child starts and
 unsets once the child has been swept. If the socket closes, the host is gone: the shell becomes a
-Python that runs `descendants.py`, which kills the families that those variables name.
+Python that runs `descendants.py`, which kills the families that those variables name. The
+folders that confine their commands are kept track of, and removed, in the same way.
 
 The guardian has descriptors of its own, so a host that has none left can also ask it to do a sweep.
 A thread waits for the guardian's death, and starts another that knows all the live children.
@@ -28,7 +29,7 @@ from importlib.abc import InspectLoader
 from typing import cast
 
 from . import descendants
-from .descendants import FAMILY_VARIABLE_PREFIX, Family
+from .descendants import FAMILY_VARIABLE_PREFIX, FOLDER_VARIABLE_PREFIX, Family
 from .descriptors import using_reserve
 from .pipes import Descriptor, fork_guard, write_to_pipe
 
@@ -68,6 +69,20 @@ def guard(family: Family) -> None:
 def release(family: Family) -> None:
     """Stop guarding the family. If it was the last, the guardian has gone when this returns."""
     _guardian.forget(FAMILY_VARIABLE_PREFIX + family.mark)
+
+
+def guard_folder(path: str) -> None:
+    """Have a folder removed if the host dies, once its children have been killed."""
+    _guardian.remember(_folder_variable(path), os.fsencode(path).hex())
+
+
+def release_folder(path: str) -> None:
+    """Stop guarding a folder."""
+    _guardian.forget(_folder_variable(path))
+
+
+def _folder_variable(path: str) -> str:
+    return FOLDER_VARIABLE_PREFIX + os.fsencode(os.path.basename(path)).hex()
 
 
 def sweep_for_host(family: Family, *order: str) -> bool:

@@ -1,13 +1,14 @@
-"""The directory that a flow or a worktree sets for everything beneath it."""
+"""The directory, environment and sandbox that a block sets for everything beneath it."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import TypeAlias
+from types import MappingProxyType
+from typing import Any, TypeAlias
 
 import attrs
 
@@ -26,6 +27,7 @@ class _Surroundings:
 
 
 _place = ContextVar("orca_trio.place", default=_Surroundings())  # noqa: B039  # it is immutable
+_options = ContextVar[Mapping[str, Any]]("orca_trio.options", default=MappingProxyType({}))
 
 
 def absolute(path: Path) -> Path:
@@ -56,3 +58,26 @@ def working_in(directory: Path, *, mirror: tuple[Path, Path] | None = None) -> I
         yield
     finally:
         _place.reset(token)
+
+
+def ambient_options() -> Mapping[str, Any]:
+    """The parsed `env` and `sandbox` that the enclosing blocks have set, if any."""
+    return _options.get()
+
+
+@contextmanager
+def with_options(given: Mapping[str, Any]) -> Iterator[None]:
+    """Lay parsed options over the ambient ones."""
+    token = _options.set(merge_options(_options.get(), given))
+    try:
+        yield
+    finally:
+        _options.reset(token)
+
+
+def merge_options(farther: Mapping[str, Any], nearer: Mapping[str, Any]) -> dict[str, Any]:
+    """The nearer wins, and `env` merges by key."""
+    merged = {**farther, **nearer}
+    if "env" in farther and "env" in nearer:
+        merged["env"] = {**farther["env"], **nearer["env"]}
+    return merged

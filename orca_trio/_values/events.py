@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import attrs
 import msgspec
 
 from .outcomes import Usage
+from .requests import ToolKind, as_paths
 
 _D = TypeVar("_D", bound="_Delta")
 
@@ -51,12 +53,21 @@ class ThinkingDelta(_Delta, frozen=True):
 
 @attrs.frozen
 class ToolCall:
-    """The agent calls a tool. A shell command is in `input["command"]` on every backend."""
+    """The agent calls a tool. `kind`, `command` and `paths` mean the same on every backend."""
 
     id: str
     name: str
+    """The tool's name, as the CLI has it."""
     input: Mapping[str, Any]
+    """Its arguments, as the CLI has them."""
     parent_id: str | None = attrs.field(default=None, kw_only=True)
+    # These only restate `name` and `input`, so two calls compare equal without them.
+    kind: ToolKind = attrs.field(default="other", kw_only=True, eq=False)
+    """What the tool does."""
+    command: str | None = attrs.field(default=None, kw_only=True, eq=False)
+    """The shell line as the model wrote it, or None for any other kind."""
+    paths: tuple[Path, ...] = attrs.field(default=(), kw_only=True, eq=False, converter=as_paths)
+    """The files or folders that it names to read or change, made absolute. A shell has none."""
 
 
 @attrs.frozen

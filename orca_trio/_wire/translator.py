@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal, Self, TypeAlias
+from collections.abc import Mapping, Sequence, Set
+from typing import Any, ClassVar, NamedTuple, Self
 
 from .._conversation.options import Limits
 from .._conversation.turn import Turn
+from .._sandbox.bounds import ADVICE, seems_refused
 from .._values.errors import AnyError, Err, FailureKind, Ok, Result
-from .._values.events import Event, Retrying, Started, ToolCall, ToolResult, UsageUpdate
+from .._values.events import Event, Notice, Retrying, Started, ToolCall, ToolResult, UsageUpdate
 from .._values.outcomes import Reply, Usage
-from .._values.requests import Denial
+from .._values.requests import Denial, ToolKind
 from .failures import describe_failure
 
-ToolKind: TypeAlias = Literal["shell", "edit", "read", "web", "agent", "mcp", "python", "other"]
-"""What a tool does, whatever its CLI calls it. A backend keeps one table from names to these."""
+
+class CallFacts(NamedTuple):
+    """What a tool call does, in terms that all backends share. `Translator.describe` gives it."""
+
+    kind: ToolKind = "other"
+    command: str | None = None
+    """The shell line as the model wrote it."""
+    paths: Sequence[str] = ()
+    """All that it reads or changes: absolute, or relative to `cwd`."""
 
 
 def tools_of_kind(table: Mapping[str, ToolKind], *kinds: ToolKind) -> list[str]:
@@ -52,6 +60,10 @@ class Translator(ABC):
     message_type: ClassVar[Any] = dict[str, Any]
     """What `feed` takes: a dict, or a msgspec Struct. A replay converts messages to it."""
 
+    confines: ClassVar[bool] = False
+    """Whether its backend has a sandbox. If so, the first command that seems to have been stopped
+    by it brings a `Notice` that names the options."""
+
     def __init__(self, tag: str, retries: int = Limits().retries) -> None:
         self.tag = tag
         self.events: list[Event] = []
@@ -67,7 +79,11 @@ class Translator(ABC):
         """The turn's total. What `report_usage` has not announced is announced at the end."""
         self.denials: list[Denial] = []
         """Append the calls that the CLI refused by itself. Those of `Turn.ask` are known."""
+        self.python_tools: Set[str] = frozenset()
+        """The names of the run's `tools`, for `describe`."""
         self._retries = retries
+        self._advises = False
+        self._commands: set[str] = set()
         self._attempt = 0
         self._announced: Usage | None = None
         self._open_calls: dict[str, str | None] = {}
@@ -76,7 +92,10 @@ class Translator(ABC):
     @classmethod
     def for_turn(cls, turn: Turn[Any]) -> Self:
         """A new translator for a turn, with its backend's tag and its `Limits.retries`."""
-        return cls(turn.backend, turn.options.limits.retries)
+        translator = cls(turn.backend, turn.options.limits.retries)
+        translator.python_tools = {tool.name for tool in turn.options.tools}
+        translator._advises = cls.confines and turn.options.confined
+        return translator
 
     @abstractmethod
     def feed(self, message: Any) -> None:
@@ -86,6 +105,13 @@ class Translator(ABC):
         """Take the messages of one read. Override it to give tokens a shorter path."""
         for message in messages:
             self.feed(message)
+
+    def describe(self, name: str, input: Mapping[str, Any]) -> CallFacts:
+        """Say what a call does, for its `ToolCall` and for `judge`. Override it for your tools.
+
+        By default, a Python tool is `"python"` and any other is `"other"`.
+        """
+        return CallFacts("python" if name in self.python_tools else "other")
 
     def start(self, session_id: str) -> None:
         """Emit `Started`, once: the agent has the prompt, and the session could be resumed."""
@@ -107,13 +133,23 @@ class Translator(ABC):
         if id not in self._seen_calls:
             self._seen_calls.add(id)
             self._open_calls[id] = parent_id
-            self.events.append(ToolCall(id, name, input, parent_id=parent_id))
+            kind, command, paths = self.describe(name, input)
+            if kind == "shell":
+                self._commands.add(id)
+            self.events.append(
+                ToolCall(
+                    id, name, input, parent_id=parent_id, kind=kind, command=command, paths=paths
+                )
+            )
 
     def end_call(self, id: str, output: str, *, is_error: bool = False) -> None:
         """Emit the `ToolResult` of a call. It is ignored unless the call is open."""
         if id in self._open_calls:
             parent_id = self._open_calls.pop(id)
             self.events.append(ToolResult(id, output, is_error, parent_id=parent_id))
+            if self._advises and id in self._commands and seems_refused(output):
+                self._advises = False
+                self.events.append(Notice(ADVICE))
             if parent_id not in self._open_calls.values():
                 self.announce_usage()
 

@@ -11,44 +11,26 @@ from pathlib import Path
 import attrs
 import trio
 
-from .._conversation.options import lay_over_host
 from .._files import as_file_errors
 from .._values.ambient import resolve_directory
 from .._values.errors import CommandFailed, FileSystemError
-from .commands import DEFAULT_TIMEOUT, Invocation
+from .commands import DEFAULT_TIMEOUT, Invocation, lay_over_flow
 from .targets import Target
 
 WRITE_GRACE = 1.0
 """Time for a cancelled write to finish. After it comes SIGTERM, on which git drops its locks."""
 
-# A host started from a hook, or by `git rebase --exec`, inherits some of these.
-_LOCATION_VARIABLES = (
-    "GIT_ALTERNATE_OBJECT_DIRECTORIES",
-    "GIT_COMMON_DIR",
-    "GIT_CONFIG",
-    "GIT_DIFF_OPTS",
-    "GIT_DIR",
-    "GIT_EXTERNAL_DIFF",
-    "GIT_GLOB_PATHSPECS",
-    "GIT_GRAFT_FILE",
-    "GIT_ICASE_PATHSPECS",
-    "GIT_IMPLICIT_WORK_TREE",
-    "GIT_INDEX_FILE",
-    "GIT_LITERAL_PATHSPECS",
-    "GIT_NAMESPACE",
-    "GIT_NOGLOB_PATHSPECS",
-    "GIT_OBJECT_DIRECTORY",
-    "GIT_PREFIX",
-    "GIT_QUARANTINE_PATH",
-    "GIT_SHALLOW_FILE",
-    "GIT_WORK_TREE",
+# These would change what a diff or a path means.
+_UNWANTED_VARIABLES = (
+    *("GIT_DIFF_OPTS", "GIT_EXTERNAL_DIFF", "GIT_GLOB_PATHSPECS", "GIT_ICASE_PATHSPECS"),
+    *("GIT_LITERAL_PATHSPECS", "GIT_NOGLOB_PATHSPECS"),
 )
 
 _RETRY_SECONDS = 0.02
 
 
 GIT_ENVIRONMENT: Mapping[str, str | None] = {
-    **dict.fromkeys(_LOCATION_VARIABLES),
+    **dict.fromkeys(_UNWANTED_VARIABLES),
     "GCM_INTERACTIVE": "never",
     "GIT_ASKPASS": "",  # unset, git would go on to core.askPass and SSH_ASKPASS
     "GIT_EDITOR": "false",
@@ -73,7 +55,7 @@ _SETTINGS = (
 
 def git_environment(*settings: str) -> dict[str, str]:
     """The environment for git. Settings go here and not in `-c`, to keep errors readable."""
-    environ = lay_over_host(GIT_ENVIRONMENT)
+    environ = lay_over_flow(GIT_ENVIRONMENT)
     quoted = " ".join(f"'{setting}'" for setting in (*_SETTINGS, *settings))
     inherited = environ.get("GIT_CONFIG_PARAMETERS", "")
     return {**environ, "GIT_CONFIG_PARAMETERS": f"{inherited} {quoted}".lstrip()}

@@ -14,13 +14,24 @@ from typing import Any, Never, TypeAlias, TypeVar, overload
 import attrs
 import trio
 
-from .._conversation.options import lay_over_host
+from .._conversation.options import Options, RunOptions, lay_over_host, parse_options
 from .._logs import redact
 from .._process.child import Child, SpawnError, spawn
 from .._process.lines import Tail
-from .._values.ambient import StrPath, resolve_directory
-from .._values.arguments import require_positive, require_string, string_list
-from .._values.errors import AnyError, CommandFailed, Err, Ok, OrcaError, Result, UnsupportedFeature
+from .._sandbox.confinement import is_launchers_failure, open_confinement
+from .._values.ambient import StrPath, ambient_options, merge_options, resolve_directory
+from .._values.arguments import require_positive, string_list
+from .._values.errors import (
+    AnyError,
+    CommandFailed,
+    Err,
+    FileSystemError,
+    Ok,
+    OrcaError,
+    Result,
+    UnsupportedFeature,
+)
+from .._values.sandbox import Sandbox
 
 T = TypeVar("T")
 E = TypeVar("E", bound=Exception)
@@ -65,6 +76,7 @@ class Command:
         timeout: float = DEFAULT_TIMEOUT,
         cwd: StrPath | None = None,
         env: Mapping[str, str | None] | None = None,
+        sandbox: Sandbox | bool | None = None,
         stdin: str | bytes | None = None,
         max_output: int = TAIL_BYTES,
     ) -> Result[CommandOutput, CommandFailed | Unsupported]:
@@ -77,14 +89,16 @@ class Command:
             timeout: The seconds after which it is stopped.
             cwd: Where it runs. By default in the directory of the enclosing flow or worktree, or
                 else the process's, and a relative path starts there.
-            env: Variables to lay over the host's. A value of None unsets one.
+            env: Variables to lay over the flow's and the host's. A value of None unsets one.
+            sandbox: Confines it like the commands of an agent with `access="write"` in `cwd`. By
+                default it is the flow's, and if no flow has set one, there is none.
             stdin: Its whole input. The host's own is never inherited.
             max_output: How many bytes to keep from the end of each output stream.
 
         Returns:
             The output if it exits with 0, and otherwise an `Err` of `CommandFailed`, with secrets
             redacted. If it could not start or timed out, the error's `exit_code` is None, and its
-            `stderr` ends with the cause.
+            `stderr` ends with the cause. A sandbox that this host cannot enforce is such a cause.
 
         Raises:
             TypeError: If `argv` is one string and not a list.
@@ -92,20 +106,43 @@ class Command:
         """
         require_positive("timeout", timeout)
         require_positive("max_output", max_output)
-        invocation = Invocation(
-            _argv(argv), resolve_directory(cwd), _environ(env or {}), timeout, _input(stdin)
-        )
+        given = parse_options({"env": env, "sandbox": sandbox}, Options)
+        options = RunOptions(cwd=resolve_directory(cwd), **merge_options(ambient_options(), given))
+        invocation = Invocation(_argv(argv), options.cwd, options.environ, timeout, _input(stdin))
         if (refused := await refuse_windows()) is not None:
             return refused
         stdout, stderr = Tail(max_output), Tail(max_output)
         started = trio.current_time()
         try:
-            await invocation.run(stdout, stderr)
+            if options.sandbox:
+                await _run_confined(invocation, options, stdout, stderr)
+            else:
+                await invocation.run(stdout, stderr)
         except CommandFailed as error:
             return Err(error)
         duration = trio.current_time() - started
         truncated = bool(stdout.dropped or stderr.dropped)
         return Ok(CommandOutput(marked_text(stdout), marked_text(stderr), duration, truncated))
+
+
+async def _run_confined(
+    invocation: Invocation, options: RunOptions, stdout: Tail, stderr: Tail
+) -> None:
+    try:
+        async with open_confinement(options) as confinement:
+            await confinement.enforce(options)
+            await attrs.evolve(invocation, prefix=confinement.prefix).run(stdout, stderr)
+    except (UnsupportedFeature, FileSystemError) as error:
+        raise invocation.failure(str(error)) from error
+    except CommandFailed as error:
+        if is_launchers_failure(error.exit_code, error.stderr):
+            raise invocation.failure(error.stderr.strip()) from None
+        raise
+
+
+def lay_over_flow(env: Mapping[str, str | None]) -> dict[str, str]:
+    """The host's environment, with the flow's `env` on top, and this on top of that."""
+    return lay_over_host({**ambient_options().get("env", {}), **env})
 
 
 async def refuse_windows() -> Err[Unsupported] | None:
@@ -139,6 +176,8 @@ class Invocation:
     stdin: bytes = b""
     grace: float = 0
     """How long it may go on after a cancellation, so as not to stop halfway."""
+    prefix: Sequence[str] = ()
+    """What confines it. Errors leave this out."""
 
     async def run(self, stdout: Tail, stderr: Tail, accept: Collection[int] = (0,)) -> int:
         """The exit code, if it is an accepted one. Raises `CommandFailed`."""
@@ -168,7 +207,7 @@ class Invocation:
     async def _supervise(self, stdout: Tail, stderr: Tail) -> int:
         await trio.lowlevel.checkpoint()
         async with spawn(
-            self.argv,
+            [*self.prefix, *self.argv],
             cwd=self.cwd,
             env=self.env,
             on_stdout=stdout.feed,
@@ -218,13 +257,6 @@ def _argv(argv: Sequence[StrPath]) -> list[str]:
     if not arguments:
         raise ValueError("argv must name a program")
     return arguments
-
-
-def _environ(env: Mapping[str, str | None]) -> dict[str, str]:
-    for name, value in env.items():
-        if value is not None:
-            require_string(f"env[{name!r}]", value)
-    return lay_over_host(env)
 
 
 def _input(stdin: str | bytes | None) -> bytes:

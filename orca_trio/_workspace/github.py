@@ -8,12 +8,11 @@ from typing import TypeVar
 import attrs
 import msgspec
 
-from .._conversation.options import lay_over_host
 from .._values.ambient import StrPath, resolve_directory
 from .._values.arguments import require_count, require_string, require_text
 from .._values.errors import AnyError, CommandFailed, Result
 from .checkout import GIT_ENVIRONMENT, Checkout
-from .commands import DEFAULT_TIMEOUT, Invocation, attempt
+from .commands import DEFAULT_TIMEOUT, Invocation, attempt, lay_over_flow
 from .targets import Target, target_of
 
 T = TypeVar("T")
@@ -169,7 +168,7 @@ class GitHub:
     def _invocation(self, *arguments: str, body: str = "") -> Invocation:
         target = target_of(self._made_with)
         argv = ["gh", *arguments, *([f"--repo={target.repo}"] if target.repo else [])]
-        directory, env = resolve_directory(target.cwd), lay_over_host(_ENVIRONMENT)
+        directory, env = resolve_directory(target.cwd), lay_over_flow(_ENVIRONMENT)
         timeout = target.timeout or DEFAULT_TIMEOUT
         return Invocation(argv, directory, env, timeout, body.encode(errors="replace"))
 

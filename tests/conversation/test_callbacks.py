@@ -6,7 +6,7 @@ import threading
 import pytest
 import trio
 
-from orca_trio import Allow, ApprovalRequest, Cancelled, Question, Timeouts, ToolResult
+from orca_trio import ApprovalRequest, Cancelled, Question, Timeouts, ToolResult
 from orca_trio.testing import Ask, CallTool, FakeBackend, WriteFile
 from tests.conversation.adapters import Connected, Driven
 from tests.support import collect, failure_of, result_of
@@ -49,7 +49,7 @@ async def returns_a_bool(request):
 
 @pytest.mark.parametrize(
     ("handler", "cause"),
-    [(raises, KeyError), (returns_a_bool, TypeError), (lambda request: Allow(), TypeError)],
+    [(raises, KeyError), (returns_a_bool, TypeError), (lambda request: "yes", TypeError)],
 )
 async def test_a_broken_handler_denies_the_call_and_fails_the_run(handler, cause, tmp_path):
     fake = FakeBackend(WriteFile("made", ""), cwd=tmp_path)

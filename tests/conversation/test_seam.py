@@ -63,7 +63,10 @@ def test_an_option_that_is_only_declared_is_refused_by_every_backend(tmp_path):
 
 
 def test_an_adapter_can_read_every_option_that_it_can_name():
-    assert TurnOptions.__annotations__.keys() - attrs.fields_dict(RunOptions).keys() == {"signal"}
+    assert TurnOptions.__annotations__.keys() - attrs.fields_dict(RunOptions).keys() == {
+        "signal",
+        "on_approval",
+    }
 
 
 @pytest.mark.parametrize("handler", ["on_approval", "on_question"])

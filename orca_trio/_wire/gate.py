@@ -1,0 +1,88 @@
+"""The one gate before a tool call, on every backend: first the bounds, and then the handler."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from .._sandbox.bounds import Bounds, real_paths
+from .._tasks import in_thread
+from .._values.events import Notice
+from .._values.requests import Allow, ApprovalRequest, Deny
+from .feed import Feed
+
+_NEVER_ASKED_ABOUT = ("agent", "python")  # a subagent's own calls come here too
+_MOST_NAMES = 12
+
+
+async def judge(
+    feed: Feed[Any],
+    bounds: Bounds,
+    name: str,
+    input: Mapping[str, Any],
+    call_id: str | None = None,
+    *,
+    searches: bool = True,
+) -> Allow | Deny:
+    """Decide whether a tool call may run. Each refusal is added to the result's `denials`.
+
+    What the bounds forbid is refused. The rest is put to `on_approval`, if there is one, except for
+    reads within `cwd`, the start of a subagent, and Python tools.
+
+    Args:
+        feed: The turn's. Its translator's `describe` says what the call does.
+        bounds: From `Confinement.enforce`.
+        name: The tool's name, as in its `ToolCall`.
+        input: The very arguments that will run, after anything that may rewrite them.
+        call_id: The `id` of its `ToolCall`.
+        searches: False for a tool that only lists the names in a folder.
+    """
+    turn, facts = feed.turn, feed.translator.describe(name, input)
+    paths = [str(turn.options.cwd / path) for path in facts.paths]
+    request = ApprovalRequest(name, input, kind=facts.kind, command=facts.command, call_id=call_id)
+    if any("\0" in path for path in paths):
+        return turn.refuse(request, "a path holds a NUL character")
+
+    async def refusal() -> str | None:
+        if not paths:
+            return bounds.refusal(facts.kind, paths)
+        return await in_thread(lambda: bounds.refusal(facts.kind, paths, searches=searches))
+
+    if reason := await refusal():
+        return turn.refuse(request, reason)
+    if not turn.options.approvals or facts.kind in _NEVER_ASKED_ABOUT:
+        return Allow()
+    reached = await in_thread(_reached_by, paths, turn.options.cwd, bounds.cwd) if paths else ()
+    if facts.kind == "read" and all(path.is_relative_to(turn.options.cwd) for path in reached):
+        return Allow()
+    decision = await turn.ask(attrs.evolve(request, paths=reached))
+    # A command may have moved a link while the handler was thinking.
+    if isinstance(decision, Allow) and paths and (reason := await refusal()):
+        return turn.refuse(request, reason)
+    return decision
+
+
+def notice_of_left_out(names: Iterable[str]) -> Notice:
+    """The one `Notice` that says what was not loaded from a project that is not trusted.
+
+    Args:
+        names: Its files or settings, such as `".mcp.json"`.
+    """
+    listed = list(dict.fromkeys(names))
+    more = f" and {len(listed) - _MOST_NAMES} more" if len(listed) > _MOST_NAMES else ""
+    shown = ", ".join(listed[:_MOST_NAMES]) + more
+    return Notice(f"left out of the project's configuration: {shown}; trust_project=True loads it")
+
+
+def _reached_by(paths: Iterable[str], cwd: Path, real_cwd: str) -> tuple[Path, ...]:
+    """Where the paths lead, so that no link gets past a policy. `cwd` keeps the user's spelling."""
+    found = (Path(real) for path in paths for real in sorted(real_paths(path)))
+    return tuple(
+        dict.fromkeys(
+            cwd / real.relative_to(real_cwd) if real.is_relative_to(real_cwd) else real
+            for real in found
+        )
+    )
