@@ -1,7 +1,6 @@
-"""What each access level really enforces. docs/backends.md has the same table."""
+"""Access levels across subagents, resume and fork. test_sandbox.py has the table's cells."""
 
 import os
-from urllib.parse import urlsplit
 
 import pytest
 
@@ -37,27 +36,6 @@ async def test_read_only_holds_after_resume_and_fork_and_write_comes_back(agent,
         assert len(turns(model)) == 7
         result_of(await warm.run(attempts(model), resume=id))
     assert written(model) == ["by-edit", "by-shell"]
-
-
-async def test_write_access_outside_the_work_folder(name, agent, model):
-    by_shell, by_edit = model.home / "by-shell", model.home / "by-edit"
-    prompt = model.prompt(Shell(f"echo x > {by_shell}"), WriteFile(by_edit, "x\n"), Say("tried"))
-    result = result_of(await agent.run(prompt))
-    assert by_shell.exists() == (name != "codex")
-    assert by_edit.exists() == (name == "pi")
-    if name in ("claude", "opencode"):  # they would have asked
-        assert len(result.denials) == 1
-
-
-async def test_write_access_to_the_network_and_to_commits(name, agent, model):
-    connect = f"bash -c ': <> /dev/tcp/127.0.0.1/{urlsplit(model.url).port}' && touch connected"
-    prompt = model.prompt(Shell(connect), Shell("git commit -q --allow-empty -m made"))
-    result_of(await agent.run(prompt))
-    assert (model.workdir / "connected").exists() == (name != "codex")
-    assert (model.workdir / ".git/refs/heads/main").exists() == (name != "codex")
-    if name == "codex":  # so it was the sandbox that stopped it
-        result_of(await agent.run(prompt, access="full"))
-        assert (model.workdir / "connected").exists()
 
 
 async def test_full_access_writes_anywhere_and_commits(name, agent, model):
