@@ -75,7 +75,7 @@ async def test_the_shell_is_held_to_its_column_and_so_is_a_subagent(
 ):
     async with agent.session(access=access, **OPTIONS) as session:
         assert await probe(session, model) == column(name, model, access)
-        assert "sandbox" in turns(model)[-1].system
+        assert "You work in a sandbox" in turns(model)[-1].text
         if name != "pi":  # which has no subagents
             harm = probes.script(probes.harm(home) | probes.always(home))
             task = model.prompt(Shell(harm), WriteFile(home / "made", "x\n"))
