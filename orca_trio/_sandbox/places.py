@@ -35,7 +35,7 @@ _IN_MOVABLE_FOLDERS = {
         *(".credentials.json", ".claude.json", "backups", "settings.json"),
     ),
     ("CODEX_HOME", ".codex"): ("auth.json", ".credentials.json", ".env", "config.toml"),
-    ("PI_CODING_AGENT_DIR", ".pi/agent"): ("auth.json", "models.json", "mcp.json"),
+    ("PI_CODING_AGENT_DIR", ".pi/agent"): ("auth.json", "models.json", "mcp.json", "mcp-auth.json"),
 }
 _NAMED_BY_VARIABLES = (
     *("AWS_SHARED_CREDENTIALS_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE", "AZURE_CONFIG_DIR"),

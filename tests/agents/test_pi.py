@@ -106,7 +106,7 @@ async def test_a_cancel_while_pi_prepares_the_run_is_not_lost(agent, model, slow
 async def test_our_extension_works_with_the_users_turned_off(agent, model):
     options = {"extra_args": ["--no-extensions"], "access": "read-only"}
     result_of(await agent.run(model.prompt(Say("hi")), **options))
-    assert sorted(turns(model)[-1].tools) == ["find", "grep", "ls", "read"]
+    assert sorted(turns(model)[-1].tools) == ["bash", "find", "grep", "ls", "read"]
 
 
 async def test_the_system_prompt_adds_to_the_users_and_is_no_path(agent, model):

@@ -28,14 +28,14 @@ class PiBackend(TranslatingBackend):
     tag = PROGRAM.tag
     supports = PROCESS_OPTIONS | {
         *("model", "effort", "system_prompt", "images", "resume", "fork"),
-        *("access", "tools", "on_approval", "on_question"),
+        *("access", "tools", "on_approval", "on_question", "sandbox", "trust_project"),
     }
     reports_cost = True
     translator = PiTranslator
     # Our extension is what lets most of these change from turn to turn.
     fixed_at_launch = all_but(
         *("system_prompt", "access", "tools", "schema", "resume", "fork"),
-        *("on_approval", "on_question", "images", "limits"),
+        *("on_approval", "on_question", "images", "limits", "sandbox"),
     )
 
     def connect(self, options: RunOptions) -> AbstractAsyncContextManager[PiProcess]:
@@ -47,6 +47,9 @@ def pi(**options: Unpack[Options]) -> Backend:
 
     It needs the `pi` CLI on `PATH`, or at `command`, and uses that CLI's own login, settings and
     extensions. If the CLI is missing, a run fails with `kind="launch"`.
+
+    In the sandbox, commands run in a confined bash, in place of Pi's `shellPath` and of any
+    extension's `bash` tool. Your extensions and MCP servers themselves are not confined.
 
     Args:
         **options: Defaults for every run, as listed in `Options`. `model` is `provider/id`, or any

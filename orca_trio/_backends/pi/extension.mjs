@@ -1,14 +1,26 @@
-// What orca_trio needs and Pi's RPC mode lacks: approvals, host tools, and resuming by id.
+// What orca_trio needs and Pi's RPC mode lacks: a gate before each call, a confined shell, host
+// tools, and resuming by id.
 //
 // The host calls in with `/orca-trio {json}`, and hears back through a status line. We call out
 // through an input dialog. So all of it travels over Pi's own stdin and stdout.
 //
-// This is plain JavaScript that imports only Node's modules, so Pi need not compile it at launch.
+// This is plain JavaScript that Node can load as it is, so Pi need not compile it at launch.
 
-import { readdirSync } from "node:fs";
-import { dirname, join } from "node:path";
+import { copyFileSync, lstatSync, mkdirSync, readdirSync, realpathSync, statSync } from "node:fs";
+import { basename, dirname, join } from "node:path";
+import { pathToFileURL } from "node:url";
 
 const CHANNEL = "orca-trio";
+const LAST_CHECKS = Symbol.for("orca-trio.lastChecks");
+const SHELLS = ["bash", "powershell"];
+// Pi's own tools of these names only lead to other tools, whose calls come to the gate too.
+const DISPATCHERS = ["codemode", "tool_search"];
+
+// Node cannot find Pi by name from here. If it comes to that, the failure makes Pi compile this
+// file and supply the module, which takes a tenth of a second.
+const { ExtensionRunner, createBashToolDefinition } = await importRunningPi().catch(
+  () => import("@earendil-works/pi-coding-agent"),
+);
 
 // Pi makes the extension anew for each session; this outlasts them. A resumed session comes back
 // with the tools of its last turn, which may have been a read-only one.
@@ -16,14 +28,17 @@ let usualTools;
 
 export default function (pi) {
   // Until the host has spoken, nothing may run.
-  let settings = { tools: [], harmless: [], readOnly: true };
+  let settings = { tools: [], permitted: [] };
+  let confinedShell;
 
   const actions = {
     resume,
     configure(next, ctx) {
+      const displaced = next.shell && !confinedShell ? providerOf(pi, "bash") : undefined;
+      if (next.shell) confinedShell ??= replaceShell(pi, next.shell, ctx.cwd);
       offerTools(pi, settings, next);
       settings = next;
-      report(ctx, describeSession(pi, ctx));
+      report(ctx, { ...describeSession(pi, ctx), displaced });
     },
     // Unlike the `prompt` command, this expands no command, skill or template.
     say({ content }, ctx) {
@@ -40,8 +55,65 @@ export default function (pi) {
       await actions[action](request, ctx);
     },
   });
-  pi.on("before_agent_start", (event) => instruct(event.systemPromptOptions, settings));
-  pi.on("tool_call", (call, ctx) => guard(call, settings, ctx));
+  pi.on("before_agent_start", async ({ systemPromptOptions: prompt }, ctx) => {
+    instruct(prompt, settings);
+    if (settings.gated) await dropHiddenFiles(prompt, ctx);
+  });
+  checkLast(pi, (call, tool, ctx) => {
+    const unconfined = settings.shell && SHELLS.includes(call.toolName) && tool !== confinedShell;
+    if (unconfined) return refusal("this shell cannot be confined; sandbox=False would allow it");
+    if (DISPATCHERS.includes(call.toolName) && !providerOf(pi, call.toolName)) return undefined;
+    return guard(call, settings, ctx);
+  });
+}
+
+async function importRunningPi() {
+  const script = realpathSync(process.argv[1]);
+  if (!script.includes("/pi-coding-agent/dist/")) throw new Error("Pi was not started by npm");
+  return import(pathToFileURL(join(dirname(script), "index.js")).href);
+}
+
+// Pi runs our `tool_call` handler before those of the user's extensions, which may then change the
+// call, and it has no way to ask for the last place. So the handler only leaves `check` with the
+// call, and a wrapper around Pi's own loop runs it afterwards. Without the wrapper, nothing runs.
+function checkLast(pi, check) {
+  pi.on("tool_call", (call, ctx) => {
+    if (!call[LAST_CHECKS]) return refusal("orca_trio cannot guard this version of Pi");
+    call[LAST_CHECKS].push((tool) => check(call, tool, ctx));
+    return undefined;
+  });
+  const runner = ExtensionRunner.prototype;
+  if (runner[LAST_CHECKS]) return;
+  runner[LAST_CHECKS] = true;
+  const runHandlers = runner.emitToolCall;
+  runner.emitToolCall = async function (call) {
+    const { toolName, input } = call;
+    const checks = (call[LAST_CHECKS] = []);
+    let verdict = await runHandlers.call(this, call);
+    // Pi runs these, also if a handler has put others in their place.
+    Object.assign(call, { toolName, input });
+    for (const check of checks) {
+      if (!verdict?.block) verdict = await check(this.getToolDefinition(toolName));
+    }
+    return verdict;
+  };
+}
+
+// The first extension to name a tool provides it, and that is this one. It is registered only now,
+// because Pi refuses to start if two extensions name the same tool as they load.
+function replaceShell(pi, shellPath, cwd) {
+  const tool = createBashToolDefinition(cwd, {
+    shellPath,
+    commandPrefix: pi.getSettings().shellCommandPrefix,
+  });
+  pi.registerTool(tool);
+  return tool;
+}
+
+// The file of the extension that a tool comes from, unless it is Pi's own.
+function providerOf(pi, name) {
+  const path = pi.getAllTools().find((tool) => tool.name === name)?.sourceInfo.path;
+  return path?.startsWith("builtin:") ? undefined : path;
 }
 
 function report(ctx, facts) {
@@ -61,6 +133,7 @@ function describeSession(pi, ctx) {
     inputs: ctx.model?.input,
     effort: pi.getThinkingLevel(),
     tools: pi.getActiveTools(),
+    trusted: ctx.isProjectTrusted(),
   };
 }
 
@@ -72,21 +145,39 @@ function instruct(prompt, { instructions }) {
   if (prompt.forceSystemPrompt) prompt.forceSystemPrompt = append(prompt.forceSystemPrompt);
 }
 
+// A repository's AGENTS.md may be a link to a credential file.
+async function dropHiddenFiles(prompt, ctx) {
+  const files = prompt.contextFiles;
+  prompt.contextFiles = [];
+  for (const file of files) {
+    const isPlain = lstatSync(file.path, { throwIfNoEntry: false })?.isFile();
+    const request = { action: "include", name: "read", input: { path: file.path } };
+    if (isPlain || (await askHost(ctx, request)).ok === true) prompt.contextFiles.push(file);
+  }
+}
+
 // Hiding a tool is not enough: an MCP server or another extension can add one at any time.
-async function guard({ toolName: name, input }, settings, ctx) {
-  if (settings.harmless.includes(name)) return undefined;
-  if (settings.readOnly) return { block: true, reason: "this run is read-only" };
-  if (!settings.approvals) return undefined;
-  const { ok, text } = await askHost(ctx, { action: "approve", name, input }, ctx.signal);
-  return ok === true ? undefined : { block: true, reason: text };
+async function guard({ toolCallId: id, toolName: name, input }, settings, ctx) {
+  if (settings.tools.some((tool) => tool.name === name)) return undefined;
+  if (settings.permitted?.includes(name) === false) return refusal("this run is read-only");
+  if (!settings.gated) return undefined;
+  const request = { action: "approve", id, name, input };
+  const { ok, text: reasonOrPath } = await askHost(ctx, request, ctx.signal);
+  if (ok !== true) return refusal(reasonOrPath);
+  if (reasonOrPath) input.path = reasonOrPath; // the very file that the host has judged
+  return undefined;
+}
+
+function refusal(reason) {
+  return { block: true, reason };
 }
 
 function offerTools(pi, previous, next) {
   for (const tool of next.tools) pi.registerTool(hostTool(tool));
   const retired = previous.tools.map((tool) => tool.name);
   const others = [...usualTools, ...pi.getActiveTools()].filter((name) => !retired.includes(name));
-  const wanted = next.readOnly ? next.harmless : [...others, ...next.tools.map((t) => t.name)];
-  pi.setActiveTools([...new Set(wanted)]);
+  const kept = others.filter((name) => next.permitted?.includes(name) ?? true);
+  pi.setActiveTools([...new Set([...kept, ...next.added])]);
 }
 
 function hostTool({ name, description, parameters, final }) {
@@ -100,17 +191,29 @@ function hostTool({ name, description, parameters, final }) {
   return { name, label: name, description, parameters, execute };
 }
 
-async function resume({ id, fork }, ctx) {
+async function resume({ id, fork, elsewhere }, ctx) {
   const { cwd, sessionManager } = ctx;
   const folder = sessionManager.getSessionDir();
-  const original = findSession(id, folder);
+  const original = folder && fetchSession(id, folder, elsewhere); // no folder: sessions are off
   if (!original) return report(ctx, { missing: true });
-  // Importing the class by name would make Pi compile this file.
   const copy = fork && sessionManager.constructor.forkFrom(original, cwd, folder);
   await ctx.switchSession(copy ? copy.getSessionFile() : original, {
     cwdOverride: cwd,
     withSession: async (next) => report(next, {}),
   });
+}
+
+// A session from a folder that this run does not use is continued in a copy, so that an untrusted
+// project's folder is never written to. Of several copies, the newest has the whole conversation.
+function fetchSession(id, folder, elsewhere) {
+  const own = findSession(id, folder);
+  const files = [own, ...elsewhere.map((other) => findSession(id, other))].filter(Boolean);
+  const [newest] = files.sort((a, b) => statSync(b).mtimeMs - statSync(a).mtimeMs);
+  if (newest === own) return own;
+  const copy = own ?? join(folder, basename(newest));
+  mkdirSync(folder, { recursive: true });
+  copyFileSync(newest, copy);
+  return copy;
 }
 
 // Pi's own look-up takes prefixes and paths, and starts afresh when a path is missing.
@@ -119,7 +222,6 @@ function findSession(id, folder) {
     const file = entries(place).find((name) => name.endsWith(`Z_${id}.jsonl`));
     return file && join(place, file);
   };
-  if (!folder) return undefined; // sessions are turned off
   // By default each working directory has a folder, named `--its-path--`, beside the others.
   const root = dirname(folder);
   const projects = entries(root).filter((name) => /^--.*--$/.test(name));

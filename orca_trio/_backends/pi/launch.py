@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ...adapter import RunOptions, ToolKind, UnsupportedFeature, listed, tools_of_kind
+from ...adapter import Bounds, RunOptions, ToolKind, UnsupportedFeature, listed, tools_of_kind
 
 EXTENSION = "extension.mjs"
 ANSWER_TOOL = "StructuredOutput"
@@ -19,6 +19,7 @@ TOOL_KINDS: Mapping[str, ToolKind] = {
 
 _EFFORTS = ("off", "minimal", "low", "medium", "high", "xhigh", "max")
 _READING_TOOLS = tools_of_kind(TOOL_KINDS, "read")
+_DISPATCHING_TOOLS = ("codemode", "tool_search")  # in code mode, Pi offers no other way to read
 _TAKEN_NAMES = {*TOOL_KINDS, ANSWER_TOOL, QUESTION_TOOL}
 _ANSWER_RULE = f"When your work is done, give your final answer by calling {ANSWER_TOOL}, alone."
 _QUESTION_SCHEMA = {
@@ -34,6 +35,7 @@ _QUESTION_SCHEMA = {
 def arguments(options: RunOptions, extension: Path) -> list[str]:
     """Pi's flags. Unlike its commands, they outlast `new_session` and change no user's settings."""
     flags = ["--mode", "rpc", "--extension", str(extension)]
+    flags.append("--approve" if options.trust_project else "--no-approve")
     if options.model is not None:
         flags += ["--model", options.model]
     if options.effort is not None:
@@ -43,15 +45,25 @@ def arguments(options: RunOptions, extension: Path) -> list[str]:
     return flags
 
 
-def turn_settings(options: RunOptions) -> dict[str, Any]:
-    """What the extension is to offer, add and guard during one turn."""
+def turn_settings(options: RunOptions, bounds: Bounds, shell: Path) -> dict[str, Any]:
+    """What the extension is to offer, add and guard during one turn.
+
+    `added` names tools to turn on. `permitted` names all that may run, or is None if any may.
+    With `gated`, each call waits for our verdict, and with a `shell`, commands run in it.
+    """
     tools = _our_tools(options)
-    instructions = (options.system_prompt, _ANSWER_RULE if options.schema else None)
+    added, permitted = [tool["name"] for tool in tools], None
+    if bounds.read_only:
+        added = [*_READING_TOOLS, *added]
+        permitted = [*added, *_DISPATCHING_TOOLS, *(["bash"] if bounds.has_shell else [])]
+    answer_rule = _ANSWER_RULE if options.schema else None
+    instructions = (bounds.instructions, options.system_prompt, answer_rule)
     return {
         "tools": tools,
-        "harmless": [*_READING_TOOLS, *(tool["name"] for tool in tools)],
-        "readOnly": options.access == "read-only",
-        "approvals": options.approvals,
+        "added": added,
+        "permitted": permitted,
+        "gated": bounds.confined or options.approvals,
+        "shell": str(shell) if bounds.confined and bounds.has_shell else None,
         "instructions": "\n\n".join(filter(None, instructions)),
     }
 

@@ -1,8 +1,8 @@
 """A `pi --mode rpc` process: puts it in the right session, prompts it and interrupts it.
 
 A turn has three steps. The process enters a session, unless it is already in the one to resume.
-Our extension is told the turn's tools and rules, and reports what Pi has made of them. Only if
-that report is right is the prompt sent.
+Our extension is told the turn's tools, rules and shell, and reports what Pi has made of them.
+Only if that report is right is the prompt sent.
 """
 
 from __future__ import annotations
@@ -16,12 +16,15 @@ from typing import Any, Self
 
 import trio
 
+from ..._tasks import in_thread
 from ..._wire.decoding import encode_message
 from ..._wire.program import data_file
 from ...adapter import (
     AgentProcess,
     AnyError,
     BackendFailed,
+    Bounds,
+    Confinement,
     FailureKind,
     Feed,
     Program,
@@ -34,9 +37,11 @@ from ...adapter import (
     describe_failure,
     dig,
     listed,
+    notice_of_left_out,
+    open_confinement,
     text_of,
 )
-from . import launch, requests
+from . import launch, project, requests
 from .translator import TURN, PiMessage, PiTranslator
 
 _CHANNEL = "orca-trio"  # the name of the extension's command, status line and dialogs
@@ -48,6 +53,10 @@ class PiProcess(AgentProcess):
     """Holds one session at a time. Pi would run our commands concurrently, so each is awaited."""
 
     message_type = PiMessage
+
+    _confinement: Confinement
+    _bounds: Bounds
+    """Those of the newest turn."""
 
     def __init__(self, program: Program, options: RunOptions) -> None:
         super().__init__(program, options)
@@ -61,23 +70,31 @@ class PiProcess(AgentProcess):
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[Self]:
-        """Start it with our extension."""
+        """Start it with our extension, and keep a confined shell for it."""
+        env = await in_thread(project.environment, self.options)
         with data_file(self.program, __package__, launch.EXTENSION) as extension:
-            async with self.running(launch.arguments(self.options, extension)):
+            async with (
+                open_confinement(self.options) as self._confinement,
+                self.running(launch.arguments(self.options, extension), env),
+            ):
                 yield self
 
     async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
         """Set the process up for the turn, send the prompt, and wait for its result."""
-        settings = launch.turn_settings(turn.options)
+        self._bounds = await self._confinement.enforce(project.naming_agent_folder(turn.options))
+        settings = launch.turn_settings(turn.options, self._bounds, self._confinement.shell)
         feed = self.follow(turn, PiTranslator.for_turn(turn), self._abort)
         with self.preparing(feed):
-            await self._enter_session(turn.options)
+            if enters := not self._continues(turn.options):
+                await self._enter_session(turn.options)
             report = await self._call_extension("configure", **settings)
         self._live_id = self._check_session(turn.options, report)
         launch.require_capable_model(turn.options, report)
         launch.require_offered_tools(settings, report)
-        permitted = settings["harmless"] if settings["readOnly"] else None
-        feed.push(PiMessage(TURN, data={"sessionId": self._live_id, "permitted": permitted}))
+        if enters:
+            await _tell_what_is_unused(feed, report)
+        data = {"sessionId": self._live_id, "permitted": settings["permitted"]}
+        feed.push(PiMessage(TURN, data=data))
         await self._prompt(feed)
         return await feed.result()
 
@@ -85,6 +102,7 @@ class PiProcess(AgentProcess):
         # Another process may add to the session now, so resuming it must read the file again.
         self._live_id = None
         await super().tidy()
+        await self._confinement.clear_temp()
 
     def receive_all(self, messages: Sequence[PiMessage]) -> None:
         events = [m for m in messages if m.type == "message_update" or not self._intercept(m)]
@@ -100,14 +118,18 @@ class PiProcess(AgentProcess):
             return BackendFailed(self.program.tag, message, "model")
         return super().diagnose(exit_code, output)
 
+    def _continues(self, options: RunOptions) -> bool:
+        return options.resume is not None and options.resume == self._live_id and not options.fork
+
     async def _enter_session(self, options: RunOptions) -> None:
         used, self._used = self._used, True
-        if options.resume is not None and options.resume == self._live_id and not options.fork:
-            return
         self._live_id = None
         await self._require_extension()
         if options.resume is not None:
-            found = await self._call_extension("resume", id=options.resume, fork=options.fork)
+            elsewhere = await in_thread(project.other_session_folders, options)
+            found = await self._call_extension(
+                "resume", id=options.resume, fork=options.fork, elsewhere=elsewhere
+            )
             if found.get("missing"):
                 message = f"Pi has no session {options.resume!r}"
                 raise describe_failure(self.program.tag, message, kind="session_not_found")
@@ -211,12 +233,25 @@ class PiProcess(AgentProcess):
         request = requests.unpack(dialog.placeholder) if dialog.title == _CHANNEL else None
         if request is not None:
             respond = partial(self._send_decision, dialog.id)
-            decide = partial(requests.decide, request)
+            decide = partial(self._decide, request)
             self.answer(self.newest_feed, decide, respond, requests.REFUSAL)
             return
         self.send({"type": "extension_ui_response", "id": dialog.id, "cancelled": True})
         if feed := self.newest_feed:
             feed.notice(f"refused a dialog from an extension: {text_of(dialog.title)}")
 
+    async def _decide(self, request: dict[str, Any], feed: Feed[Any]) -> tuple[bool, str]:
+        return await requests.decide(request, self._bounds, feed)
+
     def _send_decision(self, id: object, decision: tuple[bool, str]) -> None:
         self.send({"type": "extension_ui_response", "id": id, "value": requests.pack(decision)})
+
+
+async def _tell_what_is_unused(feed: Feed[PiTranslator], report: dict[str, Any]) -> None:
+    # Pi is asked, since `extra_args` can make it trust the project too.
+    if not report.get("trusted") and (
+        names := await in_thread(project.left_out, feed.turn.options)
+    ):
+        feed.notice(notice_of_left_out(names).message)
+    if extension := text_of(report.get("displaced")):
+        feed.notice(f"the bash tool of {extension} cannot be confined; only sandbox=False uses it")

@@ -1,15 +1,18 @@
-"""Answers the extension's requests: approvals, questions and Python tools."""
+"""Answers the extension's requests: the gate before each call, questions and Python tools."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from ..._tasks import in_thread
 from ..._wire.decoding import MessageDecoder, encode_message
-from ...adapter import ApprovalRequest, Deny, Feed, Question, listed, text_of
+from ...adapter import ApprovalRequest, Bounds, Deny, Feed, Question, judge, listed, text_of
 from .launch import QUESTION_TOOL
+from .paths import absolute_path, existing_spelling
 
 REFUSAL = False, "no conversation is running"
 
+_NOT_TEXT = "Pi cannot name a file whose path is not UTF-8"
 _decoder = MessageDecoder()
 
 
@@ -25,18 +28,41 @@ def pack(decision: tuple[bool, str]) -> str:
     return encode_message({"ok": ok, "text": text}).decode()
 
 
-async def decide(request: dict[str, Any], feed: Feed[Any]) -> tuple[bool, str]:
+async def decide(request: dict[str, Any], bounds: Bounds, feed: Feed[Any]) -> tuple[bool, str]:
     """Whether a request is granted, and the answer, the tool's output or the reason why not."""
     turn = feed.turn
     name, input = request.get("name"), request.get("input")
     if not isinstance(name, str) or not isinstance(input, dict):
         return False, "the request could not be read"
     if request.get("action") == "approve":
-        decision = await turn.ask(ApprovalRequest(name, input))
-        return (False, decision.reason) if isinstance(decision, Deny) else (True, "")
+        return await _judge_call(feed, bounds, name, input, text_of(request.get("id")) or None)
+    if request.get("action") == "include":
+        return await _judge_instructions(feed, bounds, text_of(input.get("path")))
     if name == QUESTION_TOOL:
         options = map(text_of, listed(input.get("options")))
         said = await turn.ask(Question(text_of(input.get("question")), options))
         return (False, "there is nobody to ask") if said is None else (True, said)
     output = await turn.call_tool(name, input)
     return not output.is_error, output.text
+
+
+async def _judge_call(
+    feed: Feed[Any], bounds: Bounds, name: str, input: dict[str, Any], call_id: str | None
+) -> tuple[bool, str]:
+    """If the call may run, the text is the path that the tool has to use, if it takes one."""
+    path = ""
+    if paths := feed.translator.describe(name, input).paths:
+        path = written = absolute_path(paths[0], bounds.cwd)
+        if path.encode(errors="replace").decode() != path:  # Pi would use some other folder
+            return False, feed.turn.refuse(ApprovalRequest(name, input), _NOT_TEXT).reason
+        if name != "write" and (path := await in_thread(existing_spelling, written)) != written:
+            input = {**input, "path": path}
+    decision = await judge(feed, bounds, name, input, call_id, searches=name != "ls")
+    return (False, decision.reason) if isinstance(decision, Deny) else (True, path)
+
+
+async def _judge_instructions(feed: Feed[Any], bounds: Bounds, path: str) -> tuple[bool, str]:
+    """Whether a file of instructions, which is a link, may go into the system prompt."""
+    if reason := await in_thread(bounds.refusal, "read", [path]):
+        feed.notice(f"a file of instructions was left out: {reason}")
+    return reason is None, ""

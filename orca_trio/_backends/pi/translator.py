@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
 
 import msgspec
 
 from ..._values.schemas import answer_json
 from ..._wire.decoding import encode_message
+from ..._wire.stamps import home
 from ...adapter import (
+    CallFacts,
     Denial,
     Limits,
     Notice,
     TextDelta,
     ThinkingDelta,
     Translator,
+    Turn,
     Usage,
     amount,
     count,
@@ -24,12 +28,15 @@ from ...adapter import (
     mapping,
     text_of,
 )
-from .launch import ANSWER_TOOL
+from .launch import ANSWER_TOOL, TOOL_KINDS
+from .paths import literal_path
 
 TURN = "orca_turn"
 """The type of the one message that is ours: it tells a translator what Pi's events leave out."""
 
 _FAILED = ("error", "aborted")
+_MCP_RESOURCE_TOOLS = ("list_mcp_resources", "list_mcp_resource_templates", "read_mcp_resource")
+_IN_CWD_BY_DEFAULT = ("grep", "find", "ls")
 
 
 class PiMessage(msgspec.Struct, rename="camel", omit_defaults=True, gc=False):
@@ -69,17 +76,36 @@ class PiTranslator(Translator):
     """Only `agent_settled` ends a turn: retries and compaction come after `agent_end`."""
 
     message_type = PiMessage
+    confines = True
 
     def __init__(self, tag: str, retries: int = Limits().retries) -> None:
         super().__init__(tag, retries)
         self.running = False
         """Whether Pi has begun. Until then, it would lose an abort."""
+        self._home = Path("~")
         self._known_id: str | None = None
         self._permitted: list[Any] | None = None
         self._responses = 0
         self._message_id: str | None = None
         self._last: dict[str, Any] = {}
         self._structured: Any = None
+
+    @classmethod
+    def for_turn(cls, turn: Turn[Any]) -> Self:
+        translator = super().for_turn(turn)
+        translator._home = home(turn.options.environ)
+        return translator
+
+    def describe(self, name: str, input: Mapping[str, Any]) -> CallFacts:
+        if (kind := TOOL_KINDS.get(name)) == "shell":
+            return CallFacts(kind, command=text_of(input.get("command")))
+        if kind is not None:
+            path = text_of(input.get("path")) or ("." if name in _IN_CWD_BY_DEFAULT else "")
+            return CallFacts(kind, paths=[literal_path(path, self._home)] if path else [])
+        is_mcp = name.startswith("mcp__") or name in _MCP_RESOURCE_TOOLS
+        if is_mcp and name not in self.python_tools:
+            return CallFacts("mcp")
+        return super().describe(name, input)
 
     def feed(self, message: PiMessage) -> None:
         self.feed_all((message,))

@@ -22,7 +22,7 @@ PNG = b"\x89PNG\r\n\x1a\n"
 
 def fake(fault=None):
     command = [sys.executable, "-S", "-B", Path(__file__).with_name("fake_pi.py")]
-    return pi(command=command, env={"FAULT": fault}, timeouts=Timeouts(total=30))
+    return pi(command=command, env={"FAULT": fault}, sandbox=False, timeouts=Timeouts(total=30))
 
 
 def process_of(result):
@@ -97,8 +97,10 @@ async def test_an_approval_with_half_an_emoji_is_asked_and_its_reason_returned()
     assert [denial.tool for denial in result.denials] == ["bash"]
 
 
-async def test_an_approval_with_nobody_to_ask_is_refused():
-    assert json.loads(result_of(await fake().run("approval")).output)["ok"] is False
+async def test_with_nobody_to_ask_the_access_decides():
+    for access, allowed in [("read-only", False), ("write", True)]:
+        result = result_of(await fake().run("approval", access=access))
+        assert (json.loads(result.output)["ok"], not result.denials) == (allowed, allowed)
 
 
 async def test_an_early_cancel_is_not_lost_and_keeps_the_process():
