@@ -37,7 +37,7 @@ from ._wire.agent import AgentProcess, TranslatingBackend
 from ._wire.decoding import amount, count, dig, listed, mapping, string, text_of
 from ._wire.failures import describe_failure
 from ._wire.feed import Feed
-from ._wire.gate import judge, notice_of_left_out
+from ._wire.gate import follow_links, judge, notice_of_left_out
 from ._wire.mcp import ToolServer, answer_mcp, refuse_mcp
 from ._wire.program import PROCESS_OPTIONS, Program, cwd_as_text
 from ._wire.rpc import JsonRpcProcess, RpcError
@@ -101,6 +101,7 @@ __all__ = [
     "cwd_as_text",
     "describe_failure",
     "dig",
+    "follow_links",
     "judge",
     "listed",
     "mapping",

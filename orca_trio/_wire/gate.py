@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,7 @@ async def judge(
         return turn.refuse(request, reason)
     if not turn.options.approvals or facts.kind in _NEVER_ASKED_ABOUT:
         return Allow()
-    reached = await in_thread(_reached_by, paths, turn.options.cwd, bounds.cwd) if paths else ()
+    reached = await follow_links(paths, turn.options.cwd)
     if facts.kind == "read" and all(path.is_relative_to(turn.options.cwd) for path in reached):
         return Allow()
     decision = await turn.ask(attrs.evolve(request, paths=reached))
@@ -63,6 +64,18 @@ async def judge(
     if isinstance(decision, Allow) and paths and (reason := await refusal()):
         return turn.refuse(request, reason)
     return decision
+
+
+async def follow_links(paths: Sequence[str], cwd: Path) -> tuple[Path, ...]:
+    """Where paths lead, for an `ApprovalRequest`, so that no link gets past a policy.
+
+    `judge` does this itself. Call it if you use `Turn.ask` directly.
+
+    Args:
+        paths: Absolute, or relative to `cwd`. They need not exist.
+        cwd: The run's. What lies within it keeps this spelling, which a policy compares with.
+    """
+    return await in_thread(_reached_by, paths, cwd) if paths else ()
 
 
 def notice_of_left_out(names: Iterable[str]) -> Notice:
@@ -77,9 +90,9 @@ def notice_of_left_out(names: Iterable[str]) -> Notice:
     return Notice(f"left out of the project's configuration: {shown}; trust_project=True loads it")
 
 
-def _reached_by(paths: Iterable[str], cwd: Path, real_cwd: str) -> tuple[Path, ...]:
-    """Where the paths lead, so that no link gets past a policy. `cwd` keeps the user's spelling."""
-    found = (Path(real) for path in paths for real in sorted(real_paths(path)))
+def _reached_by(paths: Iterable[str], cwd: Path) -> tuple[Path, ...]:
+    real_cwd = os.path.realpath(cwd)
+    found = (Path(real) for path in paths for real in sorted(real_paths(str(cwd / path))))
     return tuple(
         dict.fromkeys(
             cwd / real.relative_to(real_cwd) if real.is_relative_to(real_cwd) else real

@@ -120,7 +120,13 @@ class Translator(ABC):
             self.events.append(Started(session_id))
 
     def call(
-        self, id: str, name: str, input: Mapping[str, Any], parent_id: str | None = None
+        self,
+        id: str,
+        name: str,
+        input: Mapping[str, Any],
+        parent_id: str | None = None,
+        *,
+        facts: CallFacts | None = None,
     ) -> None:
         """Emit a `ToolCall`, unless one with this id has been emitted before.
 
@@ -129,11 +135,12 @@ class Translator(ABC):
             name: The tool's name.
             input: Its arguments, with a shell's command line under `"command"`.
             parent_id: If a subagent makes the call, the id of the call that started the subagent.
+            facts: What it does, if the CLI says so itself. By default `describe` works that out.
         """
         if id not in self._seen_calls:
             self._seen_calls.add(id)
             self._open_calls[id] = parent_id
-            kind, command, paths = self.describe(name, input)
+            kind, command, paths = facts or self.describe(name, input)
             if kind == "shell":
                 self._commands.add(id)
             self.events.append(

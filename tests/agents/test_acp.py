@@ -7,7 +7,7 @@ import pytest
 
 from orca_trio import Allow, Cancelled, Deny, ToolCall, ToolResult, acp
 from orca_trio._wire.http import Exchange
-from orca_trio.testing import Delegate, Say, ScriptedModel, Shell, check_backend
+from orca_trio.testing import Delegate, Say, ScriptedModel, Shell, WriteFile, check_backend
 from tests.agents.helpers import LONG_COMMAND, agent_pids, sleepers, tool_is_running, turns
 from tests.support import collect, failure_of, first, result_of
 
@@ -82,6 +82,21 @@ async def test_permissions_and_a_subagent_that_would_hang(agent, model):
     assert result_of(outcome).output == "alone"
     assert sum(isinstance(event, ToolResult) for event in events) == 1
     assert {path.name for path in model.workdir.iterdir()} == {".git", "allowed"}
+
+
+async def test_a_policy_learns_what_each_call_does(agent, model):
+    def policy(request):
+        asked.append((request.call_id, request.kind, request.command, request.paths))
+        return Allow()
+
+    asked, notes = [], model.workdir / "notes"
+    prompt = model.prompt(Shell("echo 'a b'"), WriteFile(notes, "x\n"), Say("done"))
+    rules = {"OPENCODE_PERMISSION": '{"bash": "ask", "edit": "ask"}'}
+    events, outcome = await collect(agent, prompt, on_approval=policy, env=rules)
+    result_of(outcome)
+    calls = [(e.id, e.kind, e.command, e.paths) for e in events if isinstance(e, ToolCall)]
+    assert [call[1:] for call in calls] == [("shell", "echo 'a b'", ()), ("edit", None, (notes,))]
+    assert asked == calls
 
 
 async def test_cancel_stops_a_command_and_the_session_goes_on(agent, model):

@@ -27,7 +27,7 @@ class AcpBackend(TranslatingBackend):
     translator = AcpTranslator
     supports = PROCESS_OPTIONS | {
         *("model", "effort", "images", "resume", "fork"),
-        *("access", "on_approval", "on_question"),
+        *("access", "on_approval", "on_question", "trust_project"),
     }
     # A model is set for each session too, but an agent may keep the last choice as its default.
     fixed_at_launch = all_but(

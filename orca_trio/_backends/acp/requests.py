@@ -4,7 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...adapter import ApprovalRequest, Deny, Feed, Notice, Question, Turn, dig, listed, text_of
+from ...adapter import (
+    ApprovalRequest,
+    Deny,
+    Feed,
+    Notice,
+    Question,
+    Turn,
+    dig,
+    follow_links,
+    listed,
+    text_of,
+)
 from .translator import AcpCall, AcpTranslator
 
 CANCELLED = {"outcome": {"outcome": "cancelled"}}
@@ -16,7 +27,7 @@ async def decide(params: object, feed: Feed[AcpTranslator]) -> dict[str, Any]:
     grants, refusals = _options(params, "allow_once"), _options(params, "reject_once")
     if call.is_question(len(grants)):
         chosen = await _answer(turn, call, grants) or refusals
-    elif await _is_allowed(feed, call):
+    elif await _is_allowed(turn, call):
         chosen = grants
         if not grants and not turn.signal.aborted:
             turn.emit(Notice(f"{call.name} was refused: the agent cannot allow it just once"))
@@ -27,11 +38,15 @@ async def decide(params: object, feed: Feed[AcpTranslator]) -> dict[str, Any]:
     return {"outcome": {"outcome": "selected", "optionId": chosen[0].get("optionId")}}
 
 
-async def _is_allowed(feed: Feed[AcpTranslator], call: AcpCall) -> bool:
-    options = feed.turn.options
-    if options.access == "full" and not options.approvals:
+async def _is_allowed(turn: Turn[Any], call: AcpCall) -> bool:
+    if turn.options.access == "full" and not turn.options.approvals:
         return True
-    return not isinstance(await feed.turn.ask(ApprovalRequest(call.name, call.input)), Deny)
+    input, (kind, command, paths) = call.input, call.facts
+    reached = await follow_links(paths, turn.options.cwd)
+    request = ApprovalRequest(
+        call.name, input, kind=kind, command=command, paths=reached, call_id=call.id
+    )
+    return not isinstance(await turn.ask(request), Deny)
 
 
 async def _answer(

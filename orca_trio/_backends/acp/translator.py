@@ -6,8 +6,10 @@ import shlex
 from typing import Any
 
 from ...adapter import (
+    CallFacts,
     TextDelta,
     ThinkingDelta,
+    ToolKind,
     Translator,
     Usage,
     amount,
@@ -24,6 +26,8 @@ UPDATE = "session/update"
 PERMISSION = "session/request_permission"
 AUTH_REQUIRED = -32000
 
+_PATH_ARGUMENTS = ("path", "file_path", "filePath", "filepath")
+
 
 class AcpCall:
     """A tool call, put together from reports that each hold only the fields that have changed."""
@@ -38,6 +42,11 @@ class AcpCall:
         self._first_title = self._first_title or text_of(report.get("title"))
 
     @property
+    def id(self) -> str | None:
+        """The agent's id for it."""
+        return text_of(self._fields.get("toolCallId")) or None
+
+    @property
     def name(self) -> str:
         """Calls have titles and no names. The first title is nearest: later ones tell progress."""
         return self._first_title or text_of(self._fields.get("kind")) or "tool"
@@ -47,11 +56,28 @@ class AcpCall:
         """The arguments, with a shell command as a string under `command`."""
         raw = self._fields.get("rawInput")
         arguments = dict(raw) if isinstance(raw, dict) else {}
-        if TOOL_KINDS.get(text_of(self._fields.get("kind"))) == "shell":
+        if self._kind == "shell":
             command = arguments.get("command") or text_of(self._fields.get("title"))
             is_argv = isinstance(command, list)
             arguments["command"] = shlex.join(map(str, command)) if is_argv else command
         return arguments
+
+    @property
+    def facts(self) -> CallFacts:
+        """What it does, by the agent's own account."""
+        if self._kind == "shell":
+            return CallFacts("shell", command=text_of(self.input["command"]))
+        if self._kind not in ("read", "edit"):
+            return CallFacts(self._kind)
+        # Each agent names the files in some of these places, and none in all.
+        places = [*listed(self._fields.get("locations")), *listed(self._fields.get("content"))]
+        paths = [dig(place, "path") for place in places]
+        paths += [dig(self._fields, "rawInput", name) for name in _PATH_ARGUMENTS]
+        return CallFacts(self._kind, paths=list(dict.fromkeys(filter(None, map(text_of, paths)))))
+
+    @property
+    def _kind(self) -> ToolKind:
+        return TOOL_KINDS.get(text_of(self._fields.get("kind")), "other")
 
     def is_question(self, ways_to_allow: int) -> bool:
         """Whether its permission request is really a question, with an option for each answer."""
@@ -136,7 +162,7 @@ class AcpTranslator(Translator):
         call.update(report)
         # While a call is pending, the model may still be writing its input.
         if input_is_whole or report.get("status") not in (None, "pending"):
-            self.call(id, call.name, call.input)
+            self.call(id, call.name, call.input, facts=call.facts)
         if call.over:
             self.end_call(id, call.output, is_error=call.failed)
 
@@ -147,7 +173,7 @@ class AcpTranslator(Translator):
     def _on_response(self, response: dict[str, Any]) -> None:
         self.ended = True
         for id, call in self.calls.items():
-            self.call(id, call.name, call.input)
+            self.call(id, call.name, call.input, facts=call.facts)
             self.end_call(id, "the turn ended with no result for this call", is_error=True)
         usage = _usage(dig(response, "result", "usage"), self._cost)
         self.usage = None if usage == Usage() else usage

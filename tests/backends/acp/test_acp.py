@@ -20,6 +20,7 @@ from orca_trio import (
     Limits,
     Notice,
     Question,
+    Sandbox,
     Started,
     TextDelta,
     ThinkingDelta,
@@ -197,6 +198,8 @@ async def test_another_protocol_version_is_refused():
         ("resume", {"resume": "s"}),
         ("fork", {"resume": "s", "fork": True}),
         ("effort", {"effort": "high"}),
+        ("sandbox", {"sandbox": Sandbox()}),
+        ("sandbox", {"sandbox": True}),
     ],
 )
 async def test_what_cannot_be_promised_is_refused(feature, options):
@@ -204,6 +207,11 @@ async def test_what_cannot_be_promised_is_refused(feature, options):
         outcome = await convo.await_result()
     assert isinstance(outcome.error, UnsupportedFeature)
     assert outcome.error.feature == feature
+
+
+async def test_options_that_ask_for_no_protection_are_accepted():
+    outcome = await fake(["say", "hi"]).run("go", sandbox=False, trust_project=True)
+    assert result_of(outcome).output == "hi"
 
 
 async def test_model_images_resume_and_fork_reach_the_agent():
@@ -311,6 +319,38 @@ async def test_a_permission_request_goes_to_the_handler(decision, chosen):
     assert asked == [ApprovalRequest("sh", {"command": "rm 'a b'"})]
     assert json.loads(result.output)["outcome"] == {"outcome": "selected", "optionId": chosen}
     assert result.denials == ((Denial("sh", "no"),) if decision == Deny("no") else ())
+
+
+async def test_calls_and_requests_say_what_they_do(tmp_path):
+    def policy(request):
+        asked.append(request)
+        return Allow()
+
+    asked, here = [], [{"path": str(tmp_path)}]
+    (tmp_path / "alias").symlink_to("tests")
+    reports = [
+        {"kind": "execute", "rawInput": {"command": "git push"}, "locations": here},
+        {"kind": "edit", "content": [{"type": "diff", "path": f"{tmp_path}/alias/a"}]},
+        {"kind": "move", "locations": [{"path": "a"}, {"path": "b"}], "rawInput": {"path": "a"}},
+        {"kind": "read", "rawInput": {"filePath": "/elsewhere"}, "locations": [3, {"path": 4}]},
+        {"kind": "fetch", "rawInput": {"path": "/index.html"}},
+        {"kind": ["new"]},
+    ]
+    calls = [{"toolCallId": f"c{n}", **each} for n, each in enumerate(reports)]
+    script = [["request", "session/request_permission", {"toolCall": call}] for call in calls]
+    events, _ = await collect(fake(*script), "go", cwd=tmp_path, on_approval=policy)
+    expected = [
+        ("c0", "shell", "git push", ()),
+        ("c1", "edit", None, (tmp_path / "alias/a",)),
+        ("c2", "edit", None, (tmp_path / "a", tmp_path / "b")),
+        ("c3", "read", None, (Path("/elsewhere"),)),
+        ("c4", "web", None, ()),
+        ("c5", "other", None, ()),
+    ]
+    shown = [event for event in events if isinstance(event, ToolCall)]
+    assert [(call.id, call.kind, call.command, call.paths) for call in shown] == expected
+    expected[1] = ("c1", "edit", None, (tmp_path / "tests/a",))
+    assert [(each.call_id, each.kind, each.command, each.paths) for each in asked] == expected
 
 
 async def test_with_no_handler_only_full_access_allows_and_never_for_always():

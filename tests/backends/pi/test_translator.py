@@ -133,6 +133,23 @@ def test_only_tools_that_read_only_withholds_are_denials():
     assert turn(*records).denials == []
 
 
+@pytest.mark.parametrize(
+    ("name", "input", "facts"),
+    [
+        ("bash", {"command": "ls", "path": "a"}, ("shell", "ls", ())),
+        ("write", {"path": "link/../a"}, ("edit", None, ["a"])),
+        ("edit", {"path": 3}, ("edit", None, [])),
+        ("read", {"path": "file://localhost/a%20b?c"}, ("read", None, ["/a b"])),
+        ("read", {"path": "~other/a"}, ("read", None, ["~other/a"])),
+        ("grep", {"pattern": "a", "path": ""}, ("read", None, ["."])),
+        ("mcp__docs__find", {"path": "a"}, ("mcp", None, ())),
+        ("codemode", {"code": ""}, ("other", None, ())),
+    ],
+)
+def test_a_call_is_described_as_pi_would_take_it(name, input, facts):
+    assert translate().describe(name, input) == facts
+
+
 def test_writing_a_long_tool_call_is_progress():
     done = translate(delta('{"path', "toolcall_delta"))
     assert (done.progressed, done.events) == (True, [])
