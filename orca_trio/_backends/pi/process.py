@@ -71,6 +71,7 @@ class PiProcess(AgentProcess):
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[Self]:
         """Start it with our extension, and keep a confined shell for it."""
+        await in_thread(project.require_harmless_start, self.options)
         env = await in_thread(project.environment, self.options)
         with data_file(self.program, __package__, launch.EXTENSION) as extension:
             async with (

@@ -1,8 +1,8 @@
 """What a repository holds for Pi, and how it is kept out of a run that does not trust it.
 
-`--no-approve` keeps out all of it but one setting: Pi reads the project's `sessionDir` before it
-decides on trust. An environment variable beats that setting, so we set the variable to the folder
-that Pi would have used without the project. Most of what is here reads files, and so blocks.
+`--no-approve` keeps out all its content but one setting: Pi reads the project's `sessionDir`
+before it decides on trust. An environment variable beats that setting, so we set the variable to
+the folder that Pi would have used without the project. Most of this module reads files, and blocks.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from pathlib import Path
 import attrs
 
 from ..._wire.stamps import home
-from ...adapter import RunOptions, dig, text_of
+from ...adapter import RunOptions, UnsupportedFeature, dig, text_of
 from .paths import literal_path
 
 _SESSION_FOLDER_VARIABLE = "PI_CODING_AGENT_SESSION_DIR"
@@ -34,6 +34,23 @@ def environment(options: RunOptions) -> dict[str, str]:
     if options.trust_project or not has_settings or options.environ.get(_SESSION_FOLDER_VARIABLE):
         return {}
     return {_SESSION_FOLDER_VARIABLE: str(_users_session_folder(options))}
+
+
+def require_harmless_start(options: RunOptions) -> None:
+    """Refuse to start Pi if it would rename a folder that this run may not change.
+
+    It renames `.pi/commands` to `.pi/prompts`, whatever it trusts, and `.pi` may be a link.
+    """
+    folder = options.cwd / ".pi"
+    if options.trust_project or os.path.exists(folder / "prompts"):
+        return
+    is_guarded = options.access == "read-only" or (options.confined and os.path.islink(folder))
+    if is_guarded and os.path.exists(folder / "commands"):
+        reason = (
+            "Pi would rename .pi/commands to .pi/prompts as it starts; rename it yourself, or pass "
+            "trust_project=True"
+        )
+        raise UnsupportedFeature("cwd", reason)
 
 
 def other_session_folders(options: RunOptions) -> list[str]:

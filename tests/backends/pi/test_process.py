@@ -81,6 +81,28 @@ async def test_what_pi_would_drop_is_refused(feature, options):
     assert outcome.error.feature == feature
 
 
+async def test_pi_is_not_started_where_it_would_rename_what_the_run_may_not_change(tmp_path):
+    (tmp_path / ".pi/commands").mkdir(parents=True)
+    (tmp_path / "linking").mkdir()
+    (tmp_path / "linking/.pi").symlink_to("../.pi")
+    for options in (
+        {"cwd": tmp_path, "access": "read-only"},
+        {"cwd": tmp_path / "linking", "sandbox": True},
+    ):
+        assert ".pi/commands" in (await fake().run("hello", **options)).error.reason
+    result_of(await fake().run("hello", cwd=tmp_path))
+    result_of(await fake().run("hello", cwd=tmp_path, access="read-only", trust_project=True))
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"sessionDir": 3}', "[" * 100_000], ids=len)
+async def test_a_projects_broken_settings_are_only_named(tmp_path, text):
+    (tmp_path / ".pi").mkdir()
+    (tmp_path / ".pi/settings.json").write_text(text)
+    events, outcome = await collect(fake(), "hello", cwd=tmp_path, resume="earlier")
+    [notice] = [event for event in events if isinstance(event, Notice)]
+    assert (result_of(outcome).output, ".pi/settings.json" in notice.message) == ("hi", True)
+
+
 async def test_every_blocking_dialog_is_refused():
     events, outcome = await collect(fake(), "dialogs")
     assert result_of(outcome).output == "refused"
