@@ -147,7 +147,8 @@ async def test_the_tools_are_held_to_the_same(name, agent, model, home, access):
         refused.append(CallTool(SEARCHERS[name], {"pattern": "secret", "path": str(home)}))
     edits = [WriteFile(work / "edited", "x\n"), WriteFile(home / "shared/edited", "x\n")]
     steps = [*refused, *edits, read(name, home / "plain.png")]
-    events, outcome = await collect(agent, model.prompt(*steps), access=access, **OPTIONS)
+    options = {**OPTIONS, "extra_args": ["--tools", "+grep"]} if name == "pi" else OPTIONS
+    events, outcome = await collect(agent, model.prompt(*steps), access=access, **options)
     denials = result_of(outcome).denials
     assert (work / "edited").exists() == (home / "shared/edited").exists() == (access == "write")
     assert not (work / ".git/hooks/pre-commit").exists()
