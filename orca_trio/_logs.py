@@ -3,36 +3,26 @@
 from __future__ import annotations
 
 import logging
-import re
 import traceback
 from collections.abc import Mapping
 
 import attrs
 
-from ._values.errors import AnyError, BackendFailed, CommandFailed
+from ._values.errors import AnyError
+from ._values.redaction import Secrets, marked
 
-_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|HEADERS|COOKIE", re.IGNORECASE)
-_SHORTEST_SECRET = 8  # shorter values are settings, such as a token limit
+_QUOTING_FIELDS = ("message", "reason", "command", "stdout", "stderr")
 
 
 def redact(text: str, environ: Mapping[str, str]) -> str:
-    """Replace the value of each variable that is named like a secret with its name."""
-    found = [
-        (name, value)
-        for name, value in environ.items()
-        if len(value) >= _SHORTEST_SECRET and value in text and _SECRET_NAME.search(name)
-    ]
-    for name, value in sorted(found, key=lambda item: -len(item[1])):
-        text = text.replace(value, f"<{name}>")
-    return text
+    """Put `<NAME>` for each secret variable's value, and `<redacted>` for any other credential."""
+    return marked(text, Secrets(environ).find(text))
 
 
 def redact_error(error: AnyError, environ: Mapping[str, str]) -> AnyError:
     """The same error, with no secret in what it quotes."""
-    if not isinstance(error, BackendFailed | CommandFailed):
-        return error
     changes: dict[str, str] = {}
-    for name in ("message", "command", "stdout", "stderr"):
+    for name in _QUOTING_FIELDS:
         if (text := getattr(error, name, None)) and (clean := redact(text, environ)) != text:
             changes[name] = clean
     if not changes:

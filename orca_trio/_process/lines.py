@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from .._values.redaction import after_the_cut
+
 Line: TypeAlias = bytes | bytearray
 
 
@@ -75,3 +77,7 @@ class Tail:
     def text(self) -> str:
         """What is kept, as UTF-8, with a replacement character for anything that is not."""
         return self._data.decode(errors="replace")
+
+    def quotable(self) -> str:
+        """`text`, less a first line that the limit has cut, where a key may have lost its start."""
+        return after_the_cut(self.text()) if self.dropped else self.text()

@@ -37,6 +37,8 @@ from .bounds import Bounds, resolve_bounds
 
 T = TypeVar("T")
 
+FOLDER_PREFIX = "orca-trio-box-"
+
 _SCRIPT = """#!{folder}/bin/python -IS
 import marshal, sys
 with open({plan!a}, "rb") as file:
@@ -171,9 +173,7 @@ def is_launchers_failure(exit_code: int | None, stderr: str) -> bool:
 
 def _furnish(options: RunOptions, made: list[tempfile.TemporaryDirectory[str]]) -> Confinement:
     parent = _private_place(options)
-    made.append(
-        tempfile.TemporaryDirectory("", "orca-trio-box-", parent, ignore_cleanup_errors=True)
-    )
+    made.append(tempfile.TemporaryDirectory("", FOLDER_PREFIX, parent, ignore_cleanup_errors=True))
     guardian.guard_folder(made[-1].name)
     confinement = Confinement(folder := Path(made[-1].name))
     for name in ("tmp", "spare", "bin"):

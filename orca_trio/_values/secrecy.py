@@ -8,6 +8,14 @@ _ENDINGS = ("TOKEN", "APIKEY", "ACCESSKEY", "PRIVATEKEY", "LICENSEKEY", "COOKIE"
 _WORDS = frozenset(
     {"KEY", "KEYS", "AUTH", "PASS", "PWD", "PAT", "JWT", "BEARER", "CREDS", "DSN", "HEADERS"}
 )
+# These count wherever they are in a name, as in OPENAIKEY, unless the value is too short for a key.
+_HINTS = ("KEY", "TOKEN", "AUTH", "PASSW", "HEADERS", "COOKIE")
+_SHORTEST_KEY = 8
+_ORDINARY_WORDS = (
+    *("AUTHOR", "TOKENIZ", "COOKIECUTTER", "KEYBOARD", "KEYBIND", "KEYMAP", "KEYWORD", "KEYRING"),
+    *("KEYCHAIN", "KEYCLOAK", "KEYSTONE", "KEYSPACE", "KEYSERVER", "HOTKEY", "MONKEY", "TURKEY"),
+    *("VALKEY", "HOCKEY", "DONKEY"),
+)
 _PREFIXES = ("OP_SESSION", "BW_SESSION")
 _SUFFIXES = ("WEBHOOK", "WEBHOOK_URL", "_TOKENS")
 _AGENT_SOCKETS = frozenset(
@@ -45,7 +53,13 @@ def _is_named_like_a_secret(name: str, value: str) -> bool:
     for word in name.replace("-", "_").replace(".", "_").replace(":", "_").split("_"):
         if (word := word.rstrip("0123456789")) in _WORDS or word.endswith(_ENDINGS):
             return True
-    return False
+    return len(value) >= _SHORTEST_KEY and _hints_at_a_secret(name)
+
+
+def _hints_at_a_secret(name: str) -> bool:
+    for word in _ORDINARY_WORDS:
+        name = name.replace(word, "_")
+    return any(map(name.__contains__, _HINTS))
 
 
 def _holds_a_secret(value: str) -> bool:

@@ -41,6 +41,7 @@ from .._process.lines import Line, LineFramer, LineTooLong, Tail
 from .._tasks import open_plain_nursery
 from .._values.errors import AnyError, BackendFailed, Err, Result
 from .._values.outcomes import Reply
+from .._values.redaction import end_of
 from .decoding import MessageDecoder, Stray, encode_message
 from .feed import Feed, PendingRequests
 from .interrupts import FollowedTurn
@@ -571,7 +572,7 @@ class AgentProcess(Transport):
     async def _report_exit(self, child: Child) -> None:
         exit_code = await child.wait()
         self._deliver(self._framer.finish())
-        output = "\n".join([*self._strays, self._stderr.text()]).strip()[-_STDERR_BYTES:]
+        output = end_of("\n".join([*self._strays, self._stderr.quotable()]).strip(), _STDERR_BYTES)
         error = self.diagnose(exit_code, output)
         self.fail(attrs.evolve(error, exit_code=exit_code, stderr=output or None))
 
@@ -580,7 +581,7 @@ class AgentProcess(Transport):
         if await child.hangs_up():
             self._deliver(self._framer.finish())
             message = f"{self.program.tag} closed its output before it answered"
-            stderr = self._stderr.text().strip() or None
+            stderr = self._stderr.quotable().strip() or None
             self.fail(BackendFailed(self.program.tag, message, "crashed", stderr=stderr))
 
 

@@ -14,6 +14,7 @@ import attrs
 import msgspec
 
 from .._process.lines import Line, LineFramer, LineTooLong
+from .._values.redaction import start_of
 from .._values.requests import Question
 from .._values.shapes import UNREADABLE, encodable
 
@@ -55,7 +56,7 @@ class MessageDecoder:
         except UNREADABLE as error:
             if isinstance(error, msgspec.ValidationError) and text.startswith("{"):
                 return None
-            return Stray(text[:_SHOWN_BYTES]) if text else None
+            return Stray(start_of(text, _SHOWN_BYTES)) if text else None
 
 
 def _without_lone_surrogate(escape: re.Match[str]) -> str:

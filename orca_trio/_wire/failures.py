@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from .._values.errors import BackendFailed, FailureKind, UnsupportedFeature
+from .._values.redaction import start_of
 
 _LONGEST_MESSAGE = 4000
 _STATUS_IN_TEXT = re.compile(
@@ -66,7 +67,8 @@ def describe_failure(
     Example:
         assert describe_failure("minnow", "HTTP 429: slow down").kind == "rate_limited"
     """
-    message = message.strip()[:_LONGEST_MESSAGE] or "the agent reported an error with no message"
+    message = message.strip() or "the agent reported an error with no message"
+    message = start_of(message, _LONGEST_MESSAGE)
     if status is None and kind is None and (found := _STATUS_IN_TEXT.search(message)):
         status = int(found[1])
     if kind is None and status is not None:

@@ -31,6 +31,7 @@ from .._values.errors import (
     Result,
     UnsupportedFeature,
 )
+from .._values.redaction import CUT_NOTE
 from .._values.sandbox import Sandbox
 
 T = TypeVar("T")
@@ -231,7 +232,7 @@ class Invocation:
 
 def marked_text(tail: Tail) -> str:
     """What is kept of a stream, with a first line that tells if there was more."""
-    return f"[{tail.dropped} earlier bytes cut]\n{tail.text()}" if tail.dropped else tail.text()
+    return f"[{tail.dropped}{CUT_NOTE}{tail.text()}" if tail.dropped else tail.text()
 
 
 class _TooLarge(Exception):

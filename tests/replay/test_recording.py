@@ -181,8 +181,9 @@ async def test_a_cancelled_run_waits_to_be_cancelled_but_not_for_ever(path, auto
     assert "was cancelled here" in failure_of(outcome, "protocol").message
 
 
+@pytest.mark.parametrize(("env", "mark"), [({"MY_KEY": KEY}, "<MY_KEY>"), ({}, "<redacted>")])
 @given(st.data())
-def test_a_key_is_removed_however_it_is_split_and_interleaved(tmp_path_factory, data):
+def test_a_key_is_removed_however_it_is_split_and_interleaved(tmp_path_factory, env, mark, data):
     path, text = tmp_path_factory.getbasetemp() / "split.json", f"a {KEY} b {KEY}"
     cuts = sorted(data.draw(st.sets(st.integers(0, len(text)))))
     messages = []
@@ -191,10 +192,10 @@ def test_a_key_is_removed_however_it_is_split_and_interleaved(tmp_path_factory, 
         messages += [{"itemId": "other", "text": "#"}] * data.draw(st.integers(0, 1))
 
     async def main():
-        stand_in = await recorded(path, Parrot(*messages, {"end": 1}, env={"MY_KEY": KEY}))
+        stand_in = await recorded(path, Parrot(*messages, {"end": 1}, env=env))
         return result_of(await stand_in.run("go")).output
 
-    assert trio.run(main).replace("#", "") == "a <MY_KEY> b <MY_KEY>"
+    assert trio.run(main).replace("#", "") == f"a {mark} b {mark}"
 
 
 async def test_no_environment_and_no_echoed_credential_is_saved(path):
@@ -208,6 +209,21 @@ async def test_no_environment_and_no_echoed_credential_is_saved(path):
     for private in (KEY[:12], "another-kind", "made-up", "a-plain-setting"):
         assert private not in path.read_text()
     result_of(await stand_in.run(f"use {KEY}"))
+
+
+async def test_a_prompt_matches_though_its_recording_hides_a_variable_that_is_no_secret(path):
+    await recorded(path, Parrot(), "thank Ann Author")
+    path.write_text(path.read_text().replace("Ann Author", "<GIT_AUTHOR_NAME>"))
+    stand_in = await replay(path, Parrot(env={"GIT_AUTHOR_NAME": "Ann Author"}))
+    result_of(await stand_in.run("thank Ann Author"))
+
+
+async def test_the_sandboxs_folder_is_neither_saved_nor_compared(path):
+    then, now = "/var/tmp/orca-trio-box-a1_b2c3d/tmp/x", "/tmp/orca-trio-box-e4f5g6h7/tmp/x"
+    stand_in = await recorded(path, saying(then[:20], then[20:]), f"mend {then}")
+    assert "a1_b2c3d" not in path.read_text()
+    assert "/var" not in path.read_text()
+    assert result_of(await stand_in.run(f"mend {now}")).output.endswith("/tmp/x")
 
 
 async def test_paths_are_scrubbed_and_a_replay_has_its_own(path, tmp_path):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,9 @@ from ..._values.ambient import StrPath
 from ..._values.errors import FileSystemError, StructuredOutputValidationFailed
 from ..._values.events import Event, Notice
 from ..._values.outcomes import Failed, Outcome, Success
+from ..._values.redaction import Secrets
 from .replayer import replay
-from .scrubbing import Scrubber, secrets_in
+from .scrubbing import Scrubber
 from .transcript import RecordedRun, RecordedTurn, describe_error, save
 
 __all__ = ["record", "replay"]
@@ -31,8 +32,9 @@ async def record(path: StrPath) -> AsyncIterator[None]:
     """Save the runs that start in an `async with` block to one file, for `replay`.
 
     The file holds each prompt as the agent got it, after any `Wrapper`, and what the agent sent
-    back. Secrets from the environment, and the working, home and temporary directories, are left
-    out. Prompts, answers and tool output are kept, so read a recording before you commit it.
+    back. Secret variables, whatever else looks like a credential, and the working, home, temporary
+    and sandbox directories are left out. So are the options. Prompts, answers and tool output are
+    kept, so read a recording before you commit it.
 
     Args:
         path: A JSON file. It is replaced when the block ends, unless the block raises.
@@ -156,11 +158,11 @@ def _prepare(path: Path) -> Path:
 
 
 def _save(path: Path, recorders: Sequence[_RunRecorder]) -> None:
-    secrets = secrets_in([os.environ, *(recorder.options.environ for recorder in recorders)])
+    secrets = Secrets(os.environ, *(recorder.options.environ for recorder in recorders))
     save(path, [_scrubbed(recorder, secrets) for recorder in recorders])
 
 
-def _scrubbed(recorder: _RunRecorder, secrets: Mapping[str, str]) -> Any:
+def _scrubbed(recorder: _RunRecorder, secrets: Secrets) -> Any:
     scrubber = Scrubber(recorder.options, secrets)
     run = msgspec.json.decode(msgspec.json.encode(recorder.run))
     for turn in run["turns"]:

@@ -28,11 +28,12 @@ from ..._values.ambient import StrPath
 from ..._values.errors import AnyError, BackendFailed, Err, Ok, Result
 from ..._values.events import Notice
 from ..._values.outcomes import Reply
+from ..._values.redaction import Secrets
 from ..._values.requests import Denial
 from ..._wire.agent import TranslatingBackend
 from ..._wire.feed import Feed
 from ..._wire.translator import Translator
-from .scrubbing import Scrubber, secrets_in
+from .scrubbing import Scrubber
 from .transcript import RecordedRun, RecordedTurn, damaged, error_from, load
 
 _CANCEL_GRACE_SECONDS = 5.0
@@ -44,7 +45,8 @@ async def replay(path: StrPath, backend: Backend) -> Backend:
     """Make a stand-in for a backend, which answers from a recording and starts no CLI.
 
     Each recorded run serves once, for the same prompt in the same session. Any other run fails as
-    `protocol`, and shows the difference. Other options are not compared.
+    `protocol`, and shows the difference. Other options are not compared, so a recording serves
+    whatever `sandbox`, `trust_project` and `on_approval` are, and on a host that cannot confine.
 
     Nothing that the agent did is done again: no command runs, no file is edited, and no tool or
     handler is called. The `denials` are the recorded ones, so a replay cannot test an `on_approval`
@@ -168,7 +170,7 @@ class _RecordedAgent(Backend):
 
     def _advance(self, run: _ReplayedRun, turn: Turn[Any]) -> tuple[RecordedRun, RecordedTurn]:
         """Take the recorded turn that answers this one. Raises `BackendFailed` if there is none."""
-        scrubber = Scrubber(turn.options, secrets_in([os.environ, turn.options.environ]))
+        scrubber = Scrubber(turn.options, Secrets(os.environ, turn.options.environ))
         if run.recorded is None:
             claimed = msgspec.to_builtins(self._claim(run, turn, scrubber))
             run.recorded = msgspec.convert(scrubber.restore(claimed), RecordedRun)
@@ -256,7 +258,7 @@ def _has_messages(run: RecordedRun) -> bool:
 
 
 def _same_prompt(recorded: RecordedTurn, turn: Turn[Any], scrubber: Scrubber) -> bool:
-    return bool(scrubber.scrub(scrubber.restore(recorded.prompt)) == scrubber.scrub(turn.prompt))
+    return scrubber.comparable(recorded.prompt) == scrubber.comparable(turn.prompt)
 
 
 def _same_session(run: RecordedRun, turn: Turn[Any]) -> bool:

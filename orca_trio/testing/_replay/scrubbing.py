@@ -8,56 +8,45 @@ from __future__ import annotations
 
 import bisect
 import itertools
-import json
 import os
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 from ..._conversation.options import RunOptions
-from ..._logs import redact
+from ..._sandbox.confinement import FOLDER_PREFIX
+from ..._values.redaction import REDACTED, MarkedSpan, Secrets, marked, merged
 
-_REDACTED = "<redacted>"
+_Finder: TypeAlias = Callable[[str], Iterable[MarkedSpan]]
+
 _PLACEHOLDER = re.compile(r"<orca:[a-z-]+>")
-_SHORTEST_REVEALING_START = 12
-# Credentials that were never in our environment: in an echoed header, or a listing of variables.
+_VARIABLES_MARK = re.compile(r"<(\w+)>")
+# Each run's sandbox has a folder with a new name, which shows wherever a command's TMPDIR does.
+_SANDBOX = "<orca:sandbox>"
+_SANDBOX_FOLDER = re.compile(rf"(?:/[\w.@+-]{{1,255}}+){{0,12}}?/{FOLDER_PREFIX}\w+")
+# Credentials that were never in our environment, such as an echoed header.
 _SECRET_FIELD = re.compile(
-    r"(proxy-)?authorization|(set-)?cookie|(x-)?api[_-]?key|(access|refresh)_?token", re.IGNORECASE
+    r"(proxy-)?authorization|(set-)?cookie|(x-)?api[_-]?key|(access|refresh)_?token"
+    r"|client_?secret|private_?key",
+    re.IGNORECASE,
 )
-_SECRET_ASSIGNMENT = re.compile(
-    r"""\b([A-Z_]{0,40}(?:KEY|TOKEN|SECRET|PASSWORD)=["']?)[\w+/=-]{16,}(?![\w.(\[])"""
-)
-
 _NAMES_A_STREAM = re.compile(r"(id|index|type|method)$", re.IGNORECASE)
-
-
-def secrets_in(environs: Iterable[Mapping[str, str]]) -> dict[str, str]:
-    """Each secret value, with the name that stands in for it."""
-    return {
-        spelling: stand_in
-        for environ in environs
-        for name, value in environ.items()
-        if (stand_in := redact(value, {name: value})) != value
-        for spelling in (value, json.dumps(value)[1:-1])  # tool input streams as JSON text
-    }
 
 
 class Scrubber:
     """For one run: its own directories, and the secrets of every run."""
 
-    def __init__(self, options: RunOptions, secrets: Mapping[str, str]) -> None:
+    def __init__(self, options: RunOptions, secrets: Secrets) -> None:
         places = _places(options)
         self._originals = {mark: paths[0] for mark, paths in places.items()}
-        marks = {path: mark for mark, paths in reversed(places.items()) for path in paths}
-        marks.pop(os.sep, None)
+        self._originals[_SANDBOX] = f"/{FOLDER_PREFIX}replayed"
+        self._marks = {path: mark for mark, paths in reversed(places.items()) for path in paths}
+        self._marks.pop(os.sep, None)
+        self._paths = re.compile("|".join(map(_whole, sorted(self._marks, key=len, reverse=True))))
         self._secrets = secrets
-        self._stand_ins = {**marks, **secrets}
-        longest_first = sorted(self._stand_ins, key=len, reverse=True)
-        self._pattern = re.compile(
-            "|".join(re.escape(each) if each in secrets else _whole(each) for each in longest_first)
-        )
+        self._environ = options.environ
 
     def scrub(self, data: Any) -> Any:
         """A clean copy of JSON data."""
@@ -65,26 +54,40 @@ class Scrubber:
 
     def scrub_pieces(self, messages: list[Any]) -> None:
         """Remove, in place, what is split over several messages. Call this before `scrub`."""
-        substitute_across(messages, self._pattern, self._stand_in)
+        streams = sorted((pieces for pieces in _streams(messages) if len(pieces) > 1), key=len)
+        # What is known exactly goes first, and then the narrowest streams. Otherwise the start of a
+        # key might be taken from a stream that mixes two, and its end be left in the right one.
+        for find in (self._find_known, self._secrets.find):
+            for pieces in streams:
+                _substitute(pieces, find)
 
     def restore(self, data: Any) -> Any:
         """A copy with this run's directories in place of the recorded ones."""
         return _map_strings(data, lambda text: _PLACEHOLDER.sub(self._original, text))
 
-    def _stand_in(self, found: re.Match[str]) -> str:
-        return self._stand_ins[found[0]]
+    def comparable(self, prompt: str) -> str:
+        """A form that is equal for a prompt and its recording, whichever variables that hid."""
+        return self._scrub_text(_VARIABLES_MARK.sub(self._value, self.restore(prompt)))
 
     def _original(self, found: re.Match[str]) -> str:
         return self._originals.get(found[0], found[0])
 
+    def _value(self, found: re.Match[str]) -> str:
+        return self._environ.get(found[1]) or os.environ.get(found[1]) or found[0]
+
     def _scrub_text(self, text: str) -> str:
-        text = self._pattern.sub(self._stand_in, text)
-        # A snapshot of text that is still streaming can stop just short of a key's end.
-        for secret, stand_in in self._secrets.items():
-            start = text.rfind(secret[:_SHORTEST_REVEALING_START])
-            if start >= 0 and secret.startswith(text[start:]) and not os.path.isabs(secret):
-                text = text[:start] + stand_in
-        return _SECRET_ASSIGNMENT.sub(rf"\1{_REDACTED}", text)
+        return marked(text, [*self._find_places(text), *self._secrets.find(text)])
+
+    def _find_known(self, text: str) -> list[MarkedSpan]:
+        return [*self._find_places(text), *self._secrets.find_whole(text)]
+
+    def _find_places(self, text: str) -> Iterator[MarkedSpan]:
+        for found in self._paths.finditer(text):
+            yield MarkedSpan(*found.span(), self._marks[found[0]])
+        if FOLDER_PREFIX in text:
+            yield from (
+                MarkedSpan(*each.span(), _SANDBOX) for each in _SANDBOX_FOLDER.finditer(text)
+            )
 
 
 def _places(options: RunOptions) -> dict[str, list[str]]:
@@ -117,7 +120,7 @@ def _whole(path: str) -> str:
 def _map_strings(data: Any, change: Callable[[str], str], *, hide_fields: bool = False) -> Any:
     def visit(value: Any, key: str = "") -> Any:
         if isinstance(value, str):
-            return _REDACTED if hide_fields and _SECRET_FIELD.fullmatch(key) else change(value)
+            return REDACTED if hide_fields and _SECRET_FIELD.fullmatch(key) else change(value)
         if isinstance(value, dict):
             return {change(name): visit(item, name) for name, item in value.items()}
         return [visit(item, key) for item in value] if isinstance(value, list | tuple) else value
@@ -133,15 +136,6 @@ class _Leaf(NamedTuple):
     @property
     def value(self) -> Any:
         return self.holder[self.key]
-
-
-def substitute_across(
-    messages: list[Any], pattern: re.Pattern[str], replace: Callable[[re.Match[str]], str]
-) -> None:
-    """Like `pattern.sub`, in place. A replacement goes in the piece where its match began."""
-    for pieces in _streams(messages):
-        if len(pieces) > 1:
-            _substitute(pieces, pattern, replace)
 
 
 def _streams(messages: list[Any]) -> list[list[_Leaf]]:
@@ -172,18 +166,17 @@ def _leaves(holder: Any, key: str | int, field: tuple[str, ...]) -> Iterator[_Le
         yield _Leaf(field, holder, key)
 
 
-def _substitute(
-    pieces: list[_Leaf], pattern: re.Pattern[str], replace: Callable[[re.Match[str]], str]
-) -> None:
+def _substitute(pieces: list[_Leaf], find: _Finder) -> None:
+    """Put each mark in the piece where its span began, and take the rest from those after it."""
     texts: list[str] = [piece.value for piece in pieces]
     starts = [0, *itertools.accumulate(map(len, texts))]
     # From the end, so that the offsets of earlier matches stay true.
-    for found in reversed(list(pattern.finditer("".join(texts)))):
-        first = bisect.bisect_right(starts, found.start()) - 1
-        last = bisect.bisect_left(starts, found.end()) - 1
+    for start, end, mark in reversed(list(merged(find("".join(texts))))):
+        first = bisect.bisect_right(starts, start) - 1
+        last = bisect.bisect_left(starts, end) - 1
         if first < last:
-            texts[first] = texts[first][: found.start() - starts[first]] + replace(found)
+            texts[first] = texts[first][: start - starts[first]] + mark
             texts[first + 1 : last] = [""] * (last - first - 1)
-            texts[last] = texts[last][found.end() - starts[last] :]
+            texts[last] = texts[last][end - starts[last] :]
     for piece, text in zip(pieces, texts, strict=True):
         piece.holder[piece.key] = text
