@@ -42,13 +42,18 @@ from ._steps import (
     Cut,
     Delay,
     Delegate,
+    FailingStep,
     HttpError,
+    ProviderError,
     Say,
     Shell,
     Stall,
     Step,
     Think,
+    ThinkSilently,
+    UsageLimit,
     WriteFile,
+    think_silently,
 )
 
 ScriptItem: TypeAlias = str | Step | Delay | Event | AnyError
@@ -56,6 +61,17 @@ _TurnScript: TypeAlias = ScriptItem | Sequence[ScriptItem]
 _FakeReply: TypeAlias = _TurnScript | Callable[["FakeCall"], _TurnScript | Awaitable[_TurnScript]]
 
 _USAGE = Usage(input=100, output=10, cost_usd=0.001)
+_PROGRESS_SECONDS = 10.0  # between the signs of work during `ThinkSilently`
+_PROVIDER_FAILURES = {
+    "no_credit": BackendFailed("", "the account has no credit left", "model", status=400),
+    "overflow": BackendFailed("", "the prompt is too long for the model", "limit", status=400),
+    "unknown_model": BackendFailed("", "there is no such model", "model", status=404),
+    "refusal": BackendFailed("", "the model refused the request", "model", status=400),
+    "overloaded": BackendFailed("", "the model is overloaded", "model", status=529),
+    "missing_tool_call": BackendFailed(
+        "", "the model announced a tool call and sent none", "model"
+    ),
+}
 
 # How many `Shell` steps are running, and the mock clock's rate and threshold from before the first.
 _running_commands: trio.lowlevel.RunVar[tuple[int, float, float]] = trio.lowlevel.RunVar(
@@ -85,6 +101,9 @@ class FakeBackend(Backend):
 
     `Shell` and `WriteFile` really run. They are put to an `on_approval` handler first, and refused
     when `access` is `"read-only"`. `Ask` goes to `on_question`, and `CallTool` to `tools`.
+
+    A `UsageLimit` or a `ProviderError` that no retry can mend fails the turn. If it has `times`,
+    the session's next turn takes up the same reply where it stopped.
 
     Args:
         *replies: One for each turn, in order. A reply is the answer as a string, an error value, a
@@ -156,14 +175,14 @@ class FakeBackend(Backend):
         call = FakeCall(turn.prompt, turn.options, session.id, tuple(session.prompts))
         self.calls.append(call)
         session.prompts.append(turn.prompt)
-        # A schema's repair turn is the runtime's idea. Unless the script foresaw it, the agent
-        # stands by its answer, so that the run fails for that and not for a lack of replies.
-        unforeseen_repair = turn.is_repair and not self._replies
-        reply = session.answer if unforeseen_repair else self._next_reply()
+        reply = session.unfinished or self._reply_for(turn, session)
+        session.unfinished = []
         turn.emit(Started(session.id))
         script = reply(call) if callable(reply) else reply
         items = _items(await script if inspect.isawaitable(script) else script)
-        result = await _ScriptPlayer(self.tag, turn, self.usage).play(items)
+        player = _ScriptPlayer(self.tag, turn, self.usage)
+        result = await player.play(items)
+        session.unfinished = player.unfinished
         if isinstance(result, Ok):
             session.answer = result.ok_value.output
         return result
@@ -181,7 +200,11 @@ class FakeBackend(Backend):
         self._sessions[session.id] = session
         return session
 
-    def _next_reply(self) -> _FakeReply:
+    def _reply_for(self, turn: Turn[Any], session: _FakeSession) -> _FakeReply:
+        # A schema's repair turn is the runtime's idea. Unless the script foresaw it, the agent
+        # stands by its answer, so that the run fails for that and not for a lack of replies.
+        if turn.is_repair and not self._replies:
+            return session.answer
         if not self._replies:
             message = (
                 f"FakeBackend has no reply left for turn {len(self.calls)} "
@@ -198,6 +221,7 @@ class _FakeSession:
     id: str
     prompts: list[str]
     answer: str = ""
+    unfinished: list[ScriptItem] = attrs.Factory(list)
 
 
 def _items(script: object) -> list[ScriptItem]:
@@ -219,11 +243,16 @@ class _ScriptPlayer:
         self._denials: list[Denial] = []
         self._nonce = secrets.token_hex(4)
         self._serials = itertools.count(1)
+        self.unfinished: list[ScriptItem] = []
+        """What is left of the script, after a passing failure has ended the turn."""
 
     async def play(self, items: Sequence[ScriptItem]) -> Result[Reply, AnyError]:
-        for item in items:
+        for index, item in enumerate(items):
             await trio.lowlevel.checkpoint()
             if (error := await self._play_item(item)) is not None:
+                if isinstance(item, UsageLimit | ProviderError) and item.times is not None:
+                    left = max(0, item.times - 1 - self._retries_for(item))
+                    self.unfinished = [attrs.evolve(item, times=left), *items[index + 1 :]]
                 self._report_usage()
                 return Err(error)
         if not self._answer:
@@ -234,7 +263,7 @@ class _ScriptPlayer:
     async def _play_item(self, item: ScriptItem) -> AnyError | None:
         if isinstance(item, AnyError):
             return item
-        if isinstance(item, HttpError | Cut):
+        if isinstance(item, FailingStep):
             return self._retry_or_fail(item)
         if isinstance(item, str | Say | Answer):
             return await self._say(_as_speech(item))
@@ -242,6 +271,8 @@ class _ScriptPlayer:
             self._emit(item)
         elif isinstance(item, Think):
             self._emit(ThinkingDelta(item.text))
+        elif isinstance(item, ThinkSilently):
+            await self._think_silently(item)
         elif isinstance(item, Delay):
             await trio.sleep(item.seconds)
         elif isinstance(item, Stall):
@@ -283,15 +314,22 @@ class _ScriptPlayer:
         self._report_usage()
         await trio.sleep_forever()
 
-    def _retry_or_fail(self, step: HttpError | Cut) -> AnyError | None:
-        if isinstance(step, HttpError):
-            text, status, wait = "", step.status, step.retry_after
-            error = describe_failure(
-                self._tag, f"scripted {status}", status=status, retry_after=wait
-            )
-        else:
-            text, error = step.text, describe_failure(self._tag, "the model's stream was cut")
-        retries = self._turn.options.limits.retries if error.retryable else 0
+    async def _think_silently(self, step: ThinkSilently) -> None:
+        async def show_progress() -> None:
+            self._turn.note_progress()
+
+        idle = self._turn.options.timeouts.idle or math.inf
+        await think_silently(step, show_progress, min(_PROGRESS_SECONDS, idle / 2))
+
+    def _retries_for(self, step: FailingStep) -> int:
+        """How often an agent would ask again by itself. No agent waits out a usage limit."""
+        worth_it = _failure_for(step, self._tag).retryable and not isinstance(step, UsageLimit)
+        return self._turn.options.limits.retries if worth_it else 0
+
+    def _retry_or_fail(self, step: FailingStep) -> AnyError | None:
+        text = step.text if isinstance(step, Cut) else ""
+        error = _failure_for(step, self._tag)
+        retries = self._retries_for(step)
         for attempt in itertools.count(1) if step.times is None else range(1, step.times + 1):
             message_id = self._new_id("message")
             if text:
@@ -334,6 +372,20 @@ class _ScriptPlayer:
                 return ToolOutput("done")
             case _:
                 assert_never(step)
+
+
+def _failure_for(step: FailingStep, tag: str) -> BackendFailed:
+    match step:
+        case HttpError(status, retry_after=wait):
+            return describe_failure(tag, f"scripted {status}", status=status, retry_after=wait)
+        case UsageLimit(wait):
+            return describe_failure(tag, "the usage limit is reached", status=429, retry_after=wait)
+        case ProviderError(reason):
+            return attrs.evolve(_PROVIDER_FAILURES[reason], backend=tag)
+        case Cut():
+            return describe_failure(tag, "the model's stream was cut")
+        case _:
+            assert_never(step)
 
 
 def _as_speech(item: str | Say | Answer) -> Say:

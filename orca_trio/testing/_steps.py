@@ -1,13 +1,15 @@
-"""What a scripted agent can do. Each step is one response, except `Think` and `Delay`."""
+"""What a scripted agent can do. Each step is one response, except thinking and `Delay`."""
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Iterable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, Literal, TypeAlias, get_args
 
 import attrs
-from attrs.validators import ge, instance_of, le, optional
+import trio
+from attrs.validators import ge, in_, instance_of, le, lt, optional
 
 __all__ = [
     "Answer",
@@ -17,12 +19,19 @@ __all__ = [
     "Delay",
     "Delegate",
     "HttpError",
+    "ProviderError",
     "Say",
     "Shell",
     "Stall",
     "Step",
     "Think",
+    "ThinkSilently",
+    "UsageLimit",
     "WriteFile",
+]
+
+ProviderReason: TypeAlias = Literal[
+    "no_credit", "overflow", "unknown_model", "refusal", "overloaded", "missing_tool_call"
 ]
 
 
@@ -58,6 +67,40 @@ class Think:
     """A step: the agent streams `text` as reasoning, at the start of the next step's response."""
 
     text: str = attrs.field(validator=instance_of(str))
+
+
+@attrs.frozen
+class ThinkSilently:
+    """A step: the model reasons without showing it, at the start of the next step's response.
+
+    Its stream stays open and carries only the API's pings, so unlike `Stall` this is healthy work.
+    With neither argument, it lasts until the agent is stopped.
+
+    Args:
+        seconds: How long it lasts at most, on Trio's clock.
+        until: An event that ends it when it is set.
+
+    Example:
+        enough = trio.Event()
+        steps = [ThinkSilently(until=enough), Say("42")]
+    """
+
+    seconds: float = attrs.field(default=math.inf, validator=ge(0))
+    until: trio.Event | None = attrs.field(
+        default=None, kw_only=True, validator=optional(instance_of(trio.Event))
+    )
+
+
+async def think_silently(
+    step: ThinkSilently, ping: Callable[[], Awaitable[None]], gap: float
+) -> None:
+    """Wait for as long as the step lasts, and call `ping` every `gap` seconds meanwhile."""
+    enough = trio.Event() if step.until is None else step.until
+    end = trio.current_time() + step.seconds
+    while not enough.is_set() and trio.current_time() < end:
+        await ping()
+        with trio.move_on_at(min(end, trio.current_time() + gap)):
+            await enough.wait()
 
 
 @attrs.frozen
@@ -151,6 +194,47 @@ class HttpError:
 
 
 @attrs.frozen
+class UsageLimit:
+    """A step: the account has reached its usage limit, and the API says when that ends.
+
+    Codex gets a plan's limit, and so does Claude under `ScriptedModel(subscription=True)`. Any
+    other client gets a 429 that asks for a long wait.
+
+    Args:
+        resets_in: The seconds until the limit ends. They are announced, and not enforced.
+        times: How many requests of each conversation meet the limit before the script goes on.
+            None means all of them.
+
+    Example:
+        steps = [Shell("make"), UsageLimit(resets_in=7200, times=1), Say("built")]
+    """
+
+    resets_in: float = attrs.field(default=3600.0, validator=[ge(0.0), lt(math.inf)])
+    times: int | None = attrs.field(default=None, kw_only=True, validator=optional(ge(0)))
+
+
+@attrs.frozen
+class ProviderError:
+    """A step: the model's provider fails, with the status and the words that its API really uses.
+
+    Args:
+        reason: `"no_credit"`: the account's money is spent. `"overflow"`: the conversation does
+            not fit in the context window. `"unknown_model"`: there is no such model. `"refusal"`:
+            a safety filter blocks the response. `"overloaded"`: the provider has no capacity.
+            `"missing_tool_call"`: the response announces a tool call and holds none.
+        times: How many requests of each conversation fail before the script goes on. None means
+            all of them, and for an overflow that includes the agent's attempts to compact.
+
+    Example:
+        outcome = await FakeBackend(ProviderError("no_credit")).run("Fix the parser.")
+        assert not outcome.error.retryable
+    """
+
+    reason: ProviderReason = attrs.field(validator=in_(get_args(ProviderReason)))
+    times: int | None = attrs.field(default=None, kw_only=True, validator=optional(ge(0)))
+
+
+@attrs.frozen
 class Stall:
     """A step: the agent streams `text`, if any, and is then silent until it is stopped."""
 
@@ -183,7 +267,9 @@ class Delay:
     seconds: float = attrs.field(validator=ge(0))
 
 
-Step: TypeAlias = (
-    Say | Think | Shell | WriteFile | CallTool | Answer | Delegate | Ask | HttpError | Stall | Cut
-)
+Thought: TypeAlias = Think | ThinkSilently
+ToolStep: TypeAlias = Shell | WriteFile | CallTool | Answer | Delegate | Ask
+FailingStep: TypeAlias = HttpError | UsageLimit | ProviderError | Cut
+
+Step: TypeAlias = Say | Thought | ToolStep | FailingStep | Stall
 """Any step that `ScriptedModel` can act out, which is every one but `Delay`."""

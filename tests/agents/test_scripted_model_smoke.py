@@ -14,11 +14,14 @@ from orca_trio.testing import (
     Cut,
     Delegate,
     HttpError,
+    ProviderError,
     Say,
     ScriptedModel,
     Shell,
     Stall,
     Think,
+    ThinkSilently,
+    UsageLimit,
     WriteFile,
 )
 
@@ -61,6 +64,7 @@ def turns(model):
 async def test_thinks_edits_runs_and_answers(cli):
     async with ScriptedModel() as model:
         prompt = model.prompt(
+            ThinkSilently(0.01),
             Think("pondering"),
             WriteFile("a.txt", "one\n\ntwo\n"),
             Shell("cp a.txt b.txt"),
@@ -92,6 +96,27 @@ async def test_gets_past_passing_faults(cli):
 async def test_reports_a_refusal(cli):
     async with ScriptedModel(HttpError(400)) as model:
         assert "scripted 400" in await run(model, cli, "hello", check=False)
+
+
+@pytest.mark.parametrize(
+    ("cli", "step", "own_words"),
+    [
+        ("claude", UsageLimit(), "hit your 5-hour limit"),
+        ("claude", ProviderError("no_credit"), "Credit balance is too low"),
+        ("claude", ProviderError("overflow"), "Prompt is too long"),
+        ("claude", ProviderError("unknown_model"), "issue with the selected model"),
+        ("claude", ProviderError("refusal"), "safeguards flagged"),
+        ("codex", UsageLimit(), "hit your usage limit"),
+        ("codex", ProviderError("no_credit"), "Quota exceeded"),
+        ("codex", ProviderError("overflow"), "ran out of room"),
+        ("opencode", ProviderError("overflow"), "ContextOverflowError"),
+        ("pi", ProviderError("refusal"), "refused to complete"),
+    ],
+)
+async def test_recognises_a_providers_failure(cli, step, own_words):
+    async with ScriptedModel(subscription=True) as model:
+        prompt = model.prompt(Shell("true"), step)
+        assert own_words in await run(model, cli, prompt, *EVENT_FLAGS[cli], check=False)
 
 
 @pytest.mark.parametrize(

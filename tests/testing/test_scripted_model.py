@@ -1,6 +1,7 @@
 """The scripted model, as a bare HTTP client sees it."""
 
 import json
+import time
 from pathlib import Path
 
 import attrs
@@ -15,11 +16,14 @@ from orca_trio.testing import (
     Cut,
     Delegate,
     HttpError,
+    ProviderError,
     Say,
     ScriptedModel,
     Shell,
     Stall,
     Think,
+    ThinkSilently,
+    UsageLimit,
     WriteFile,
 )
 
@@ -66,9 +70,14 @@ async def connect(model):
     return await trio.open_tcp_stream("127.0.0.1", int(model.url.rpartition(":")[2]))
 
 
-async def send(stream, path, data, agent="test"):
+async def send(stream, path, data, agent="test", headers=()):
     http = h11.Connection(h11.CLIENT)
-    headers = [("host", "model"), ("content-length", str(len(data))), ("user-agent", agent)]
+    headers = [
+        ("host", "model"),
+        ("content-length", str(len(data))),
+        ("user-agent", agent),
+        *headers,
+    ]
     for event in h11.Request(method="POST", target=path, headers=headers), h11.Data(data):
         await stream.send_all(http.send(event))
     return http
@@ -96,9 +105,9 @@ def body_of(path, history, **fields):
     return json.dumps({"model": "scripted", "stream": True, key: history, **fields}).encode()
 
 
-async def post(model, *history, path=MESSAGES, agent="test", **fields):
+async def post(model, *history, path=MESSAGES, agent="test", headers=(), **fields):
     async with await connect(model) as stream:
-        http = await send(stream, path, body_of(path, history, **fields), agent)
+        http = await send(stream, path, body_of(path, history, **fields), agent, headers)
         return await receive(stream, http)
 
 
@@ -187,6 +196,67 @@ async def test_passing_errors_are_counted_for_each_conversation_and_run(path):
         assert [response.status for response in responses] == [429] * 4 + [200, 200, 429]
         assert responses[0].headers[b"retry-after"] == b"3"
         assert (await post(model, user("go"), assistant("a"), user("on"), path=path)).text == "b"
+
+
+@pytest.mark.parametrize(
+    ("path", "reason", "status", "sign"),
+    [
+        (MESSAGES, "no_credit", 400, b"credit balance is too low"),
+        (MESSAGES, "overflow", 400, b"prompt is too long"),
+        (MESSAGES, "unknown_model", 404, b"model: scripted"),
+        (MESSAGES, "refusal", 200, b'"stop_reason":"refusal"'),
+        (MESSAGES, "overloaded", 529, b"overloaded_error"),
+        (MESSAGES, "missing_tool_call", 200, b'"stop_reason":"tool_use"'),
+        (RESPONSES, "no_credit", 429, b"insufficient_quota"),
+        (RESPONSES, "overflow", 200, b"context_length_exceeded"),
+        (RESPONSES, "unknown_model", 404, b"model_not_found"),
+        (RESPONSES, "refusal", 200, b"invalid_prompt"),
+        (RESPONSES, "overloaded", 503, b"server_is_overloaded"),
+        (RESPONSES, "missing_tool_call", 200, b'"output":[]'),
+    ],
+)
+async def test_a_provider_error_has_its_apis_shape_and_can_pass(path, reason, status, sign):
+    async with ScriptedModel(ProviderError(reason, times=1), Say("after")) as model:
+        response = await post(model, user("go"), path=path)
+        assert (response.status, response.complete, response.text) == (status, True, "")
+        assert sign in response.data
+        assert (await post(model, user("go"), assistant(""), path=path)).text == "after"
+
+
+async def test_a_usage_limit_says_when_it_ends():
+    async with ScriptedModel(UsageLimit(7200), subscription=True) as model:
+        assert "ANTHROPIC_API_KEY" not in model.env
+        by_key = await post(model, user("go"))
+        by_plan = await post(model, user("go"), headers=[("anthropic-beta", "oauth-2025-04-20")])
+        codex = await post(model, user("go"), path=RESPONSES)
+    assert (by_key.status, by_plan.status, codex.status) == (429, 429, 429)
+    assert by_key.headers[b"retry-after"] == b"7200"
+    assert b"anthropic-ratelimit-unified-reset" not in by_key.headers
+    reset = pytest.approx(time.time() + 7200, abs=60)
+    assert int(by_plan.headers[b"anthropic-ratelimit-unified-reset"]) == reset
+    assert json.loads(codex.data)["error"]["resets_at"] == reset
+
+
+async def test_a_lasting_overflow_cannot_be_compacted_away():
+    async def compact(key):
+        return await post(model, user("go"), system="Write a summary.", prompt_cache_key=key)
+
+    async with ScriptedModel(ProviderError("overflow")) as model:
+        await post(model, user("go"), prompt_cache_key="full")
+        assert [(await compact(key)).status for key in ("full", "other")] == [400, 200]
+
+
+@pytest.mark.parametrize(("path", "ping"), [(MESSAGES, b"ping"), (RESPONSES, b"keepalive")])
+async def test_silent_thinking_pings_until_it_is_released(path, ping):
+    enough = trio.Event()
+    steps = ThinkSilently(until=enough), ThinkSilently(0.01), Say("the answer")
+    async with ScriptedModel(*steps) as model, await connect(model) as stream:
+        http = await send(stream, path, body_of(path, [user("go")]))
+        while ping not in (early := http.trailing_data[0]):
+            http.receive_data(await stream.receive_some())
+        assert b"the answer" not in early
+        enough.set()
+        assert (await receive(stream, http)).text == "the answer"
 
 
 async def test_side_requests_leave_the_script_alone():
@@ -312,6 +382,8 @@ async def test_errors_and_cancellation_leave_the_block_plainly():
 async def test_misuse_raises():
     with pytest.raises(TypeError, match="expected a step"):
         ScriptedModel("hello")
+    with pytest.raises(ValueError, match="no_credit"):
+        ProviderError("broke")
     with pytest.raises(RuntimeError, match="enter the model first"):
         _ = ScriptedModel().url
     async with ScriptedModel() as model:

@@ -38,6 +38,8 @@ class ScriptedModel:
 
     Args:
         *default_steps: The script of conversations that have none from `prompt` or `when`.
+        subscription: Whether Claude Code gets a placeholder for a plan's token, and not for an API
+            key. It then meets a `UsageLimit` as a subscriber does.
 
     Raises:
         TypeError: For anything that is no `Step`.
@@ -52,10 +54,11 @@ class ScriptedModel:
     USAGE: ClassVar[Usage] = reply.USAGE
     """What every response reports."""
 
-    def __init__(self, *default_steps: Step) -> None:
+    def __init__(self, *default_steps: Step, subscription: bool = False) -> None:
         self.requests: list[ModelRequest] = []
         """All that the CLIs have sent, oldest first."""
         self._scripts = ModelScripts(default_steps)
+        self._subscription = subscription
         self._arrival = trio.Event()
         self._block: AbstractAsyncContextManager[None] | None = None
         self._opened: tuple[str, Home] | None = None
@@ -154,7 +157,7 @@ class ScriptedModel:
         async with open_plain_nursery() as nursery:
             try:
                 url = await nursery.start(serve, self._handle)
-                async with open_home(url) as home:
+                async with open_home(url, subscription=self._subscription) as home:
                     self._opened = (url, home)
                     yield
             finally:

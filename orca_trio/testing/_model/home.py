@@ -26,9 +26,9 @@ _GIT_NAME = "Scripted Model"
 _GIT_EMAIL = "scripted@example.invalid"
 
 
-def variables(url: str) -> dict[str, str]:
+def variables(url: str, subscription: bool) -> dict[str, str]:
     return {
-        "ANTHROPIC_API_KEY": _KEY,
+        "CLAUDE_CODE_OAUTH_TOKEN" if subscription else "ANTHROPIC_API_KEY": _KEY,
         "ANTHROPIC_BASE_URL": url,
         "ANTHROPIC_MODEL": _MODELS[0],
         "CLAUDE_CODE_ALWAYS_ENABLE_EFFORT": "1",
@@ -169,12 +169,12 @@ class Home:
 
 
 @asynccontextmanager
-async def open_home(url: str) -> AsyncIterator[Home]:
+async def open_home(url: str, *, subscription: bool) -> AsyncIterator[Home]:
     root = tempfile.TemporaryDirectory(
         prefix="orca-trio-", dir=_parent_folder(), ignore_cleanup_errors=True
     )
     try:
-        yield await in_thread(_furnish, root.name, url)
+        yield await in_thread(_furnish, root.name, url, subscription)
     finally:
         with trio.CancelScope(shield=True):
             await in_thread(root.cleanup)
@@ -186,7 +186,7 @@ def _parent_folder() -> str | None:
     return "/var/tmp" if os.access("/var/tmp", os.W_OK | os.X_OK) else None
 
 
-def _furnish(folder: str, url: str) -> Home:
+def _furnish(folder: str, url: str, subscription: bool) -> Home:
     root = Path(folder).resolve()
     home, workdir, temp = root / "home", root / "work", root / "tmp"
     config = config_files(url, home)
@@ -195,7 +195,7 @@ def _furnish(folder: str, url: str) -> Home:
         path.write_text(text, encoding="utf-8")
     temp.mkdir()
     _make_repository(workdir)
-    env = {**_basic_variables(home, temp), **variables(url)}
+    env = {**_basic_variables(home, temp), **variables(url, subscription)}
     return Home(home, workdir, env, tuple(config))
 
 

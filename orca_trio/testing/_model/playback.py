@@ -3,16 +3,38 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 import secrets
+from functools import partial
 from typing import Any, Protocol, assert_never
 
+import attrs
 import trio
 
 from ..._wire.http import Client
-from .._steps import Answer, Ask, CallTool, Cut, Delegate, HttpError, Say, Shell, Stall, WriteFile
+from .._steps import (
+    Answer,
+    Ask,
+    CallTool,
+    Cut,
+    Delegate,
+    HttpError,
+    ProviderError,
+    ProviderReason,
+    Say,
+    Shell,
+    Stall,
+    Step,
+    ThinkSilently,
+    Thought,
+    ToolStep,
+    UsageLimit,
+    WriteFile,
+    think_silently,
+)
 from . import messages_api, responses_api
-from .reply import USAGE, Frames, ModelCall, ModelReply
+from .reply import USAGE, Frames, ModelCall, ModelReply, Rejection
 from .request import ModelRequest, ModelTurn, OfferedTool, items_of, offered_tools, read_history
 from .scripts import UNSCRIPTED_CALL, ModelScripts, PlannedStep
 
@@ -31,9 +53,7 @@ _SPAWN_CALL = "call_spawn_"
 _AGENT_ID = re.compile(r'"agent_id":\s*"([^"]+)"')
 
 _BATCH_BYTES = 1 << 16
-
-
-ToolStep = Shell | WriteFile | CallTool | Answer | Delegate | Ask
+_PING_SECONDS = 1
 
 
 def content_for(step: ToolStep, request: ModelRequest) -> Say | ModelCall:
@@ -143,6 +163,10 @@ def _ask(step: Ask, tool: OfferedTool) -> ModelCall:
 
 class _ModelApi(Protocol):
     def error(self, status: int, message: str) -> dict[str, Any]: ...
+    def usage_limit(self, limit: UsageLimit, request: ModelRequest) -> Rejection: ...
+    def rejection(self, reason: ProviderReason, request: ModelRequest) -> Rejection | None:
+        """None if the API tells of this failure inside a response, as `ModelReply.failure`."""
+
     def whole(self, reply: ModelReply) -> dict[str, Any]: ...
     def frames(self, reply: ModelReply) -> Frames: ...
 
@@ -158,8 +182,10 @@ async def respond(request: ModelRequest, scripts: ModelScripts, client: Client) 
 
 async def _play(planned: PlannedStep, request: ModelRequest, client: Client) -> None:
     step = planned.step
-    if isinstance(step, HttpError):
-        await _refuse(step, request, client)
+    if (rejection := _rejection(step, request)) is not None:
+        await client.send_json(rejection.status, rejection.body, rejection.headers)
+    elif isinstance(step, ProviderError):
+        await _send(attrs.evolve(_reply(request, Say("")), failure=step.reason), request, client)
     elif isinstance(step, Stall | Cut):
         await _break_off(step, _reply(request, Say(step.text), planned.thoughts), request, client)
     else:
@@ -175,15 +201,22 @@ def _api(request: ModelRequest) -> _ModelApi:
 
 
 def _reply(
-    request: ModelRequest, content: Say | ModelCall, thoughts: tuple[str, ...] = ()
+    request: ModelRequest, content: Say | ModelCall, thoughts: tuple[Thought, ...] = ()
 ) -> ModelReply:
     return ModelReply(secrets.token_hex(8), request.model, thoughts, content)
 
 
-async def _refuse(step: HttpError, request: ModelRequest, client: Client) -> None:
-    headers = {} if step.retry_after is None else {"retry-after": f"{step.retry_after:g}"}
-    body = _api(request).error(step.status, f"scripted {step.status}")
-    await client.send_json(step.status, body, headers)
+def _rejection(step: Step, request: ModelRequest) -> Rejection | None:
+    api = _api(request)
+    match step:
+        case HttpError(status, retry_after=wait):
+            headers = {} if wait is None else {"retry-after": f"{wait:g}"}
+            return Rejection(status, api.error(status, f"scripted {status}"), headers)
+        case UsageLimit():
+            return api.usage_limit(step, request)
+        case ProviderError(reason):
+            return api.rejection(reason, request)
+    return None
 
 
 async def _break_off(
@@ -191,7 +224,7 @@ async def _break_off(
 ) -> None:
     if request.body.get("stream"):
         frames = _api(request).frames(reply)
-        await client.start_events(frames.opening + (frames.delta if step.text else b""))
+        await _open_stream(frames, frames.delta if step.text else b"", client)
         if isinstance(step, Cut) and step.cleanly:
             await client.end_events()
     if isinstance(step, Stall):
@@ -200,13 +233,29 @@ async def _break_off(
 
 async def _send(reply: ModelReply, request: ModelRequest, client: Client) -> None:
     if not request.body.get("stream"):
+        for thought in reply.thoughts:
+            if isinstance(thought, ThinkSilently):
+                await think_silently(thought, trio.lowlevel.checkpoint, math.inf)
         await client.send_json(200, _api(request).whole(reply))
         return
     frames = _api(request).frames(reply)
-    await client.start_events(frames.opening + frames.delta)
-    if isinstance(reply.content, Say):
+    await _open_stream(frames, frames.delta, client)
+    if isinstance(reply.content, Say) and reply.content.repeat > 1:
         await _repeat(frames.delta, reply.content.repeat - 1, reply.content.gap, client)
     await client.end_events(frames.closing)
+
+
+async def _open_stream(frames: Frames, first_delta: bytes, client: Client) -> None:
+    """Send the opening and the first delta, in as few writes as its silences allow."""
+    send, unsent = client.start_events, b""
+    for part in frames.opening:
+        if isinstance(part, bytes):
+            unsent += part
+        else:
+            await send(unsent)
+            send, unsent = client.send_events, b""
+            await think_silently(part, partial(send, frames.ping), _PING_SECONDS)
+    await send(unsent + first_delta)
 
 
 async def _repeat(delta: bytes, times: int, gap: float, client: Client) -> None:

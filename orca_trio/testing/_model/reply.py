@@ -1,15 +1,17 @@
-"""A response of the model, before it is put into either API's words."""
+"""A response of the model, before it is put into an API's words."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+import math
+import time
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from ..._values.outcomes import Usage
-from .._steps import Say
+from .._steps import ProviderReason, Say, ThinkSilently, Thought, UsageLimit
 
 USAGE = Usage(input=100, output=7, cache_read=40)
 
@@ -30,8 +32,10 @@ class ModelReply:
 
     id: str
     model: str
-    thoughts: tuple[str, ...]
+    thoughts: tuple[Thought, ...]
     content: Say | ModelCall
+    failure: ProviderReason | None = None
+    """What goes wrong, where the API tells of that in a response with the status 200."""
 
     @property
     def truncated(self) -> bool:
@@ -42,9 +46,33 @@ class ModelReply:
 class Frames:
     """A streamed reply, split where a script may repeat, stall or cut it."""
 
-    opening: bytes
+    opening: Sequence[bytes | ThinkSilently]
     delta: bytes
     closing: bytes
+    ping: bytes
+    """What keeps the stream alive during a silence in the opening."""
+
+
+@attrs.frozen
+class Rejection:
+    """A response with an error status."""
+
+    status: int
+    body: Mapping[str, Any]
+    headers: Mapping[str, str] = attrs.Factory(dict)
+
+
+def shown_text(thought: Thought) -> str:
+    return "" if isinstance(thought, ThinkSilently) else thought.text
+
+
+def reset_time(limit: UsageLimit) -> int:
+    """When the limit ends, in seconds since the epoch."""
+    return math.ceil(time.time() + limit.resets_in)
+
+
+def retry_after_header(limit: UsageLimit) -> dict[str, str]:
+    return {"retry-after": str(math.ceil(limit.resets_in))}
 
 
 def event(kind: str, **fields: Any) -> bytes:

@@ -13,11 +13,12 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from .._steps import Answer, Cut, HttpError, Say, Stall, Step, Think
+from .._steps import Answer, Cut, FailingStep, ProviderError, Say, Stall, Step, Thought
 from .request import HistoryEntry, ModelRequest, ModelTurn, UserText, conversation_key, read_history
 
 UNSCRIPTED_CALL = "call_unscripted_"  # starts the id of a call that stands for no step
 _TAG = re.compile(r"script-[0-9a-f]{8}")
+_LASTING_OVERFLOW = ProviderError("overflow")
 _CLAUDE_FILLER = "No response requested."  # put in the model's mouth when a broken turn is resumed
 
 
@@ -26,7 +27,7 @@ class PlannedStep:
     """A step, with the thoughts that open its response."""
 
     step: Step
-    thoughts: tuple[str, ...] = ()
+    thoughts: tuple[Thought, ...] = ()
 
 
 @attrs.frozen(eq=False)
@@ -45,6 +46,7 @@ class ModelScripts:
         self._by_tag: dict[str, ModelScript] = {}
         self._by_substring: list[tuple[str, ModelScript]] = []
         self._failures: Counter[tuple[ModelScript, int, str]] = Counter()
+        self._overflowing: set[str] = set()
 
     def add_tagged(self, steps: Sequence[Step]) -> str:
         tag = f"script-{secrets.token_hex(4)}"
@@ -55,12 +57,20 @@ class ModelScripts:
         self._by_substring.insert(0, (substring, _script(steps)))
 
     def next_step(self, request: ModelRequest) -> PlannedStep:
+        conversation = conversation_key(request)
         if request.side:
-            return PlannedStep(Say("ok"))
+            # Compacting would otherwise drop the script's tag, and with it the overflow.
+            return PlannedStep(
+                _LASTING_OVERFLOW if conversation in self._overflowing else Say("ok")
+            )
         script, since = self._select(read_history(request.body))
         position = _position(script, since)
-        key = (script, position, conversation_key(request))
+        key = (script, position, conversation)
         planned = _after_failures(script, position, self._failures[key])
+        if planned.step == _LASTING_OVERFLOW:
+            self._overflowing.add(conversation)
+        else:
+            self._overflowing.discard(conversation)
         if _is_passing_fault(planned.step):
             self._failures[key] += 1
         else:
@@ -92,11 +102,11 @@ def _script(steps: Sequence[Step]) -> ModelScript:
 
 
 def _planned_steps(steps: Sequence[Step]) -> Iterator[PlannedStep]:
-    thoughts: tuple[str, ...] = ()
+    thoughts: tuple[Thought, ...] = ()
     for step in steps:
-        if isinstance(step, Think):
-            thoughts += (step.text,)
-        elif isinstance(step, HttpError):  # has no response to carry the thoughts
+        if isinstance(step, Thought):
+            thoughts += (step,)
+        elif isinstance(step, FailingStep) and not isinstance(step, Cut):  # carries no thoughts
             yield PlannedStep(step)
         else:
             yield PlannedStep(step, thoughts)
@@ -106,7 +116,7 @@ def _planned_steps(steps: Sequence[Step]) -> Iterator[PlannedStep]:
 
 
 def _is_passing_fault(step: Step) -> bool:
-    return isinstance(step, HttpError | Cut) and step.times is not None
+    return isinstance(step, FailingStep) and step.times is not None
 
 
 def _position(script: ModelScript, since: list[HistoryEntry]) -> int:
@@ -127,7 +137,7 @@ def _position(script: ModelScript, since: list[HistoryEntry]) -> int:
 
 
 def _completes(step: Step, entry: HistoryEntry) -> bool:
-    if isinstance(step, HttpError | Cut):
+    if isinstance(step, FailingStep):
         return False
     if isinstance(step, Stall):  # never finishes: only the user's next message gets past it
         return isinstance(entry, UserText)
@@ -137,17 +147,17 @@ def _completes(step: Step, entry: HistoryEntry) -> bool:
 
 
 def _is_remnant(entry: HistoryEntry, faults: list[Step]) -> bool:
-    """Whether this is what a CLI kept of a response that was cut."""
+    """Whether this is what a CLI kept of a response that failed."""
     if not isinstance(entry, ModelTurn) or entry.call_ids:
         return False
-    return any(isinstance(fault, Cut) and entry.text == fault.text for fault in faults)
+    return any(entry.text == (fault.text if isinstance(fault, Cut) else "") for fault in faults)
 
 
 def _after_failures(script: ModelScript, position: int, failures: int) -> PlannedStep:
     while True:
         planned = script.at(position)
         step = planned.step
-        if not isinstance(step, HttpError | Cut) or step.times is None or failures < step.times:
+        if not isinstance(step, FailingStep) or step.times is None or failures < step.times:
             return planned
         failures -= step.times
         position += 1
