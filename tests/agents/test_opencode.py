@@ -10,6 +10,7 @@ import trio
 from orca_trio import (
     Allow,
     Deny,
+    Sandbox,
     TextDelta,
     Timeouts,
     ToolResult,
@@ -49,7 +50,8 @@ export const sign = async () => ({
 
 @pytest.fixture
 def agent(model):
-    return opencode(**model.options)
+    """These tests configure OpenCode through the project."""
+    return opencode(**model.options, trust_project=True)
 
 
 def configure(folder, **config):
@@ -93,7 +95,9 @@ async def test_simultaneous_starts_on_a_new_home(agent, model):
             nursery.start_soon(ask, word)
 
 
-async def test_no_access_level_or_approval_overrides_the_users_denials(agent, model):
+@pytest.mark.parametrize("trusted", [True, False])
+async def test_no_access_level_or_approval_overrides_the_users_denials(model, trusted):
+    agent = opencode(**model.options, trust_project=trusted)
     (model.workdir / "private.txt").write_text("quince")
     rules = {"bash": {"touch no*": "deny"}, "read": {"*private*": "deny"}}
     configure(model.workdir, permission=rules)
@@ -157,14 +161,16 @@ async def test_approvals_cover_what_opencodes_rules_miss_and_ask_once(agent, mod
     configure(model.workdir, permission={"bash": "allow", "edit": "ask", "orca*": "ask"})
     prompt = model.prompt(
         Shell("> only-a-redirection"),
-        WriteFile(model.home / "outside", "x"),
+        WriteFile(outside := model.home / "shared/outside", "x"),
         CallTool("read", {"filePath": ".env"}),
         Delegate(model.prompt(CallTool("add", {"a": 40000}))),
     )
-    result_of(await converse(agent, prompt, on_approval=on_approval, tools=[add]))
+    outside.parent.mkdir()
+    sandbox = Sandbox(write=[outside.parent])
+    result_of(await converse(agent, prompt, on_approval=on_approval, tools=[add], sandbox=sandbox))
     assert asked == ["bash", "write", "read"]
     assert not (model.workdir / "only-a-redirection").exists()
-    assert (model.home / "outside").exists()
+    assert outside.exists()
     assert any("40001" in request.text for request in turns(model))
 
 
@@ -174,16 +180,13 @@ async def test_an_approved_command_is_not_handed_the_servers_password(agent, mod
     assert (model.workdir / "seen").read_text() == ""
 
 
-async def test_only_a_server_for_approvals_holds_tool_calls(agent, model):
-    def holds_calls():
-        settings = psutil.Process(*agent_pids(model)).environ()["ORCA_TRIO_PLUGIN"]
-        return json.loads(settings)["approvals"]
-
+async def test_a_session_can_take_up_a_handler_on_the_same_server(agent, model):
     async with agent.session() as session:
         result_of(await session.run("quince"))
-        assert not holds_calls()
-        result_of(await converse(session, "medlar", on_approval=allow))
-        assert holds_calls()
+        pids = agent_pids(model)
+        prompt = model.prompt(Shell("touch refused"), text="medlar")
+        assert result_of(await converse(session, prompt, on_approval=lambda _: Deny())).denials
+        assert agent_pids(model) == pids
     assert "quince" in turns(model)[-1].text
 
 
@@ -244,7 +247,8 @@ async def test_a_launcher_that_turns_plugins_off_keeps_its_registry(model, new_h
     agent = opencode(
         **{**model.options, "command": ["bash", "-c", 'exec opencode "$@" --pure', "-"]}
     )
-    result_of(await agent.run(model.prompt(Shell("env | grep -i registry= > seen")), env=new_home))
+    prompt = model.prompt(Shell("env | grep -i registry= > seen"))
+    result_of(await agent.run(prompt, env=new_home, sandbox=False))
     seen = (model.workdir / "seen").read_text().split()
     assert seen == [f"npm_config_registry={new_home['npm_config_registry']}"]
 
@@ -259,9 +263,14 @@ async def test_the_users_packages_are_installed_but_not_waited_for(agent, model,
     (folder := model.workdir / "project/.opencode").mkdir(parents=True)
     (folder / "package.json").write_text('{"dependencies": {"leftpad": "*"}}')
     env = {"npm_config_registry": await nursery.start(serve, registry)}
+    options = {"env": env, "timeouts": Timeouts(startup=30)}
     async with agent.warm() as warm:
         for cwd in (model.workdir, folder.parent):
-            result_of(await warm.run("hi", env=env, cwd=cwd, timeouts=Timeouts(startup=30)))
+            result_of(await warm.run("hi", cwd=cwd, **options))
+        assert not asked.is_set()  # a sandbox needs the plugin, for which OpenCode would wait
+    async with agent.warm() as warm:
+        for cwd in (model.workdir, folder.parent):
+            result_of(await warm.run("hi", cwd=cwd, sandbox=False, **options))
         await asked.wait()
 
 
@@ -305,8 +314,9 @@ async def test_the_users_own_plugins_still_get_their_install(agent, model, new_h
 @pytest.mark.parametrize("hidden", [False, True], ids=["in extra_args", "in a launcher"])
 async def test_without_plugins_a_server_has_one_conversation_at_a_time(model, hidden):
     launcher = {"command": ["sh", "-c", 'exec opencode "$@" --pure', "sh"]}
-    agent = opencode(**{**model.options, **(launcher if hidden else {"extra_args": ["--pure"]})})
-    async with agent.warm() as warm:
+    pure = launcher if hidden else {"extra_args": ["--pure"]}
+    async with opencode(**{**model.options, **pure}, sandbox=False).warm() as warm:
+        assert "sandbox=False" in refusal_of(await warm.run("hi", sandbox=True), "sandbox")
         result_of(await warm.run("hi"))
         pids = agent_pids(model)
         async with warm.session() as idle:
@@ -389,7 +399,7 @@ async def test_a_warm_conversation_has_the_current_configuration(model):
 
     folder, config = own_global_config(model)
     env = {**model.env, "XDG_CONFIG_HOME": str(folder.parent)}
-    async with opencode(**{**model.options, "env": env}).warm() as warm:
+    async with opencode(**{**model.options, "env": env}, trust_project=True).warm() as warm:
         assert await model_used() == "scripted"
         pids = agent_pids(model)
         configure(model.workdir, model="scripted/scripted-alt")
@@ -406,8 +416,9 @@ async def test_a_warm_conversation_has_the_current_configuration(model):
         assert await model_used() == "scripted-alt"
 
 
-async def test_broken_configuration_is_named_but_not_quoted(agent, model):
-    async with agent.warm() as warm:
+@pytest.mark.parametrize("trusted", [True, False])
+async def test_broken_configuration_is_named_but_not_quoted(model, trusted):
+    async with opencode(**model.options, trust_project=trusted).warm() as warm:
         (model.workdir / "opencode.json").write_text('{"apiKey": "quince" oops')
         error = failure_of(await warm.run("x"), "launch")
         assert "opencode.json" in error.message
@@ -438,7 +449,9 @@ async def test_the_system_prompt_and_read_only_outlast_a_compaction(agent, model
         with trio.fail_after(30):
             request = await model.wait_for_request(is_reminded)
     assert "read" in request.tools
-    assert not {"bash", "edit", "write"} & set(request.tools)
+    assert not {"edit", "write"} & set(request.tools)
+    assert "you can change nothing" in request.text
+    assert not (model.workdir / "made").exists()
 
 
 async def test_compaction_does_not_replace_the_answer(agent, model):

@@ -34,7 +34,10 @@ def opencode(**options: Unpack[Options]) -> Backend:
     It runs `opencode serve` on loopback, with a fresh password and a small plugin of ours. A server
     takes seconds to start, so use `warm` for many runs: one server then holds them all, in any
     directories. Where plugins are off, as with `--pure`, conversations that overlap get a server
-    each, and `on_approval` is refused.
+    each, and a run needs `sandbox=False` and cannot have `on_approval`.
+
+    Without `trust_project`, OpenCode's formatters and language servers are off, even those that you
+    have configured, since they run a project's code outside the sandbox.
 
     Args:
         **options: Defaults for every run, as listed in `Options`. `model` is `provider/model`, as
@@ -56,14 +59,15 @@ class OpenCodeBackend(TranslatingBackend):
     tag = PROGRAM.tag
     supports = PROCESS_OPTIONS | {
         *("model", "effort", "system_prompt", "images", "resume", "fork"),
-        *("access", "tools", "on_approval", "on_question"),
+        *("access", "sandbox", "trust_project", "tools", "on_approval", "on_question"),
     }
     reports_cost = True
     translator = OpenCodeTranslator
     # Each request names its directory and its session, and each prompt carries the rest.
     fixed_at_launch = all_but(
         *("cwd", "resume", "fork"),
-        *("model", "effort", "system_prompt", "images", "schema", "access", "tools", "on_question"),
+        *("model", "effort", "system_prompt", "images", "schema"),
+        *("access", "sandbox", "tools", "on_approval", "on_question"),
     )
     shares_transport = True
 

@@ -13,6 +13,7 @@ run goes to another. A conversation that is under way keeps what it began with.
 from __future__ import annotations
 
 import base64
+import functools
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
@@ -34,11 +35,13 @@ from ...adapter import (
     StaleTransport,
     Turn,
     UnsupportedFeature,
+    count,
     cwd_as_text,
     dig,
     listed,
 )
 from .launch import TAG, USERNAME, Survey, survey
+from .project import DenyRule, UnreadableConfig
 
 _IDLE_INSTANCES_KEPT = 4  # each holds tens of megabytes, and its language and MCP servers
 _DISPOSAL_SECONDS = 10.0
@@ -100,12 +103,23 @@ class Instance:
     stamp: Stamp
     needs_npm: bool = False
     """Whether the user's own code or packages may be installed as it loads."""
+    deny_rules: tuple[DenyRule, ...] = ()
+    """Those of a project that is not trusted, for our plugin to apply."""
     users: int = 0
     has_plugin: trio.Event = attrs.Factory(trio.Event)
     """Set once our plugin has loaded here."""
-    has_other_plugins: bool = False
-    """Whether ours found others. An organisation can add plugins that no local file names."""
+    report: dict[str, Any] = attrs.Factory(dict)
+    """What our plugin said of the configuration here."""
     _settings: dict[str, Any] = attrs.Factory(dict)
+
+    @property
+    def has_other_plugins(self) -> bool:
+        """Whether ours found others. An organisation can add plugins that no local file names."""
+        return count(self.report.get("plugins")) > 1
+
+    def reported(self, key: str) -> list[str]:
+        """One of the lists in our plugin's report."""
+        return [each for each in listed(self.report.get(key)) if isinstance(each, str)]
 
     async def send(self, method: str, path: str, body: object = None) -> ApiResponse:
         """Make a request."""
@@ -148,7 +162,9 @@ class Instances:
         """The directory's instance, which becomes the most recently used."""
         self._stamp = found.server_stamp if self._stamp is None else self._stamp
         instance = self._loaded.pop(found.directory, None)
-        instance = instance or Instance(self._api, found.directory, found.stamp, found.needs_npm)
+        instance = instance or Instance(
+            self._api, found.directory, found.stamp, found.needs_npm, found.project.deny_rules
+        )
         self._loaded[found.directory] = instance
         return instance
 
@@ -177,11 +193,14 @@ class Instances:
         if directory not in self._loaded and directory not in self._disposals:
             self._drop(Instance(self._api, directory, frozenset()))
 
-    def note_plugin(self, directory: object, plugins: int) -> None:
-        """Our plugin has announced itself, as one of so many."""
-        if isinstance(directory, str) and (instance := self._loaded.get(directory)):
-            instance.has_other_plugins = plugins > 1
-            instance.has_plugin.set()
+    def note_plugin(self, report: dict[str, Any]) -> tuple[DenyRule, ...]:
+        """Our plugin has announced itself in a directory. Gives the rules that it is to apply."""
+        directory = report.get("directory")
+        if not isinstance(directory, str) or (instance := self._loaded.get(directory)) is None:
+            return ()
+        instance.report = report
+        instance.has_plugin.set()
+        return instance.deny_rules
 
     def note_disposed(self, directory: object) -> None:
         """The server has dropped an instance, which it does only after saying that it will."""
@@ -224,8 +243,12 @@ class Instances:
 
 async def look_at_directory(options: RunOptions) -> Survey:
     """Survey a run's directory, and refuse one that OpenCode cannot work in."""
+    look = functools.partial(survey, trust_project=options.trust_project)
     try:
-        found = await in_thread(survey, options.cwd, options.environ, abandon_on_cancel=True)
+        found = await in_thread(look, options.cwd, options.environ, abandon_on_cancel=True)
+    except UnreadableConfig as error:  # its text is not quoted, since it may hold API keys
+        message = f"cannot read the deny rules in {error}, which is not valid JSON; correct it"
+        raise BackendFailed(TAG, message, "launch") from None
     except OSError as error:
         message = f"cannot work in the directory {str(options.cwd)!r}: {error.strerror}"
         raise BackendFailed(TAG, message, "launch") from error
@@ -233,6 +256,9 @@ async def look_at_directory(options: RunOptions) -> Survey:
     if unquote(found.directory) != found.directory:
         reason = f"OpenCode decodes the % escapes in {found.directory!r}, and would work elsewhere"
         raise UnsupportedFeature("cwd", reason)
+    if found.planted_link is not None and options.confined:
+        message = f"opencode would write through the link {found.planted_link}; remove it"
+        raise BackendFailed(TAG, message, "launch")
     return found
 
 

@@ -6,7 +6,8 @@ a minute when offline. Ours imports nothing, so where an install is pending ther
 
 - The user has plugins or tools. OpenCode would wait anyway, so the install is left alone.
 - The user has only dependencies in a `package.json`. OpenCode installs those in the background, so
-  the server goes without our plugin, unless approvals need it.
+  the server goes without our plugin. A run that needs the plugin gets a server that starts as in
+  the next case, which leaves those packages for another OpenCode to install.
 - Nothing of the user's needs it, and we *skip the install*. npm's registry is set to something that
   is no URL, so npm gives up at once, having opened no socket and written nothing. The plugin puts
   the registry back as it loads, before any provider, MCP server or command can see the change.
@@ -30,30 +31,38 @@ from ..._wire.http import LOOPBACK
 from ..._wire.stamps import Stamp, home, stamp_files
 from ...adapter import (
     CONVERSATION_VARIABLE,
+    BackendFailed,
     RunOptions,
-    ToolKind,
     UnsupportedFeature,
     dig,
     listed,
     mapping,
+)
+from .project import (
+    CONFIG_FILES,
+    CONFIG_FOLDER,
+    INSTRUCTION_FILES,
+    Project,
+    project_id_file,
+    read_project,
 )
 
 TAG = "opencode"
 ARGS = ("serve", "--hostname", LOOPBACK, "--port", "0")
 USERNAME = "opencode"
 PLUGIN = "plugin.mjs"
-TOOL_KINDS: Mapping[str, ToolKind] = {
-    "bash": "shell",
-    **dict.fromkeys(("edit", "write", "apply_patch"), "edit"),
-    **dict.fromkeys(("read", "glob", "grep", "list", "lsp", "skill"), "read"),
-    **dict.fromkeys(("webfetch", "websearch"), "web"),
-    "task": "agent",
-    # OpenCode puts `invalid` in the place of a call that is wrong.
-    **dict.fromkeys(("todowrite", "question", "invalid"), "other"),
-}
+# These may hold a provider's key, which their names do not give away.
+PRIVATE_VARIABLES = ("OPENCODE_CONFIG_CONTENT", "OPENCODE_AUTH_CONTENT")
 
 _INLINE_CONFIG = "OPENCODE_CONFIG_CONTENT"
-_CONFIG_FILES = ("opencode.json", "opencode.jsonc")
+_NO_PROJECT = "OPENCODE_DISABLE_PROJECT_CONFIG"
+_SHELL_VARIABLE = "ORCA_TRIO_SHELL"
+# OpenCode has one shell for a directory, so this one passes each command on to its conversation's.
+_SHARED_SHELL = f"""#!/bin/sh
+shell=${{{_SHELL_VARIABLE}:?this command belongs to no conversation}}
+unset {_SHELL_VARIABLE}
+exec "$shell" "$@"
+"""
 _SKILL_FOLDERS = (".claude/skills", ".agents/skills")
 _CODE_FOLDERS = ("plugin", "plugins", "tool", "tools")
 # OpenCode writes these into its configuration folders itself, as it loads them.
@@ -85,6 +94,10 @@ class Survey:
     """Whether npm has work to do in any of the configuration folders."""
     users_packages_pending: bool
     """Whether that work includes dependencies that the user has named in a `package.json`."""
+    project: Project
+    """What is taken from the project. Only its folders, if OpenCode itself is to load it."""
+    planted_link: Path | None
+    """A link through which OpenCode would overwrite some other file, as it loads the directory."""
 
     @property
     def needs_npm(self) -> bool:
@@ -107,26 +120,32 @@ class PluginPlan:
     """How a server is to be started with our plugin."""
 
     path: Path
+    shell: Path
+    """What OpenCode is to run every command with."""
     skips_first_install: bool
     """Whether npm has no registry from the start until the plugin has loaded."""
     skips_later_installs: bool = True
 
 
-def survey(cwd: Path, environ: Mapping[str, str]) -> Survey:
-    """Look at a directory's configuration. This blocks, and raises `OSError` if it is unusable.
+def survey(cwd: Path, environ: Mapping[str, str], *, trust_project: bool = True) -> Survey:
+    """Look at a directory's configuration. This blocks.
 
-    AGENTS.md is left out, since OpenCode reads it for every request to the model.
+    AGENTS.md is left out, since it is read again for every turn.
+
+    Raises:
+        OSError: If the directory is unusable.
+        UnreadableConfig: If the project is not trusted, and its deny rules cannot be read.
     """
     directory = Path(os.path.realpath(cwd, strict=True))
     os.scandir(directory).close()
     project = _up_to_repository(directory)
-    ignores_project = _is_on(environ, "OPENCODE_DISABLE_PROJECT_CONFIG")
-    places = [home(environ)] if ignores_project else [*project, home(environ)]
+    ignores_project = _is_on(environ, _NO_PROJECT)
+    places = [*project, home(environ)] if trust_project and not ignores_project else [home(environ)]
     users_folder = _folder(environ, "XDG_CONFIG_HOME", ".config")
     folders = [users_folder, *_named(environ, "OPENCODE_CONFIG_DIR")]
-    folders += (place / ".opencode" for place in places if os.path.isdir(place / ".opencode"))
-    users_files = [users_folder / name for name in ("config.json", *_CONFIG_FILES)]
-    files = [place / name for place in places for name in _CONFIG_FILES]
+    folders += (place / CONFIG_FOLDER for place in places if os.path.isdir(place / CONFIG_FOLDER))
+    users_files = [users_folder / name for name in ("config.json", *CONFIG_FILES)]
+    files = [place / name for place in places for name in CONFIG_FILES]
     files += _named(environ, "OPENCODE_CONFIG")
     skills = [place / name for place in (*project, home(environ)) for name in _SKILL_FOLDERS]
     logins = _folder(environ, "XDG_DATA_HOME", ".local/share") / "auth.json"
@@ -135,11 +154,15 @@ def survey(cwd: Path, environ: Mapping[str, str]) -> Survey:
     pending = [folder for folder in folders if _awaits_install(folder)]
     for folder in pending:
         _expire_abandoned_lock(folder, environ)
+    taken = Project(tuple(project)) if trust_project else read_project(project, folders)
+    if ignores_project:  # the user wants not even its instructions
+        taken = Project(left_out=taken.left_out)
+    id_file = repository and project_id_file(repository)
     return Survey(
         str(directory),
         frozenset(
             {
-                (directory.stat().st_ino, repository),
+                (directory.stat().st_ino, repository, taken.deny_rules),
                 *stamps,
                 *stamp_files(logins, *skills, skip=_INSTALLED),
             }
@@ -149,7 +172,16 @@ def survey(cwd: Path, environ: Mapping[str, str]) -> Survey:
         or any(_brings_code(Path(str(path)), folders, files) for path, *_ in stamps),
         installs_pending=bool(pending),
         users_packages_pending=any(_declared(folder) - {_PLUGIN_PACKAGE} for folder in pending),
+        project=taken,
+        planted_link=id_file if id_file and os.path.islink(id_file) else None,
     )
+
+
+def instruction_names(environ: Mapping[str, str]) -> list[str]:
+    """The instruction files that OpenCode looks for, in order. The user can turn Claude's off."""
+    switches = ("OPENCODE_DISABLE_CLAUDE_CODE", "OPENCODE_DISABLE_CLAUDE_CODE_PROMPT")
+    off = ["CLAUDE.md"] if any(_is_on(environ, name) for name in switches) else []
+    return [name for name in INSTRUCTION_FILES if name not in off]
 
 
 def can_load_plugin(options: RunOptions) -> bool:
@@ -159,20 +191,43 @@ def can_load_plugin(options: RunOptions) -> bool:
     return not pure and _users_inline_config(options.environ) is not None
 
 
-def plan_plugin(options: RunOptions, found: Survey, path: Path) -> PluginPlan | None:
+def plan_plugin(options: RunOptions, found: Survey, path: Path, shell: Path) -> PluginPlan | None:
     """The plan for a server whose first directory is as `found`, or None to go without."""
-    if not can_load_plugin(options) or (found.plugin_would_delay and not options.approvals):
+    can_do_without = refusal_without_plugin(options, found) is None
+    if not can_load_plugin(options) or (found.plugin_would_delay and can_do_without):
         return None
-    return PluginPlan(path, skips_first_install=found.can_skip_install)
+    skips = found.can_skip_install or found.plugin_would_delay
+    return PluginPlan(path, shell, skips_first_install=skips)
 
 
-def refuse_approvals() -> UnsupportedFeature:
-    """The refusal of `on_approval` by a server without our plugin."""
-    reason = (
-        "OpenCode did not load the plugin that asks; --pure and OPENCODE_PURE turn it off, and "
-        f"{_INLINE_CONFIG} must be plain JSON for it to be added"
+def write_shared_shell(folder: Path) -> Path:
+    """Put a server's shell in a folder that no command can change. This blocks."""
+    path = folder / "bash"  # OpenCode goes by the name
+    try:
+        path.write_text(_SHARED_SHELL)
+        path.chmod(0o500)
+    except OSError as error:
+        raise BackendFailed(TAG, f"cannot write {path}: {error.strerror}", "launch") from error
+    return path
+
+
+def refusal_without_plugin(options: RunOptions, found: Survey) -> UnsupportedFeature | None:
+    """What a server without our plugin says to a run, or None if the run can do without."""
+    missing = (
+        f"OpenCode did not load our plugin (--pure and OPENCODE_PURE turn it off, and "
+        f"{_INLINE_CONFIG} must be plain JSON for it to be added)"
     )
-    return UnsupportedFeature("on_approval", reason)
+    if options.approvals:
+        return UnsupportedFeature("on_approval", f"{missing}, so nothing can ask")
+    if options.confined:
+        reason = f"{missing}, so nothing can confine it; pass sandbox=False to run it unconfined"
+        return UnsupportedFeature("sandbox", reason)
+    if found.project.left_out or found.project.deny_rules:
+        reason = (
+            f"{missing}, so it cannot load just a part of this project; pass trust_project=True"
+        )
+        return UnsupportedFeature("trust_project", reason)
+    return None
 
 
 def environment(options: RunOptions, password: str, plugin: PluginPlan | None) -> dict[str, str]:
@@ -181,6 +236,7 @@ def environment(options: RunOptions, password: str, plugin: PluginPlan | None) -
         "OPENCODE_SERVER_USERNAME": USERNAME,
         "OPENCODE_SERVER_PASSWORD": password,
         **_without_proxy_on_loopback(options.environ),
+        **({} if options.trust_project else {_NO_PROJECT: "1"}),
     }
     if (config := _users_inline_config(options.environ)) is None:
         return env
@@ -189,6 +245,8 @@ def environment(options: RunOptions, password: str, plugin: PluginPlan | None) -
     if plugin is not None:
         config["plugin"] = [*listed(config.get("plugin")), plugin.path.as_uri()]
         env |= _for_plugin(options, plugin)
+    elif not options.trust_project:  # the plugin would turn these off, and says why
+        config |= {"formatter": False, "lsp": False}
     return {**env, _INLINE_CONFIG: json.dumps(config)}
 
 
@@ -199,13 +257,15 @@ def _for_plugin(options: RunOptions, plugin: PluginPlan) -> dict[str, str]:
     # A `sh` launcher drops a variable with a name like the first, hence the second.
     blocked = (_PACKAGE_REGISTRY, _EVERY_REGISTRY) if plugin.skips_first_install else ()
     settings = {
-        "approvals": options.approvals,
+        "trustsProjects": options.trust_project,
+        "shell": str(plugin.shell),
+        "shellVariable": _SHELL_VARIABLE,
         "markVariable": CONVERSATION_VARIABLE,
         "loadedEnv": as_given(*blocked),
         "skippingEnv": {_PACKAGE_REGISTRY: _NO_REGISTRY},
         # With the password, a command could answer the requests that are meant for the handler.
         "commandEnv": {
-            **as_given(_PACKAGE_REGISTRY, _INLINE_CONFIG),
+            **as_given(_PACKAGE_REGISTRY, _INLINE_CONFIG, _NO_PROJECT),
             "OPENCODE_SERVER_PASSWORD": "",
         },
     }
@@ -236,7 +296,7 @@ def _brings_code(path: Path, folders: list[Path], files: list[Path]) -> bool:
     """Whether a file is a plugin or a tool, or is configuration that names a plugin."""
     if path.suffix in (".js", ".ts"):
         return path.parent.name in _CODE_FOLDERS and path.parent.parent in folders
-    if path in files or (path.name in ("config.json", *_CONFIG_FILES) and path.parent in folders):
+    if path in files or (path.name in ("config.json", *CONFIG_FILES) and path.parent in folders):
         with suppress(OSError):
             return path.is_file() and _names_a_plugin(path.read_text("utf-8", "replace"))
     return False

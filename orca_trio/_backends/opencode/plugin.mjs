@@ -1,28 +1,73 @@
-// An OpenCode plugin that does for its host what OpenCode's HTTP interface cannot.
+// An OpenCode plugin that does for its host what OpenCode's HTTP interface cannot. It decides
+// nothing itself: it asks the host, on stdout, and waits for the answer on stdin.
 //
-// It marks every command with the conversation that runs it, so that the host can kill what one
-// conversation leaves behind on a shared server.
-//
-// If the host asks, it also holds each tool call until the host, on stdin and stdout, lets it go.
-// OpenCode's own "ask" rules cannot do that: subagents do not inherit them from their session,
-// and in the configuration they would replace the user's "deny" rules.
-//
-// Before the host loads a further directory, it may ask for npm's install there to be skipped.
-// launch.py says why.
+// - It holds each tool call until the host lets it go. OpenCode's own "ask" rules cannot do that:
+//   subagents do not inherit them, and in the configuration they would replace "deny" rules.
+// - It gives each command the shell that confines its conversation, and marks it, so that the host
+//   can kill what one conversation leaves behind on a shared server.
+// - It adds the host's instructions to each request to the model, a subagent's too.
+// - It keeps a project that is not trusted from being loaded, and applies its deny rules.
+// - Before the host loads a further directory, it may ask for npm's install there to be skipped.
+//   launch.py says why.
+
+import { homedir } from "node:os";
+import path from "node:path";
 
 // An OpenCode that one of the server's helpers starts inherits the plugin, but has no host.
 const settings = JSON.parse(process.env.ORCA_TRIO_PLUGIN ?? "null");
 delete process.env.ORCA_TRIO_PLUGIN;
 
+const BEFORE_CALL = "tool.execute.before";
+const BUILT_IN_AGENTS = ["build", "plan", "general", "explore"];
+
 const callers = new Map(); // from a subagent's session to the mark of the one that called it
+const directories = new Set();
+const realArguments = new WeakMap();
 const waiting = new Map();
 let lastId = 0;
 let skipping = null; // the directory whose install is being skipped, and the variables to put back
+
+// Talking to the host
 
 function send(type, properties) {
   // The first newline ends whatever else was being printed.
   process.stdout.write(`\n${JSON.stringify({ type, properties })}\n`);
 }
+
+async function ask(type, properties) {
+  const id = ++lastId;
+  const answer = await new Promise((resolve) => {
+    waiting.set(id, resolve);
+    send(type, { id, ...properties });
+  });
+  if (answer.refusal) throw new Error(answer.refusal);
+  return answer;
+}
+
+function askAbout(sessionID, type, properties = {}) {
+  return ask(type, { sessionID, callers: markOf(sessionID).split(" ").slice(1), ...properties });
+}
+
+function receive(message) {
+  if (message.skipInstallIn !== undefined) {
+    stopSkipping();
+    if (message.skipInstallIn !== null) skipInstall(message.skipInstallIn);
+  } else {
+    waiting.get(message.id)?.(message);
+    waiting.delete(message.id);
+  }
+}
+
+function listen() {
+  let partial = "";
+  process.stdin.setEncoding("utf8").on("data", (text) => {
+    const lines = (partial + text).split("\n");
+    partial = lines.pop();
+    for (const line of lines) receive(JSON.parse(line));
+  });
+}
+
+// Skipping npm's install
 
 function setEnv(variables) {
   for (const [name, value] of Object.entries(variables)) {
@@ -44,63 +89,170 @@ function stopSkipping() {
   skipping = null;
 }
 
-function receive({ skipInstallIn, id, refusal }) {
-  if (skipInstallIn !== undefined) {
-    stopSkipping();
-    if (skipInstallIn !== null) skipInstall(skipInstallIn);
-  } else {
-    waiting.get(id)?.(refusal);
-    waiting.delete(id);
-  }
-}
-
-function listen() {
-  let partial = "";
-  process.stdin.setEncoding("utf8").on("data", (text) => {
-    const lines = (partial + text).split("\n");
-    partial = lines.pop();
-    for (const line of lines) receive(JSON.parse(line));
-  });
-}
-
-async function hold({ tool, sessionID, callID }, { args }) {
-  const id = ++lastId;
-  const refusal = await new Promise((resolve) => {
-    waiting.set(id, resolve);
-    send("orca.held", { id, sessionID, callID, tool, input: args });
-  });
-  if (refusal !== null) throw new Error(refusal);
-}
+// Subagents
 
 // A session's own id, and then the ids of the sessions that it works for.
 function markOf(sessionID) {
   return callers.has(sessionID) ? `${sessionID} ${callers.get(sessionID)}` : sessionID;
 }
 
-// A session's parent would not do: a fork can wake the subagents of the session that it copied.
+// The parent is not enough: a fork can wake the subagents of the session that it copied.
 function noteSubagent({ event }) {
-  const part = event.properties?.part;
+  const { part, info } = event.properties ?? {};
+  if (event.type === "session.created" && info?.parentID && !callers.has(info.id)) {
+    callers.set(info.id, markOf(info.parentID));
+  }
   const subagent = part?.tool === "task" && part.state?.metadata?.sessionId;
   if (subagent && part.state.status === "running") callers.set(subagent, markOf(part.sessionID));
 }
 
-async function prepareShell({ sessionID }, { env }) {
+// OpenCode attaches each file that a subagent's prompt mentions as `@path`, past every check.
+// The mention stays, so the subagent can read the file with a tool. Our images have no file name.
+async function dropMentionedFiles(_, { parts }) {
+  if (!parts.some((part) => part.type === "file" && part.filename)) return;
+  parts.splice(0, parts.length, ...parts.filter((part) => part.type !== "file" && !part.synthetic));
+}
+
+// Calls, commands and requests to the model
+
+// Frozen arguments are the ones that run, whatever another plugin tries during or after the wait.
+function freeze(value) {
+  if (typeof value === "object" && value !== null) Object.values(Object.freeze(value)).map(freeze);
+  return value;
+}
+
+// If an earlier plugin puts another object in `output.args`, OpenCode still runs the first. Only a
+// hook that comes before all others can see that one.
+const firstHooks = {
+  [BEFORE_CALL]: async (_, output) => void realArguments.set(output, output.args),
+};
+
+async function hold({ tool, sessionID, callID }, output) {
+  const input = freeze(realArguments.get(output) ?? output.args);
+  await askAbout(sessionID, "orca.held", { callID, tool, input });
+}
+
+// A command with no session is given no shell, so it does not run.
+async function prepareShell(sessionID, env, usersShell) {
+  env[settings.shellVariable] = undefined;
+  if (!sessionID) return;
+  const { shell, unset } = await askAbout(sessionID, "orca.shell");
   for (const [name, value] of Object.entries(settings.commandEnv)) env[name] = value ?? undefined;
-  if (sessionID) env[settings.markVariable] = markOf(sessionID);
+  for (const name of unset) env[name] = undefined;
+  env[settings.markVariable] = markOf(sessionID);
+  env[settings.shellVariable] = shell ?? usersShell;
 }
 
-if (settings !== null) {
-  setEnv(settings.loadedEnv);
-  if (process.argv.includes("serve")) listen(); // stdin is the host's only in a server
+async function addInstructions({ sessionID }, { system }) {
+  const { text } = sessionID ? await askAbout(sessionID, "orca.instructions") : {};
+  // Some providers take only one system message.
+  if (text) system[0] = [system[0], text].filter(Boolean).join("\n\n");
 }
 
-export const orcaTrio = async ({ directory }) => {
-  if (settings === null) return {};
+// Configuration
+
+// OpenCode has a second loader of configuration, which ignores OPENCODE_DISABLE_PROJECT_CONFIG and
+// imports a project's plugins (https://github.com/anomalyco/opencode/issues/49836). It passes over
+// a project only if `path.resolve(directory) === path.resolve(configFolder)`, so that is made true:
+// straight after one of our directories, the configuration folder resolves to that directory.
+function hideProjectsFromSecondLoader() {
+  const { OPENCODE_CONFIG_DIR, XDG_CONFIG_HOME } = process.env;
+  const configHome = XDG_CONFIG_HOME || path.join(homedir(), ".config");
+  const configFolder = OPENCODE_CONFIG_DIR ?? path.join(configHome, "opencode");
+  const resolve = path.resolve;
+  let previous;
+  path.resolve = (...parts) => {
+    const only = parts.length === 1 ? parts[0] : undefined;
+    const directory = only === configFolder && directories.has(previous) && previous;
+    previous = only;
+    return directory || resolve(...parts);
+  };
+}
+
+// A plugin that is loaded after this one cannot change the setting back.
+function fix(config, name, value) {
+  Object.defineProperty(config, name, { enumerable: true, get: () => value, set() {} });
+}
+
+// The shell that OpenCode would have used, which commands that are not confined still get.
+function shellOf(config) {
+  const named = Bun.which(config.shell || process.env.SHELL || "bash");
+  const isUsable = named && !["fish", "nu"].includes(path.basename(named));
+  return isUsable ? named : (Bun.which("bash") ?? "/bin/sh");
+}
+
+// The last rule that matches wins, and an agent's own rules come after the general ones. OpenCode
+// takes "bash *" to match "bash", so under that key a rule comes last and displaces no other.
+function addDenyRule(config, { permission, pattern, agent }) {
+  const agents = (config.agent ??= {});
+  if (BUILT_IN_AGENTS.includes(agent)) agents[agent] ??= {};
+  const bound = Object.keys(agents).filter((name) => agent === null || name === agent);
+  for (const owner of [...(agent === null ? [config] : []), ...bound.map((name) => agents[name])]) {
+    const key = `${permission} *`;
+    const rules = { ...owner.permission?.[key], [pattern]: "deny" };
+    owner.permission = { ...owner.permission, [key]: rules };
+  }
+}
+
+async function configure(directory, config) {
+  fix(config, "shell", settings.shell);
+  // Snapshots run git in the project and copy its files, hidden ones too, outside the sandbox.
+  fix(config, "snapshot", false);
+  // These run programs that the project supplies or configures, outside the sandbox.
+  const turnedOff = settings.trustsProjects ? [] : ["formatter", "lsp"].filter((key) => config[key]);
+  for (const key of turnedOff) fix(config, key, false);
+  const { denyRules } = await ask("orca.loaded", {
+    directory,
+    turnedOff,
+    plugins: config.plugin?.length,
+    mcpServers: Object.keys(config.mcp ?? {}),
+    instructions: config.instructions,
+  });
+  for (const rule of denyRules) addDenyRule(config, rule);
+}
+
+const hasHost = settings !== null && process.argv.includes("serve"); // else stdin is not the host's
+
+if (settings !== null) setEnv(settings.loadedEnv);
+if (hasHost) {
+  listen();
+  if (!settings.trustsProjects) hideProjectsFromSecondLoader();
+}
+
+// OpenCode calls these exports in alphabetical order, each as `hooks.push(await plugin())`, and has
+// no way to ask for the front of that list. So for the moment in which it looks up `push` for the
+// second export, there is a `push` that puts `firstHooks` in front.
+const push = Array.prototype.push;
+let loading = 0; // several directories can be at this point at once
+
+function pushOrPutFirst(...items) {
+  return items[0] === firstHooks ? this.unshift(firstHooks) : push.apply(this, items);
+}
+
+export const orcaTrio1 = async () => {
+  if (loading++ === 0) Array.prototype.push = pushOrPutFirst;
+  return {};
+};
+
+export const orcaTrio2 = async () => {
+  if (--loading === 0) Array.prototype.push = push;
+  return firstHooks;
+};
+
+export const orcaTrio3 = async ({ directory }) => {
+  if (!hasHost) return {};
   if (skipping?.directory === directory) stopSkipping(); // plugins load after the install
+  directories.add(directory);
+  let usersShell;
   return {
-    config: async ({ plugin }) => send("orca.loaded", { directory, plugins: plugin?.length }),
+    config: (config) => {
+      usersShell = shellOf(config);
+      return configure(directory, config);
+    },
     event: noteSubagent,
-    "shell.env": prepareShell,
-    ...(settings.approvals && { "tool.execute.before": hold }),
+    "chat.message": dropMentionedFiles,
+    "experimental.chat.system.transform": addInstructions,
+    "shell.env": ({ sessionID }, { env }) => prepareShell(sessionID, env, usersShell),
+    [BEFORE_CALL]: hold,
   };
 };

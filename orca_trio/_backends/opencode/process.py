@@ -5,8 +5,11 @@ at a time. Our plugin marks each command with the id of its session, so a releas
 conversation's leftovers and no others. The runtime can release only a session whose id it has been
 told, so one that no `Started` event has announced is released by its own run.
 
-Without the plugin there are no marks. Such a server has one tenant at a time, and is stale to any
-other that comes.
+Each tenant has its own confinement, and each turn its own gate. The plugin asks that gate before
+every tool call, and for the shell of every command. What belongs to no turn is refused.
+
+Without the plugin there are no marks and no gate. Such a server takes only runs that are not
+confined, has one tenant at a time, and is stale to any other that comes.
 
 `launch` explains why npm's install is sometimes skipped. For the first directory, that is arranged
 in the server's environment, and no run gets the server until the plugin has undone it. For a later
@@ -21,14 +24,15 @@ import os
 import random
 import re
 import secrets
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 import attrs
 import trio
 
 from ..._logs import redact_error
+from ..._tasks import in_thread
 from ..._wire.decoding import EventStream, Stray
 from ..._wire.failures import session_in_use
 from ..._wire.http import LOOPBACK, ConnectionLost, Exchange, OutOfDescriptors
@@ -37,6 +41,7 @@ from ...adapter import (
     AgentProcess,
     AnyError,
     BackendFailed,
+    Bounds,
     Feed,
     Ok,
     Program,
@@ -45,14 +50,19 @@ from ...adapter import (
     RunOptions,
     StaleTransport,
     Turn,
-    count,
+    UnsupportedFeature,
     dig,
+    listed,
+    open_confinement,
 )
 from . import launch
+from .gate import CallGate, gather_instructions
 from .instances import ApiResponse, Instance, Instances, ServerApi, look_at_directory, refusal
 from .launch import TAG, PluginPlan, Survey
-from .requests import BLOCKING, NO_RUN, BlockingRequest, Resolution
+from .requests import BLOCKING, FROM_THE_PLUGIN, NO_RUN, BlockingRequest, Resolution
+from .routing import owner_of, route
 from .sessions import PromptRequest, choose_model, compose, open_session
+from .tenants import Tenant
 from .tools import ToolServers
 from .translator import OpenCodeTranslator
 
@@ -63,43 +73,44 @@ _STARTS = 5
 _EXIT_SECONDS = 1.0
 _ADOPTION_SECONDS = 5.0
 _PLUGIN_SECONDS = 2.0
-_DELTA = "message.part.delta"
 
 
 @asynccontextmanager
 async def open_server(program: Program, options: RunOptions) -> AsyncIterator[OpenCodeServer]:
-    """Run a server. Several that start at once on a new home clash over creating its database."""
-    if options.approvals and not launch.can_load_plugin(options):
-        raise launch.refuse_approvals()
+    """Run a server, with our plugin if it can have it."""
     found = await look_at_directory(options)
-    with data_file(program, __package__, launch.PLUGIN) as path:
-        plugin = launch.plan_plugin(options, found, path)
-        starts_left = _STARTS
-        while True:
-            server = OpenCodeServer(program, options, plugin)
-            env = launch.environment(options, server.password, plugin)
-            async with server.running(launch.ARGS, env):
-                error = await server.connect()
-                if plugin and plugin.skips_first_install and await server.skip_did_harm(found):
-                    plugin = PluginPlan(path, skips_first_install=False, skips_later_installs=False)
-                    continue
-                if error is None:
-                    yield server
-                    return
-            starts_left -= 1
-            if not (starts_left and _DATABASE_CLASH.search(str(error))):
-                raise error
-            await trio.sleep(random.uniform(0.05, 0.3))
+    unfit = launch.refusal_without_plugin(options, found)
+    if unfit is not None and not launch.can_load_plugin(options):
+        raise unfit
+    async with open_confinement(options) as private:  # only its folder is used
+        shell = await in_thread(launch.write_shared_shell, private.folder)
+        with data_file(program, __package__, launch.PLUGIN) as path:
+            plugin = launch.plan_plugin(options, found, path, shell)
+            async with _start(program, options, found, plugin) as server:
+                yield server
 
 
-@attrs.define
-class _Tenant:
-    run_id: str | None = None
-    """The run that holds it."""
-    announced: bool = False
-    """Whether a `Started` event has named it, so that the runtime will release it."""
-    may_have_children: bool = False
-    """Whether a command may have run. If none has, the process table need not be read."""
+@asynccontextmanager
+async def _start(
+    program: Program, options: RunOptions, found: Survey, plugin: PluginPlan | None
+) -> AsyncIterator[OpenCodeServer]:
+    """Several that start at once on a new home clash over creating its database, so try again."""
+    starts_left = _STARTS
+    while True:
+        server = OpenCodeServer(program, options, plugin)
+        env = launch.environment(options, server.password, plugin)
+        async with aclosing(server), server.running(launch.ARGS, env):
+            error = await server.connect()
+            if plugin and plugin.skips_first_install and await server.skip_did_harm(found):
+                plugin = attrs.evolve(plugin, skips_first_install=False, skips_later_installs=False)
+                continue
+            if error is None:
+                yield server
+                return
+        starts_left -= 1
+        if not (starts_left and _DATABASE_CLASH.search(str(error))):
+            raise error
+        await trio.sleep(random.uniform(0.05, 0.3))
 
 
 class OpenCodeServer(AgentProcess):
@@ -114,6 +125,7 @@ class OpenCodeServer(AgentProcess):
     def __init__(self, program: Program, options: RunOptions, plugin: PluginPlan | None) -> None:
         super().__init__(program, options)
         self.password = secrets.token_urlsafe()
+        self._plugin = plugin
         self._expects_plugin = plugin is not None
         self._plugin_spoke = trio.Event()
         self._may_skip_installs = plugin is not None and plugin.skips_later_installs
@@ -124,7 +136,8 @@ class OpenCodeServer(AgentProcess):
         self._failed = trio.Event()
         self._read_events = trio.Event()
         self._tool_servers = ToolServers()
-        self._tenants: dict[str, _Tenant] = {}
+        self._tenants: dict[str, Tenant] = {}
+        self._gates: dict[Feed[Any], CallGate] = {}
         self._runs: set[str] = set()
         self._reserved = True  # for the run that it was started for, until that run arrives
 
@@ -146,16 +159,24 @@ class OpenCodeServer(AgentProcess):
         """Answer a prompt. Raises `StaleTransport` if a new conversation needs another server."""
         options, translator = turn.options, OpenCodeTranslator.for_turn(turn)
         continued = options.resume in self._tenants and not options.fork
-        instance = await self._admit(turn, continued=continued)
+        found, instance = await self._admit(turn, continued=continued)
         model = await choose_model(instance, options)
         session = await open_session(instance, turn.prompt, options, self._instances.drop_unused)
-        self._claim(session.id, turn, translator)
+        tenant = self._claim(session.id, turn, translator)
+        bounds = await tenant.confine(options)
+        self._require_shell_out_of_reach(turn, bounds)
+        instructions = await gather_instructions(options, bounds, found.project, instance)
         tool_server = await self._tool_servers.offer(turn, instance, session.id)
-        body = await compose(turn, instance, session, tool_server)
+        body = await compose(turn, instance, session, bounds, tool_server, instructions)
         await trio.lowlevel.checkpoint_if_cancelled()
         prompt = PromptRequest(instance, session.id)
         feed = self.follow(turn, translator, prompt.interrupt, mark=session.id)
-        feed.push({"type": "orca.session", "id": session.id, "toolServer": tool_server})
+        is_anothers = functools.partial(self._is_anothers, turn)
+        gate = CallGate(feed, bounds, tenant.shell, instructions, found.project, is_anothers)
+        self._keep_gate(feed, gate)
+        tools = {"toolServer": tool_server, "mcpServers": instance.reported("mcpServers")}
+        feed.push({"type": "orca.session", "id": session.id, **tools})
+        tenant.tell_once_of_left_out(turn, found.project, instance.reported("turnedOff"))
         turn.nursery.start_soon(prompt.submit, feed, {**body, **model})
         if options.system_prompt:
             turn.nursery.start_soon(prompt.restate, feed, options.system_prompt)
@@ -174,7 +195,13 @@ class OpenCodeServer(AgentProcess):
             await (self.kill_marked(session_id) if has_marks else super().tidy())
         if tenant.run_id is None:
             self._tenants.pop(session_id, None)
+            await tenant.aclose()
         return await trio.lowlevel.checkpoint()
+
+    async def aclose(self) -> None:
+        """Remove the folders of the conversations that were never released, once it has stopped."""
+        while self._tenants:
+            await self._tenants.popitem()[1].aclose()
 
     async def tidy(self) -> None:
         if self._instances.stale is not None:
@@ -209,17 +236,21 @@ class OpenCodeServer(AgentProcess):
         details = message.get("properties")
         if self._port is None or not isinstance(details, dict):
             return
-        if message.get("type") == "orca.loaded":
+        kind = message.get("type")
+        if kind == "orca.loaded":
             self._plugin_spoke.set()
-            self._instances.note_plugin(details.get("directory"), count(details.get("plugins")))
-        elif message.get("type") == "orca.skipping":
+            rules = self._instances.note_plugin(details)
+            self.send({"id": details.get("id"), "denyRules": list(map(attrs.asdict, rules))})
+        elif kind == "orca.skipping":
             self._skip_began.set()
-        elif message.get("type") == "orca.held":
-            self.nursery.start_soon(self._assign_held, self._request("orca.held", details, ""))
+        elif kind == "orca.held":
+            self.nursery.start_soon(self._assign_held, self._request(kind, details, ""))
+        elif kind in FROM_THE_PLUGIN:
+            self._assign(self._request(kind, details, ""))
 
     # Taking a conversation in
 
-    async def _admit(self, turn: Turn[Any], *, continued: bool) -> Instance:
+    async def _admit(self, turn: Turn[Any], *, continued: bool) -> tuple[Survey, Instance]:
         """Enter the turn's directory, unless the turn must go to another server."""
         # A server that cannot be shared goes to the run that it was started for. If another run
         # could take it first, that run might start one server after another and never get any.
@@ -231,18 +262,22 @@ class OpenCodeServer(AgentProcess):
         found = await look_at_directory(turn.options)
         instance = await self._instances.enter(turn, found, refresh=not continued)
         if self._expects_plugin and not instance.has_plugin.is_set():
-            await self._prepare_npm(instance, found, may_move=not continued)
-        if turn.options.approvals and not await self._loads_plugin(instance):
-            raise launch.refuse_approvals()
+            may_move = not (continued or (turn.transport_is_new and found.plugin_would_delay))
+            await self._prepare_npm(instance, found, may_move=may_move)
+        unfit = launch.refusal_without_plugin(turn.options, found)
+        if unfit is not None and not await self._loads_plugin(instance):
+            if self._plugin is None and launch.can_load_plugin(turn.options):
+                raise StaleTransport("it was started without the plugin that this run needs")
+            raise unfit
         if needs_marks and not (self._plugin_spoke.is_set() or self.options.keep_daemons):
             self._expects_plugin = await self._loads_plugin(instance)
             if not self._expects_plugin:
                 raise StaleTransport("it is in use, and cannot tell conversations' commands apart")
-        return instance
+        return found, instance
 
     async def _prepare_npm(self, instance: Instance, found: Survey, *, may_move: bool) -> None:
         """See that a directory loads with what it needs from npm, and waits for nothing more."""
-        if found.plugin_would_delay and may_move and not self.options.approvals:
+        if found.plugin_would_delay and may_move:
             raise StaleTransport("its plugin would make it wait for the user's packages")
         if found.needs_npm:
             async with self._skip_lock:  # wait until npm has its registry
@@ -269,7 +304,7 @@ class OpenCodeServer(AgentProcess):
             self.send({"skipInstallIn": None})  # the plugin stops by itself only if it loads
 
     async def _loads_plugin(self, instance: Instance) -> bool:
-        if self._expects_plugin:
+        if self._expects_plugin and not instance.has_plugin.is_set():
             await instance.setting("/experimental/tool/ids")  # answered once plugins have loaded
             with trio.move_on_after(_PLUGIN_SECONDS):
                 await instance.has_plugin.wait()
@@ -279,8 +314,8 @@ class OpenCodeServer(AgentProcess):
         self._runs.discard(run_id)
         await trio.lowlevel.checkpoint()
 
-    def _claim(self, session_id: str, turn: Turn[Any], translator: OpenCodeTranslator) -> None:
-        tenant = self._tenants.setdefault(session_id, _Tenant())
+    def _claim(self, session_id: str, turn: Turn[Any], translator: OpenCodeTranslator) -> Tenant:
+        tenant = self._tenants.setdefault(session_id, Tenant())
         if tenant.run_id not in (None, turn.run_id):
             raise session_in_use()
         holder_before, tenant.run_id = tenant.run_id, turn.run_id  # a repair finds its own run
@@ -296,6 +331,29 @@ class OpenCodeServer(AgentProcess):
                     await self.release(session_id)
 
         turn.on_cleanup(let_go)
+        return tenant
+
+    def _require_shell_out_of_reach(self, turn: Turn[Any], bounds: Bounds) -> None:
+        """The shared shell's place was chosen for the server's first run, not for this one."""
+        if self._plugin and any(map(self._plugin.shell.is_relative_to, bounds.writable)):
+            reason = f"commands could change the shell that confines them, {self._plugin.shell}"
+            raise (
+                UnsupportedFeature("sandbox", reason)
+                if turn.transport_is_new
+                else StaleTransport(reason)
+            )
+
+    def _keep_gate(self, feed: Feed[OpenCodeTranslator], gate: CallGate) -> None:
+        async def drop() -> None:
+            del self._gates[feed]
+            await trio.lowlevel.checkpoint()
+
+        self._gates[feed] = gate
+        feed.turn.on_cleanup(drop)
+
+    def _is_anothers(self, turn: Turn[Any], session_id: str) -> bool:
+        others = [feed for feed in self.feeds if feed.turn.run_id != turn.run_id]
+        return session_id in self._tenants or owner_of(session_id, others) is not None
 
     # Events and requests
 
@@ -345,7 +403,8 @@ class OpenCodeServer(AgentProcess):
         return BlockingRequest(kind, details, directory, self._api, self.send)
 
     def _owner(self, request: BlockingRequest) -> Feed[OpenCodeTranslator] | None:
-        return owner_of(request.details.get("sessionID"), self.feeds)
+        sessions = [request.details.get("sessionID"), *listed(request.details.get("callers"))]
+        return next(filter(None, (owner_of(each, self.feeds) for each in sessions)), None)
 
     def _assign(self, request: BlockingRequest) -> None:
         feed = self._owner(request)
@@ -360,7 +419,11 @@ class OpenCodeServer(AgentProcess):
         def respond(resolution: Resolution) -> None:
             self.nursery.start_soon(tell, resolution)
 
-        self.answer(feed, request.resolve, respond, NO_RUN)
+        async def decide(feed: Feed[OpenCodeTranslator]) -> Resolution:
+            gate = self._gates.get(feed)  # the turn's cleanup may have begun meanwhile
+            return NO_RUN if gate is None else await request.resolve(feed.turn, gate)
+
+        self.answer(feed, decide, respond, NO_RUN)
 
     async def _assign_held(self, request: BlockingRequest) -> None:
         # Stdout can be ahead of the event that says whose subagent this is.
@@ -381,45 +444,3 @@ def _as_failure(error: Exception) -> BackendFailed:
     if isinstance(error, BackendFailed):
         return error
     return BackendFailed(TAG, f"answering a request raised {error!r}", "internal")
-
-
-def owner_of(
-    session_id: object, feeds: Sequence[Feed[OpenCodeTranslator]]
-) -> Feed[OpenCodeTranslator] | None:
-    """The turn that a session works for, itself or as a subagent."""
-    if isinstance(session_id, str):
-        for feed in reversed(feeds):  # a schema repair takes over from the turn before it
-            if session_id in feed.translator.sessions:
-                return feed
-    return None
-
-
-def route(
-    envelopes: Sequence[Any],
-    feeds: Sequence[Feed[OpenCodeTranslator]],
-    observe: Callable[[Any], None],
-) -> None:
-    """Push each event to its turn. `observe` then sees it too, unless it is a delta."""
-    run: list[Any] = []  # consecutive events of one session, which cost a single push
-    current = None
-    for envelope in envelopes:
-        try:
-            event = envelope["payload"]
-            kind, session_id = event["type"], event["properties"]["sessionID"]
-        except (KeyError, TypeError):
-            observe(envelope)
-            continue
-        if run and session_id != current:
-            _push(run, current, feeds)
-        current = session_id
-        run.append(event)
-        if kind != _DELTA:  # it may introduce a subagent, which changes who owns what follows
-            _push(run, current, feeds)
-            observe(envelope)
-    _push(run, current, feeds)
-
-
-def _push(run: list[Any], session_id: object, feeds: Sequence[Feed[OpenCodeTranslator]]) -> None:
-    if run and (feed := owner_of(session_id, feeds)) is not None:
-        feed.push_all(run[:])
-    run.clear()

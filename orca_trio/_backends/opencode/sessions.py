@@ -14,6 +14,7 @@ import trio
 from ..._tasks import in_thread
 from ...adapter import (
     BackendFailed,
+    Bounds,
     Feed,
     OrcaError,
     RunOptions,
@@ -104,17 +105,23 @@ class PromptRequest:
 
 
 async def compose(
-    turn: Turn[Any], instance: Instance, session: OpenedSession, tool_server: str | None
+    turn: Turn[Any],
+    instance: Instance,
+    session: OpenedSession,
+    bounds: Bounds,
+    tool_server: str | None,
+    instructions: str,
 ) -> dict[str, Any]:
-    """The body of a prompt, but for its model."""
+    """The body of a prompt, but for its model. Our plugin, if it is there, adds `instructions`."""
     options = turn.options
     images = [{"type": "file", "mime": i.media_type, "url": i.data_url} for i in options.images]
     # OpenCode's own `format` checks nothing, forces a tool call, which rules out thinking on some
     # models, and leaves a session whose messages OpenCode itself can no longer list.
     system = [options.system_prompt, options.schema.instructions if options.schema else None]
+    system.insert(0, None if instance.has_plugin.is_set() else instructions)
     return {
         "parts": [{"type": "text", "text": turn.prompt}, *images],
-        "tools": await tool_switches(instance, session.earlier_rules, options, tool_server),
+        "tools": await tool_switches(instance, session.earlier_rules, options, bounds, tool_server),
         **({"system": "\n\n".join(filter(None, system))} if any(system) else {}),
     }
 

@@ -19,14 +19,22 @@ from typing import Any
 import trio
 
 from ..._wire.mcp import SERVER_NAME
-from ...adapter import BackendFailed, OrcaError, RunOptions, ToolServer, Turn, dig, tools_of_kind
+from ...adapter import (
+    BackendFailed,
+    Bounds,
+    OrcaError,
+    RunOptions,
+    ToolServer,
+    Turn,
+    dig,
+    tools_of_kind,
+)
+from .calls import TOOL_KINDS
 from .instances import Instance
-from .launch import TAG, TOOL_KINDS
+from .launch import TAG
 
-HARMLESS_TOOLS = frozenset(tools_of_kind(TOOL_KINDS, "read", "web", "agent", "other"))
-"""These neither run a command nor edit a file."""
-
-_WRITING = ("bash", "edit")  # these name permissions, and the second covers every tool that edits
+# These neither run a command nor edit a file.
+_HARMLESS_TOOLS = frozenset(tools_of_kind(TOOL_KINDS, "read", "web", "agent", "other"))
 _BITS = 11  # with the longest name that a tool may have, this makes the 64 that model APIs allow
 _OUR_SERVER = re.compile(f"{SERVER_NAME}[01]{{{_BITS}}}")
 _NO_TIMEOUT_MS = 2**31 - 1
@@ -37,34 +45,39 @@ async def tool_switches(
     instance: Instance,
     earlier_rules: list[Any] | None,
     options: RunOptions,
+    bounds: Bounds,
     tool_server: str | None,
 ) -> dict[str, bool]:
     """The `tools` of a prompt. They are never empty, which would leave the old rules standing."""
     denied = [] if options.questions else ["question"]
-    if options.access == "read-only":
-        denied += [*_WRITING, *await _all_but_harmless(instance)]
-        denied += ["task"] if _may_have_writing_subagents(earlier_rules) else []
+    if bounds.network is False or bounds.read_only:
+        denied += tools_of_kind(TOOL_KINDS, "web")
+    if bounds.read_only:
+        # These name permissions, and `edit` covers every tool that edits.
+        writing = ["edit"] if bounds.has_shell else ["bash", "edit"]
+        denied += [*writing, *await _all_but_harmless_and_shell(instance)]
+        denied += ["task"] if _may_have_writing_subagents(earlier_rules, writing) else []
     return {**dict.fromkeys(denied, False), **visibility(tool_server)}
 
 
-async def _all_but_harmless(instance: Instance) -> list[str]:
+async def _all_but_harmless_and_shell(instance: Instance) -> list[str]:
     tools = await instance.setting("/experimental/tool/ids")
     servers = await instance.setting("/mcp")
     if not isinstance(tools, list) or not isinstance(servers, dict):
         raise BackendFailed(TAG, "opencode did not list the tools to turn off", "protocol")
     theirs = (name for name in servers if not _OUR_SERVER.fullmatch(name))
     return [
-        *(name for name in map(str, tools) if name not in HARMLESS_TOOLS),
+        *(name for name in map(str, tools) if name not in {*_HARMLESS_TOOLS, "bash"}),
         *(re.sub(r"[^A-Za-z0-9_-]", "?", name) + "_*" for name in theirs),
     ]
 
 
-def _may_have_writing_subagents(rules: list[Any] | None) -> bool:
+def _may_have_writing_subagents(rules: list[Any] | None, writing: list[str]) -> bool:
     # The agent can wake an earlier subagent, and that one keeps the rules that it began with.
     if rules is None:
         return False
     denied = [dig(rule, "permission") for rule in rules if dig(rule, "action") == "deny"]
-    return "task" in denied or not all(name in denied for name in _WRITING)
+    return "task" in denied or not all(name in denied for name in writing)
 
 
 def visibility(own: str | None) -> dict[str, bool]:

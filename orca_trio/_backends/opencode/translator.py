@@ -8,11 +8,14 @@ and `orca.silence` says that no event has come to explain a response that was an
 from __future__ import annotations
 
 import re
-from typing import Any
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import attrs
 
 from ...adapter import (
+    CallFacts,
     Denial,
     FailureKind,
     Limits,
@@ -25,9 +28,11 @@ from ...adapter import (
     amount,
     count,
     dig,
+    listed,
     mapping,
     string,
 )
+from .calls import describe_call
 
 _DELTAS: dict[str, type[TextDelta | ThinkingDelta]] = {
     "text": TextDelta,
@@ -56,20 +61,31 @@ class _ModelMessage:
     completed: bool = False
 
 
+class _CallKey(NamedTuple):
+    """Some providers number their calls afresh in each session, or even in each response."""
+
+    session: str
+    message_id: str
+    wire_id: str
+
+
 class OpenCodeTranslator(Translator):
     """The response to the prompt outruns the events, so a turn ends when both have arrived."""
+
+    confines = True
 
     def __init__(self, tag: str, retries: int = Limits().retries) -> None:
         super().__init__(tag, retries)
         self.sessions: dict[str, str | None] = {}
         """The turn's own session and its subagents', each with the call that started it."""
-        self.running: dict[str, ToolCall] = {}
         self.called_tools = False
-        self.approved: set[str] = set()
-        """The running calls that a handler has allowed."""
         self.compactions: list[tuple[str, str]] = []
         """The message and part of each compaction that the turn's own work goes on after."""
         self._tool_prefix: str | None = None
+        self._mcp_servers: list[str] = []
+        self._running: dict[_CallKey, ToolCall] = {}
+        self._call_ids: dict[_CallKey, str] = {}
+        self._uses_of_id: Counter[str] = Counter()
         self._messages: dict[str, _ModelMessage] = {}
         self._latest: dict[str, _ModelMessage] = {}
         self._streams: dict[str, tuple[type[TextDelta | ThinkingDelta], str | None, str]] = {}
@@ -81,6 +97,15 @@ class OpenCodeTranslator(Translator):
     def is_python_tool(self, name: str) -> bool:
         """Whether OpenCode's name for a tool is that of one in `tools=`."""
         return self._tool_prefix is not None and name.startswith(self._tool_prefix)
+
+    def describe(self, name: str, input: Mapping[str, Any]) -> CallFacts:
+        """A Python tool may share a name with one of OpenCode's, so it is known by its prefix."""
+        return describe_call(name, input, self._mcp_servers)
+
+    def running_calls(self, session: str, wire_id: str) -> list[ToolCall]:
+        """The open calls that the model gave this id in a session, oldest first."""
+        running = self._running.items()
+        return [call for key, call in running if (key.session, key.wire_id) == (session, wire_id)]
 
     def feed(self, message: Any) -> None:
         try:  # the path of every token
@@ -106,6 +131,7 @@ class OpenCodeTranslator(Translator):
                 self.sessions[string(message.get("id"))] = None
                 server = string(message.get("toolServer"))
                 self._tool_prefix = f"{server}_" if server else None
+                self._mcp_servers = list(map(string, listed(message.get("mcpServers"))))
             case "orca.reply":
                 self._reply = message
             case _ if session not in self.sessions:
@@ -166,7 +192,7 @@ class OpenCodeTranslator(Translator):
         if kind in _DELTAS:
             self._on_words(message, id, kind, string(dig(part, "text")))
         elif kind == "tool":
-            self._on_tool(message, part)
+            self._on_tool(session, message, part)
         elif kind == "step-start":
             message.attempt_id = id
             message.texts.clear()
@@ -198,30 +224,39 @@ class OpenCodeTranslator(Translator):
             message.texts[id] = text
         self._streams[id] = (_DELTAS[kind], message.parent_id, message.attempt_id)
 
-    def _on_tool(self, message: _ModelMessage, part: object) -> None:
-        id, state = string(dig(part, "callID")), dig(part, "state")
+    def _on_tool(self, session: str, message: _ModelMessage, part: object) -> None:
+        key = _CallKey(session, string(dig(part, "messageID")), string(dig(part, "callID")))
         self.called_tools = message.used_tools = True
-        if (status := dig(state, "status")) not in ("running", "completed", "error"):
+        if (status := dig(part, "state", "status")) not in ("running", "completed", "error"):
             return
-        call = self.running.get(id) or self._begin_call(id, part, message.parent_id)
-        subagent = dig(state, "metadata", "sessionId")
+        if key not in self._running:
+            self._running[key] = self._begin_call(self._id_for(key), part, message.parent_id)
+        subagent = dig(part, "state", "metadata", "sessionId")
         if dig(part, "tool") == "task" and isinstance(subagent, str):
-            self.sessions.setdefault(subagent, id)
+            self.sessions.setdefault(subagent, self._running[key].id)
         if status != "running":
-            self._end_call(call, part)
+            self._end_call(self._running.pop(key), part)
+
+    def _id_for(self, key: _CallKey) -> str:
+        """The model's own id, with a number added if another call of this turn has had it."""
+        if key not in self._call_ids:
+            self._uses_of_id[key.wire_id] += 1
+            uses = self._uses_of_id[key.wire_id]
+            self._call_ids[key] = key.wire_id if uses == 1 else f"{key.wire_id}#{uses}"
+        return self._call_ids[key]
 
     def _begin_call(self, id: str, part: object, parent_id: str | None) -> ToolCall:
         name, input = string(dig(part, "tool")), dig(part, "state", "input")
         if name == "invalid":  # OpenCode's stand-in, which does not keep the arguments
             name, input = string(dig(input, "tool")) or name, {}
-        name = name.removeprefix(self._tool_prefix or "")
-        call = self.running[id] = ToolCall(id, name, mapping(input))
-        self.call(id, name, call.input, parent_id)
+        call = ToolCall(id, name.removeprefix(self._tool_prefix or ""), mapping(input))
+        emitted = len(self.events)
+        self.call(id, call.name, call.input, parent_id)
+        if self.is_python_tool(name) and len(self.events) > emitted:
+            self.events[-1] = attrs.evolve(call, parent_id=parent_id, kind="python")
         return call
 
     def _end_call(self, call: ToolCall, part: object) -> None:
-        del self.running[call.id]
-        self.approved.discard(call.id)
         if not self._is_new(call.id):
             return
         state, tool = dig(part, "state"), string(dig(part, "tool"))

@@ -42,6 +42,7 @@ class FakeServer:
 
     def backend(self, before="", says=None, env=(), **options):
         """`says` is what its plugin prints, once the first directory is being loaded."""
+        options.setdefault("sandbox", False)  # a sandbox needs the plugin
         wait = "until [ -e loading ]; do sleep 0.01; done"
         after = f"{wait}; printf '%s\\n' {shlex.quote(json.dumps(says))}" if says else ""
         script = SCRIPT.format(before=before, after=after, url=self.url)

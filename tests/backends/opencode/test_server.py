@@ -20,6 +20,7 @@ from orca_trio._backends.opencode.launch import survey
 from orca_trio._backends.opencode.requests import BlockingRequest
 from orca_trio._backends.opencode.tools import visibility
 from orca_trio._wire.http import ConnectionLost, Exchange, serve
+from tests.agents.helpers import refusal_of
 from tests.backends.opencode.fake_server import FakeServer
 from tests.backends.opencode.wire import Response, event, prompted
 from tests.support import collect, failure_of, first, is_alive, result_of
@@ -171,7 +172,7 @@ async def test_directories_are_reloaded_only_when_changed_and_dropped_when_many(
     def disposed():
         return [os.path.basename(d) for path, d, _ in fake.requests if path.endswith("/dispose")]
 
-    async with fake.backend().warm() as warm:
+    async with fake.backend(trust_project=True).warm() as warm:
         result_of(await warm.run("x"))
         for name in "aabcde":
             (fake.folder / name / ".git").mkdir(parents=True, exist_ok=True)
@@ -287,6 +288,22 @@ async def test_one_run_without_plugins_does_not_stop_the_sharing(fake):
             result_of(await idle.run("x"))
             result_of(await warm.run("x", keep_daemons=True))
     assert len(fake.pids) == 2
+
+
+@pytest.mark.parametrize("env", [{}, {"OPENCODE_PURE": "1"}], ids=["found out", "foreseen"])
+async def test_what_needs_the_plugin_is_refused_by_a_server_without_it(fake, env, monkeypatch):
+    monkeypatch.setattr("orca_trio._backends.opencode.process._PLUGIN_SECONDS", 0.01)
+    async with fake.backend(env=env).warm() as warm:
+        for access in ("write", "read-only"):
+            outcome = await warm.run("x", sandbox=True, access=access)
+            assert "sandbox=False" in refusal_of(outcome, "sandbox")
+        (fake.folder / "opencode.json").write_text('{"permission": {"bash": "deny"}}')
+        assert "trust_project=True" in refusal_of(await warm.run("x"), "trust_project")
+        assert fake.bodies("/message") == []
+        (fake.folder / "opencode.json").unlink()
+        (fake.folder / "AGENTS.md").write_text("Mind the medlars.")
+        result_of(await warm.run("x"))
+    assert "Mind the medlars." in fake.bodies("/message")[0]["system"]
 
 
 @pytest.mark.parametrize("holder", ["dead", "alive", "elsewhere"])

@@ -241,3 +241,25 @@ def test_every_field_may_be_missing_or_empty(replacement):
 @given(st.sampled_from(PLACES), json_values, st.lists(json_values, max_size=3))
 def test_no_message_crashes_the_translator_or_the_routing(place, replacement, junk):
     survives([*junk, *damaged(REAL, place, replacement), *junk])
+
+
+def test_calls_that_share_an_id_are_told_apart():
+    def call(response, status, command):
+        state = {"status": status, "input": {"command": command}, "output": command}
+        return response.part("tool", tool="bash", callID="bash:0", state=state)
+
+    outer = Response("m1").tool("task", "running", {}, metadata={"sessionId": "ses_sub"})
+    inner = call(call(Response("s1", "ses_sub"), "running", "b"), "completed", "b")
+    later = call(Response("s2", "ses_sub"), "running", "c")
+    done = translate(call(outer, "running", "a"), inner, later)
+    calls = [(each.id, each.command) for each in of(done, ToolCall)[1:]]
+    assert calls == [("bash:0", "a"), ("bash:0#2", "b"), ("bash:0#3", "c")]
+    assert [result.output for result in of(done, ToolResult)] == ["b"]
+    assert [each.id for each in done.running_calls("ses_sub", "bash:0")] == ["bash:0#3"]
+
+
+def test_a_python_tool_is_not_taken_for_the_built_in_one_of_its_name():
+    python = Response("m").calls("orca00000000001_bash", {"command": "ls"}, output="")
+    calls = of(turn(python, shell(), answer()), ToolCall)
+    facts = [(call.name, call.kind, call.command) for call in calls]
+    assert facts == [("bash", "python", None), ("bash", "shell", "ls")]
