@@ -16,8 +16,8 @@ const SHELLS = ["bash", "powershell"];
 // Pi's own tools of these names only lead to other tools, whose calls come to the gate too.
 const DISPATCHERS = ["codemode", "tool_search"];
 
-// Node cannot find Pi by name from here. If it comes to that, the failure makes Pi compile this
-// file and supply the module, which takes a tenth of a second.
+// Pi's own module is imported by its path where that is known. Node cannot import it by name from
+// here, and on that failure Pi compiles this file and supplies it, which takes a tenth of a second.
 const { ExtensionRunner, createBashToolDefinition } = await importRunningPi().catch(
   () => import("@earendil-works/pi-coding-agent"),
 );
