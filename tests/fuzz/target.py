@@ -29,7 +29,8 @@ def check(data):
     events, result = translate(name, chunks)
     assert (events, result) == translate(name, [stream])
     for event in events:
-        encode_json(attrs.asdict(event))  # so all its text is valid UTF-8
+        paths = [str(path) for path in getattr(event, "paths", ())]
+        encode_json({**attrs.asdict(event), "paths": paths})  # so all its text is valid UTF-8
 
 
 def framed(chunks):
