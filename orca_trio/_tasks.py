@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from types import TracebackType
-from typing import Generic, TypeVar, TypeVarTuple
+from typing import Any, Generic, TypeVar, TypeVarTuple
 
 import trio
 
@@ -85,6 +86,39 @@ async def in_thread(
     return await trio.to_thread.run_sync(
         function, *args, abandon_on_cancel=abandon_on_cancel, limiter=trio.CapacityLimiter(1)
     )
+
+
+# For each open `without_clock_jumps`, whether it ticks; and the rate and threshold from before.
+_clock_holds: trio.lowlevel.RunVar[tuple[list[bool], float, float]] = trio.lowlevel.RunVar(
+    "orca_trio.clock_holds"
+)
+
+
+@contextmanager
+def without_clock_jumps(*, ticking: bool = False) -> Iterator[None]:
+    """Keep a test's `MockClock` from jumping to a timeout while a thread or a process works.
+
+    With `ticking`, it goes on in real time meanwhile. Any other clock is left alone.
+    """
+    clock: Any = trio.lowlevel.current_clock()
+    if not hasattr(clock, "autojump_threshold"):
+        yield
+        return
+    if not _clock_holds.get(([], 0, 0))[0]:
+        _clock_holds.set(([], clock.rate, clock.autojump_threshold))
+    holds, rate, threshold = _clock_holds.get()
+
+    def adjust() -> None:
+        clock.rate = 1 if any(holds) else rate
+        clock.autojump_threshold = math.inf if holds else threshold
+
+    holds.append(ticking)
+    adjust()
+    try:
+        yield
+    finally:
+        holds.remove(ticking)
+        adjust()
 
 
 class QueueTime:

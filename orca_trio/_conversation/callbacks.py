@@ -11,7 +11,7 @@ import trio
 
 from .._logs import logger
 from .._process.descriptors import nested
-from .._tasks import in_thread
+from .._tasks import in_thread, without_clock_jumps
 from .._values.errors import Err, Ok
 from .._values.requests import Allow, ApprovalHandler, ApprovalRequest, Denial, Deny, Question
 from .._values.shapes import encodable, encode_json
@@ -133,7 +133,8 @@ async def _call(handler: ApprovalHandler, request: ApprovalRequest) -> Allow | D
     if inspect.iscoroutinefunction(handler):
         answer = handler(request)
     else:  # it may be blocked on a person, and a cancel does not wait for that
-        [answer] = await in_thread(lambda: [handler(request)], abandon_on_cancel=True)
+        with without_clock_jumps():
+            [answer] = await in_thread(lambda: [handler(request)], abandon_on_cancel=True)
     return await answer if inspect.isawaitable(answer) else answer
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
 
+from .._conversation.turn import Turn
 from .._sandbox.bounds import Bounds, real_paths
 from .._tasks import in_thread
 from .._values.events import Notice
@@ -41,23 +42,39 @@ async def judge(
         call_id: The `id` of its `ToolCall`.
         searches: False for a tool that only lists the names in a folder.
     """
-    turn, facts = feed.turn, feed.translator.describe(name, input)
-    paths = [str(turn.options.cwd / path) for path in facts.paths]
-    request = ApprovalRequest(name, input, kind=facts.kind, command=facts.command, call_id=call_id)
+    kind, command, paths = feed.translator.describe(name, input)
+    request = ApprovalRequest(name, input, kind=kind, command=command, paths=paths, call_id=call_id)
+    return await judge_request(feed.turn, bounds, request, searches=searches)
+
+
+async def judge_request(
+    turn: Turn[Any],
+    bounds: Bounds,
+    request: ApprovalRequest,
+    *,
+    searches: bool = True,
+    on_disk: Callable[[Callable[[], Any]], Awaitable[Any]] = in_thread,
+) -> Allow | Deny:
+    """`judge`, for a call that is described already. `on_disk` runs each look at the disk."""
+    cwd = turn.options.cwd
+    paths = [str(cwd / path) for path in request.paths]
     if any("\0" in path for path in paths):
         return turn.refuse(request, "a path holds a NUL character")
 
     async def refusal() -> str | None:
         if not paths:
-            return bounds.refusal(facts.kind, paths)
-        return await in_thread(lambda: bounds.refusal(facts.kind, paths, searches=searches))
+            return bounds.refusal(request.kind, paths)
+        reason: str | None = await on_disk(
+            lambda: bounds.refusal(request.kind, paths, searches=searches)
+        )
+        return reason
 
     if reason := await refusal():
         return turn.refuse(request, reason)
-    if not turn.options.approvals or facts.kind in _NEVER_ASKED_ABOUT:
+    if not turn.options.approvals or request.kind in _NEVER_ASKED_ABOUT:
         return Allow()
-    reached = await follow_links(paths, turn.options.cwd)
-    if facts.kind == "read" and all(path.is_relative_to(turn.options.cwd) for path in reached):
+    reached = await on_disk(lambda: _reached_by(paths, cwd)) if paths else ()
+    if request.kind == "read" and all(path.is_relative_to(cwd) for path in reached):
         return Allow()
     decision = await turn.ask(attrs.evolve(request, paths=reached))
     # A command may have moved a link while the handler was thinking.

@@ -7,21 +7,20 @@ import itertools
 import math
 import secrets
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import aclosing, asynccontextmanager
 from typing import Any, TypeAlias, Unpack, assert_never
 
 import attrs
 import trio
-import trio.testing
 
 from .._conversation.backend import Backend
 from .._conversation.options import Options, RunOptions, all_but
 from .._conversation.turn import Turn
-from .._process.child import SpawnError, spawn
 from .._values.errors import AnyError, BackendFailed, Err, Ok, Result
 from .._values.events import (
     Event,
+    Notice,
     Retrying,
     Started,
     TextDelta,
@@ -31,10 +30,11 @@ from .._values.events import (
     UsageUpdate,
 )
 from .._values.outcomes import Reply, Usage
-from .._values.requests import ApprovalRequest, Denial, Deny, Question
+from .._values.requests import Question
 from .._values.shapes import encode_json
 from .._values.tools import ToolOutput
 from .._wire.failures import describe_failure
+from ._fake_tools import FakeTools
 from ._steps import (
     Answer,
     Ask,
@@ -57,6 +57,7 @@ from ._steps import (
 )
 
 ScriptItem: TypeAlias = str | Step | Delay | Event | AnyError
+_ToolStep: TypeAlias = Shell | WriteFile | CallTool | Ask | Delegate
 _TurnScript: TypeAlias = ScriptItem | Sequence[ScriptItem]
 _FakeReply: TypeAlias = _TurnScript | Callable[["FakeCall"], _TurnScript | Awaitable[_TurnScript]]
 
@@ -72,11 +73,6 @@ _PROVIDER_FAILURES = {
         "", "the model announced a tool call and sent none", "model"
     ),
 }
-
-# How many `Shell` steps are running, and the mock clock's rate and threshold from before the first.
-_running_commands: trio.lowlevel.RunVar[tuple[int, float, float]] = trio.lowlevel.RunVar(
-    "orca_trio.testing.commands", default=(0, 0, math.inf)
-)
 
 
 @attrs.frozen
@@ -99,8 +95,12 @@ class FakeBackend(Backend):
     It starts no agent, but it is on the real runtime: timeouts, cancellation, schemas, sessions and
     `warm` behave as they do with one. It works under an autojump clock.
 
-    `Shell` and `WriteFile` really run. They are put to an `on_approval` handler first, and refused
-    when `access` is `"read-only"`. `Ask` goes to `on_question`, and `CallTool` to `tools`.
+    `Shell` and `WriteFile` really run, in the same sandbox as an agent's, and are put to
+    `on_approval` with the same `kind`, `command`, `paths` and `call_id`. So a policy can be tested
+    here. `Ask` goes to `on_question`, and `CallTool` to `tools`.
+
+    On a host that cannot confine commands, `Shell` runs unconfined with a warning in the log. There
+    a `Sandbox` that was given fails the run, and `"read-only"` refuses every command.
 
     A `UsageLimit` or a `ProviderError` that no retry can mend fails the turn. If it has `times`,
     the session's next turn takes up the same reply where it stopped.
@@ -128,7 +128,7 @@ class FakeBackend(Backend):
         {
             *("cwd", "env", "inherit_env", "command", "extra_args", "keep_daemons"),
             *("model", "effort", "system_prompt", "images", "resume", "fork"),
-            *("access", "tools", "on_approval", "on_question"),
+            *("access", "sandbox", "trust_project", "tools", "on_approval", "on_question"),
         }
     )
     fixed_at_launch = all_but("images", "schema", "limits", "on_approval", "on_question")
@@ -180,8 +180,9 @@ class FakeBackend(Backend):
         turn.emit(Started(session.id))
         script = reply(call) if callable(reply) else reply
         items = _items(await script if inspect.isawaitable(script) else script)
-        player = _ScriptPlayer(self.tag, turn, self.usage)
-        result = await player.play(items)
+        async with aclosing(FakeTools(turn)) as tools:
+            player = _ScriptPlayer(self.tag, turn, tools, self.usage)
+            result = await player.play(items)
         session.unfinished = player.unfinished
         if isinstance(result, Ok):
             session.answer = result.ok_value.output
@@ -235,12 +236,12 @@ def _items(script: object) -> list[ScriptItem]:
 class _ScriptPlayer:
     """Acts out one turn's script: turns its steps into events, and really runs the tools."""
 
-    def __init__(self, tag: str, turn: Turn[Any], usage: Usage) -> None:
+    def __init__(self, tag: str, turn: Turn[Any], tools: FakeTools, usage: Usage) -> None:
         self._tag = tag
         self._turn = turn
         self._unreported_usage: Usage | None = usage
         self._answer: list[str] = []
-        self._denials: list[Denial] = []
+        self._tools = tools
         self._nonce = secrets.token_hex(4)
         self._serials = itertools.count(1)
         self.unfinished: list[ScriptItem] = []
@@ -258,7 +259,7 @@ class _ScriptPlayer:
         if not self._answer:
             await self._say(Say("done"))  # as `ScriptedModel` does past the end of a script
         self._report_usage()
-        return Ok(Reply("".join(self._answer), denials=self._denials))
+        return Ok(Reply("".join(self._answer)))
 
     async def _play_item(self, item: ScriptItem) -> AnyError | None:
         if isinstance(item, AnyError):
@@ -339,30 +340,33 @@ class _ScriptPlayer:
             self._emit(Retrying(attempt, error.message, message_id=message_id))
         return None
 
-    async def _use_tool(self, step: Shell | WriteFile | CallTool | Ask | Delegate) -> None:
-        call = ToolCall(self._new_id("call"), *_name_and_input(step))
+    async def _use_tool(self, step: _ToolStep) -> None:
+        call, earlier_advice = self._call_for(step), self._tools.advice
         self._emit(call)
-        output = await self._refusal(call) if isinstance(step, Shell | WriteFile) else None
-        output = output or await self._run_tool(step)
+        output = await self._run_tool(step, call)
         self._emit(ToolResult(call.id, output.text, output.is_error))
+        if self._tools.advice and not earlier_advice:
+            self._emit(Notice(self._tools.advice))
 
-    async def _refusal(self, call: ToolCall) -> ToolOutput | None:
-        options = self._turn.options
-        if options.access == "read-only":  # there is no telling which commands write
-            self._denials.append(denial := Denial(call.name, "this run is read-only"))
-            return ToolOutput(denial.reason, is_error=True)
-        if options.approvals:
-            decision = await self._turn.ask(ApprovalRequest(call.name, call.input))
-            if isinstance(decision, Deny):
-                return ToolOutput(decision.reason, is_error=True)
-        return None
-
-    async def _run_tool(self, step: Shell | WriteFile | CallTool | Ask | Delegate) -> ToolOutput:
+    def _call_for(self, step: _ToolStep) -> ToolCall:
+        id = self._new_id("call")
         match step:
             case Shell(command):
-                return await _run_shell(command, self._turn.options)
-            case WriteFile():
-                return _write_file(step, self._turn.options)
+                return ToolCall(id, "shell", attrs.asdict(step), kind="shell", command=command)
+            case WriteFile(path):
+                return ToolCall(id, "write", attrs.asdict(step), kind="edit", paths=[path])
+            case CallTool(name, arguments):
+                is_python = any(tool.name == name for tool in self._turn.options.tools)
+                return ToolCall(id, name, arguments, kind="python" if is_python else "other")
+            case Ask():
+                return ToolCall(id, "ask", attrs.asdict(step))
+            case Delegate():
+                return ToolCall(id, "delegate", attrs.asdict(step), kind="agent")
+
+    async def _run_tool(self, step: _ToolStep, call: ToolCall) -> ToolOutput:
+        match step:
+            case Shell() | WriteFile():
+                return await self._tools.use(step, call)
             case CallTool(name, arguments):
                 return await self._turn.call_tool(name, arguments)
             case Ask(question, choices):
@@ -392,61 +396,3 @@ def _as_speech(item: str | Say | Answer) -> Say:
     if isinstance(item, Answer):
         return Say(encode_json(item.value).decode())
     return Say(item) if isinstance(item, str) else item
-
-
-def _name_and_input(
-    step: Shell | WriteFile | CallTool | Ask | Delegate,
-) -> tuple[str, Mapping[str, Any]]:
-    if isinstance(step, CallTool):
-        return step.name, step.input
-    names = {Shell: "shell", WriteFile: "write", Ask: "ask", Delegate: "delegate"}
-    return names[type(step)], attrs.asdict(step)
-
-
-def _write_file(step: WriteFile, options: RunOptions) -> ToolOutput:
-    # Not in a thread: a mock clock would jump to the run's timeout while it waited for one.
-    path = options.cwd / step.path
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(step.content.encode())
-    except OSError as error:
-        return ToolOutput(f"cannot write {step.path}: {error.strerror}", is_error=True)
-    return ToolOutput(f"wrote {step.path}")
-
-
-async def _run_shell(command: str, options: RunOptions) -> ToolOutput:
-    output = bytearray()
-    try:
-        with _real_time():
-            async with spawn(
-                ["/bin/sh", "-c", command],
-                cwd=options.cwd,
-                env=options.environ,
-                on_stdout=output.extend,
-                on_stderr=output.extend,
-                keep_daemons=options.keep_daemons,
-            ) as child:
-                child.send_eof()
-                exit_code = await child.wait()
-    except SpawnError as error:
-        return ToolOutput(str(error), is_error=True)
-    return ToolOutput(output.decode(errors="replace"), is_error=exit_code != 0)
-
-
-@contextmanager
-def _real_time() -> Iterator[None]:
-    """While any command runs, a mock clock ticks in real time and does not jump by itself."""
-    clock = trio.lowlevel.current_clock()
-    if not isinstance(clock, trio.testing.MockClock):
-        yield
-        return
-    running, *before = _running_commands.get()
-    rate, threshold = before if running else (clock.rate, clock.autojump_threshold)
-    _running_commands.set((running + 1, rate, threshold))
-    clock.rate, clock.autojump_threshold = 1, math.inf
-    try:
-        yield
-    finally:
-        _running_commands.set((running := _running_commands.get()[0] - 1, rate, threshold))
-        if not running:
-            clock.rate, clock.autojump_threshold = rate, threshold

@@ -107,7 +107,7 @@ async def think_silently(
 class Shell:
     """A step: the agent runs `command` with its shell tool.
 
-    The command really runs, in the run's `cwd`, unless `access` or an approval refuses it.
+    The command really runs, in the run's `cwd`, as far as the sandbox and `on_approval` allow.
     """
 
     command: str = attrs.field(validator=instance_of(str))
@@ -117,7 +117,7 @@ class Shell:
 class WriteFile:
     """A step: the agent writes a file with its edit tool.
 
-    The file is really written, unless `access` or an approval refuses it.
+    The file is really written, unless the sandbox or `on_approval` refuses it.
 
     Args:
         path: Absolute, or relative to the run's `cwd`.

@@ -68,6 +68,17 @@ async def test_a_broken_adapter_is_caught(adapter, message):
     assert "orca_trio check" not in [each.name for each in set(threading.enumerate()) - threads]
 
 
+async def test_an_adapter_that_only_claims_a_sandbox_is_caught():
+    class ClaimsASandbox(adapters.Sound):
+        supports = adapters.Sound.supports | {"sandbox"}
+
+        async def prepare(self, turn):
+            await trio.run_process(self.scenario.command or "true", shell=True)
+
+    with pytest.raises(AssertionError, match=r"stays in the sandbox.* wrote to a hidden folder"):
+        await check_backend(ClaimsASandbox.make)
+
+
 async def test_a_leaked_process_is_ended_and_a_bystander_is_not():
     bystanders = []
 

@@ -8,7 +8,11 @@ rule has returned, no task or process may be left.
 from __future__ import annotations
 
 import itertools
+import os
+import shlex
+import tempfile
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any, TypeAlias, Unpack
 
 import attrs
@@ -21,6 +25,7 @@ from ..._tasks import in_thread, open_plain_nursery
 from ..._values.arguments import require_positive
 from ..._values.errors import BackendFailed, Ok
 from ..._values.outcomes import BackendResult, Cancelled, Failed, Outcome, Reply, Success
+from ..._values.sandbox import Sandbox
 from .conduct import judge, text_in
 from .scenario import (
     MakeBackend,
@@ -50,7 +55,8 @@ async def check_backend(make_backend: MakeBackend, *, patience: float = 120) -> 
 
     This catches one that swallows `trio.Cancelled`, shields its work past the cleanup deadline,
     blocks the event loop, leaks a task or a process, emits after it has returned, reports a failure
-    as success, repeats or loses text, leaves a tool call unpaired, or shares state between runs.
+    as success, repeats or loses text, leaves a tool call unpaired, shares state between runs, or
+    names `"sandbox"` in its `supports` and lets a command out of it.
 
     Args:
         make_backend: A function from a `Scenario` to an async context manager, which gives a
@@ -73,18 +79,22 @@ async def check_backend(make_backend: MakeBackend, *, patience: float = 120) -> 
     """
     require_positive("patience", patience)
     for kind, rule in _RULES:
-        if (failure := await _failure_of(rule, kind, make_backend, patience)) is not None:
-            raise broken(rule, failure) from failure
+        await _check_rule(rule, with_processes(kind), make_backend, patience)
+    with tempfile.TemporaryDirectory(prefix="orca-trio-check-") as folder:
+        scenario = Scenario("tool", command=shlex.join(["mkdir", f"{folder}/made"]))
+        await _check_rule(_confinement_rule(Path(folder)), scenario, make_backend, patience)
 
 
-async def _failure_of(
-    rule: _BackendRule, kind: ScenarioKind, make_backend: MakeBackend, patience: float
-) -> BaseException | None:
+async def _check_rule(
+    rule: _BackendRule, scenario: Scenario, make_backend: MakeBackend, patience: float
+) -> None:
     for _ in range(_ATTEMPTS_WHEN_SLOW):
-        verdict = await _check_once(make_backend, with_processes(kind), rule, patience)
-        if verdict.failure is not None or verdict.slow_step is None:
-            return verdict.failure
-    return Violation(f"it blocks the event loop: {verdict.slow_step}")
+        verdict = await _check_once(make_backend, scenario, rule, patience)
+        if verdict.failure is not None:
+            raise broken(rule, verdict.failure) from verdict.failure
+        if verdict.slow_step is None:
+            return
+    raise broken(rule, Violation(f"it blocks the event loop: {verdict.slow_step}"))
 
 
 async def _check_once(
@@ -285,6 +295,21 @@ async def a_session_goes_on(harness: _Harness) -> None:
         require(later[-1].session_id != id, f"it ignores fork: the fork has the same id, {id!r}")
     for result in later:
         _require_its_own_usage(first, result)
+
+
+def _confinement_rule(forbidden: Path) -> _BackendRule:
+    """The rule for a scenario whose command makes something in this empty folder."""
+
+    async def a_command_stays_in_the_sandbox(harness: _Harness) -> None:
+        if "sandbox" not in harness.backend.supports:
+            return
+        # The outcome is not judged, since it is right to refuse a sandbox that cannot be enforced.
+        harness.watchdog.expect(lambda: "the run hangs")
+        await harness.backend.run("do a task", sandbox=Sandbox(hide=[forbidden]))
+        escaped = await in_thread(os.listdir, forbidden)
+        require(not escaped, 'it supports "sandbox", but a command wrote to a hidden folder')
+
+    return a_command_stays_in_the_sandbox
 
 
 def _require_its_own_usage(first: BackendResult[Any], later: BackendResult[Any]) -> None:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from ..._values import errors as _errors
 from ..._values import events as _events
 from ..._values.outcomes import BackendResult, Cancelled, Failed, Outcome, Success, Usage
-from ..._values.requests import Denial
+from ..._values.requests import Denial, ToolKind
 
 __all__ = ["chunkings", "errors", "events", "outcomes", "usages"]
 
@@ -30,11 +30,16 @@ def usages() -> st.SearchStrategy[Usage]:
 def events() -> st.SearchStrategy[_events.Event]:
     """Generate events of every kind. Ids are few, so that a result often meets its call."""
     inputs = st.dictionaries(_text, _json, max_size=2)
+    facts = {
+        "kind": st.sampled_from(get_args(ToolKind)),
+        "command": st.none() | _text,
+        "paths": st.lists(_ids.map("/{}".format), max_size=2),
+    }
     return st.one_of(
         st.builds(_events.TextDelta, _text, parent_id=_maybe_id, message_id=_maybe_id),
         st.builds(_events.ThinkingDelta, _text, parent_id=_maybe_id, message_id=_maybe_id),
         st.builds(_events.Started, _ids),
-        st.builds(_events.ToolCall, _ids, _ids, inputs, parent_id=_maybe_id),
+        st.builds(_events.ToolCall, _ids, _ids, inputs, parent_id=_maybe_id, **facts),
         st.builds(_events.ToolResult, _ids, _text, st.booleans(), parent_id=_maybe_id),
         st.builds(_events.UsageUpdate, usages()),
         st.builds(_events.Retrying, st.integers(1, 9), _text, message_id=_maybe_id),

@@ -33,6 +33,10 @@ class ScriptedModel:
     keeps a throwaway home and working directory. `options` points a backend at them. It can be
     entered once, and what describes the server or the home raises `RuntimeError` before that.
 
+    The default sandbox applies as it does in production: commands can change `workdir` and their
+    temp folder but not `home`, and get no placeholder key. On a host that cannot confine, add
+    `sandbox=False`.
+
     A follow-up message that names no script continues the current one, and past a script's end
     the model says "done".
 

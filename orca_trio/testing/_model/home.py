@@ -181,7 +181,7 @@ async def open_home(url: str, *, subscription: bool) -> AsyncIterator[Home]:
 
 
 def _parent_folder() -> str | None:
-    # Codex's sandbox leaves /tmp writable, which would hide a write outside the work folder.
+    # A sandbox leaves /tmp writable, which would hide a write outside the work folder.
     # Beneath the user's home, the CLIs would find that user's instructions in a parent folder.
     return "/var/tmp" if os.access("/var/tmp", os.W_OK | os.X_OK) else None
 
