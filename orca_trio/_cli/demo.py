@@ -20,7 +20,8 @@ from .._conversation.backend import Backend
 from .._conversation.conversation import Conversation
 from .._conversation.options import Timeouts
 from .._display import show_progress
-from .._display.text import BAD, GOOD, harmless
+from .._display.text import BAD, GOOD, WARNING, harmless
+from .._sandbox import host
 from .._tasks import in_thread
 from .._values.errors import BackendFailed, Err, Ok
 from .._values.outcomes import Cancelled, Failed, Success
@@ -46,6 +47,8 @@ async def demo(name: str | None) -> int:
         return 1
     async with _bundled_agent() if name is None else _real_cli(name) as agent:
         await show(f"{agent.introduction}\nThe processes, the files and the test are real.")
+        if lack := host.mechanism().lack:
+            await show(WARNING, f" The scripted commands run with no sandbox: {lack}.")
         try:
             for number, (title, scene) in enumerate(SCENES.items(), 1):
                 await show("\n", (f"{number}. {title}", "bold"))
@@ -63,19 +66,24 @@ async def _bundled_agent() -> AsyncIterator[DemoAgent]:
         yield DemoAgent(
             "The agent here is scripted: no model is called, and no account is needed.",
             Path(folder),
-            lambda task, steps: (FakeClaude(*steps, cwd=folder), task),
+            lambda task, steps: (FakeClaude(*steps, cwd=folder, sandbox=_sandbox()), task),
         )
 
 
 @asynccontextmanager
 async def _real_cli(name: str) -> AsyncIterator[DemoAgent]:
     async with ScriptedModel() as model:
-        backend = BACKENDS[name](**model.options)
+        backend = BACKENDS[name](**model.options, sandbox=_sandbox())
         yield DemoAgent(
             f"This is the real {name} CLI, on a scripted local model: no account is needed.",
             model.workdir,
             lambda task, steps: (backend, model.prompt(*steps, text=task)),
         )
+
+
+def _sandbox() -> bool | None:
+    """The default, or none where the host cannot confine: the commands are the demo's own."""
+    return False if host.mechanism().lack else None
 
 
 class NotAsShown(Exception):

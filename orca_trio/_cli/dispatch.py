@@ -112,7 +112,7 @@ def build_parser() -> Parser:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     run = commands.add_parser("run", help="give an agent one prompt")
     demo = commands.add_parser("demo", help="see it work, with no agent and no account")
-    doctor = commands.add_parser("doctor", help="show which agent CLIs are installed")
+    doctor = commands.add_parser("doctor", help="show the agent CLIs and the sandbox here")
     _add_run_arguments(run)
     demo.add_argument("--backend", choices=BACKENDS, help="use this real CLI, on a scripted model")
     for each in (parser, run, demo, doctor):
@@ -125,6 +125,9 @@ def _add_run_arguments(run: argparse.ArgumentParser) -> None:
     add("prompt", metavar="PROMPT", help="what to do; - reads it from stdin, as UTF-8")
     add("--backend", choices=BACKENDS, help="default: $ORCA_BACKEND, else the first installed")
     add("--access", choices=get_args(Access), help="what the agent may do (default: write)")
+    add("--write", metavar="PATH", action="append", help="let it change this too; can be repeated")
+    add("--no-sandbox", action="store_true", help="confine nothing, as suits a container")
+    add("--trust-project", action="store_true", help="load the project's hooks and settings")
     add("--json", action="store_true", help="print each event, then the outcome, as JSON lines")
     add("--model", help="default: $ORCA_BACKEND_MODEL, else the CLI's own choice")
     add("--cwd", metavar="DIR", help="where the agent works (default: here)")

@@ -17,6 +17,7 @@ from .._values.errors import Err
 from .._wire.program import Program
 from .._workspace import command
 from .output import show
+from .sandbox_report import examine_sandbox
 
 PROBE_SECONDS = 10.0
 _VERSION = re.compile(r"\b\d{1,9}\.\d{1,9}\.\d{1,9}\b")
@@ -35,7 +36,7 @@ def own_version() -> str:
 
 
 async def doctor() -> int:
-    """1 if a CLI is installed but does not work. One that is missing is no fault."""
+    """1 if a CLI is installed but does not work. A missing CLI or sandbox is no fault."""
     system = f"{platform.system()} {platform.release()} {platform.machine()}"
     await show(f"{own_version()}, Python {platform.python_version()}, {system}\n")
     if sys.platform == "win32":
@@ -45,6 +46,9 @@ async def doctor() -> int:
     for name in PROGRAMS:
         found = diagnoses[name]
         await show(found.mark, f" {name:<9}{found.summary}\n{'':<11}{found.detail}")
+    await show()
+    for mark, text in await examine_sandbox(PROBE_SECONDS):
+        await show(mark, f" {'sandbox':<9}{text}")
     await show("\nLogins are not checked. `orca-trio demo --backend NAME` tries a CLI without one.")
     return int(any(found.mark == BAD for found in diagnoses.values()))
 

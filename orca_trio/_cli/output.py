@@ -7,9 +7,11 @@ import select
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import PurePath
 from typing import Any, TextIO, get_args
 
 import attrs
+import msgspec
 import trio
 
 from .._display.streams import descriptor, is_terminal, shows_styles, write_bytes, write_text
@@ -17,7 +19,7 @@ from .._display.text import StyledPart, StyledText, harmless, plain
 from .._tasks import in_thread
 from .._values.events import Event
 from .._values.outcomes import Cancelled, Failed, Outcome
-from .._values.shapes import encode_json
+from .._values.shapes import encodable, encode_json
 
 _STDERR_PATIENCE_SECONDS = 1.0
 _READER_CHECK_SECONDS = 0.2
@@ -82,13 +84,20 @@ def _opening(kind: type) -> bytes:
     return b'{"type":"%s",' % name.encode()
 
 
+def _path_as_text(value: object) -> str:
+    if not isinstance(value, PurePath):
+        raise TypeError(f"a {type(value).__name__} cannot be written as JSON")
+    return encodable(str(value))
+
+
+_encode_event = msgspec.json.Encoder(enc_hook=_path_as_text).encode
 _OPENINGS = {kind: _opening(kind) for kind in get_args(Event)}
 
 
 def event_lines(events: Sequence[Event]) -> bytes:
     """A line for each event: its `type`, then its fields."""
     # Splicing the type in spares making a dict of every delta.
-    return b"".join([b"%s%s\n" % (_OPENINGS[type(e)], encode_json(e)[1:]) for e in events])
+    return b"".join([b"%s%s\n" % (_OPENINGS[type(e)], _encode_event(e)[1:]) for e in events])
 
 
 def outcome_line(backend: str, outcome: Outcome[Any]) -> bytes:

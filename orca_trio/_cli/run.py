@@ -22,11 +22,19 @@ from .._display.board import Board, describe_outcome
 from .._display.streams import is_terminal
 from .._display.text import WARNING, joined, one_line, spending
 from .._tasks import open_plain_nursery
-from .._values.outcomes import Outcome, Success
+from .._values.events import Notice
+from .._values.outcomes import Failed, Outcome, Success
+from .._values.sandbox import Sandbox
 from .output import OutputFailed, emit, event_lines, outcome_line, tell, wait_until_unread
 
 _EVENTS_PER_WRITE = 2000
 _READER_GRACE_SECONDS = 1.0
+# The library's messages name its options, which are no help at a command line.
+_FLAGS = {
+    "Sandbox(write=": "Sandbox(write=) is --write PATH",
+    "sandbox=False": "sandbox=False is --no-sandbox",
+    "trust_project=True": "trust_project=True is --trust-project",
+}
 
 
 @attrs.frozen
@@ -48,6 +56,8 @@ class RunArguments:
             raise ValueError(f"--cwd: {arguments.cwd!r} is not a directory")
         options = TurnOptions(
             access=arguments.access,
+            sandbox=_sandbox(arguments),
+            trust_project=arguments.trust_project,
             cwd=arguments.cwd,
             model=arguments.model,
             resume=arguments.resume,
@@ -59,6 +69,24 @@ class RunArguments:
             "PROMPT", _read_stdin() if arguments.prompt == "-" else arguments.prompt
         )
         return cls(backend, because, prompt, options, arguments.timeout, arguments.json)
+
+
+def _sandbox(arguments: argparse.Namespace) -> Sandbox | bool | None:
+    if not arguments.write:
+        return False if arguments.no_sandbox else None
+    if arguments.access == "read-only":
+        raise ValueError("--write contradicts --access read-only; leave one out")
+    if arguments.no_sandbox or arguments.access == "full":
+        lifted_by = "--no-sandbox" if arguments.no_sandbox else "--access full"
+        raise ValueError(f"--write widens the sandbox, but {lifted_by} lifts it; leave one out")
+    return Sandbox(write=[_path_to_write(typed) for typed in arguments.write])
+
+
+def _path_to_write(typed: str) -> str:
+    # A shell leaves the tilde of `--write=~/notes` alone.
+    if not os.path.exists(path := os.path.expanduser(typed)):
+        raise ValueError(f"--write: {typed!r} does not exist; create it first")
+    return os.path.realpath(path)  # from here, whereas a `Sandbox` would start at `--cwd`
 
 
 def _choose_backend(named: str | None) -> tuple[Backend | None, str | None]:
@@ -110,17 +138,19 @@ class _PrintedRun:
 
     async def finish(self) -> int:
         async with open_plain_nursery() as nursery:
-            outcome = await self._converse(nursery)
+            conversation = await self._converse(nursery)
             seconds = trio.current_time() - self._began
             self._display_closed.set()
             await self._wait_for_reader()
             nursery.cancel_scope.cancel()
+        outcome = await conversation.await_result()
         await _sum_up(outcome, seconds)
+        await _name_flags(conversation, outcome)
         if self._failure is not None:
             raise self._failure
         return 0 if isinstance(outcome, Success) else 1
 
-    async def _converse(self, nursery: trio.Nursery) -> Outcome[Any]:
+    async def _converse(self, nursery: trio.Nursery) -> Conversation[Any]:
         given = self._given
         options = given.options.copy()
         options["signal"] = self._stop
@@ -131,7 +161,8 @@ class _PrintedRun:
             conversation = self._backend.start_soon(nursery, given.prompt, **options)
             nursery.start_soon(self._print, conversation)
             nursery.start_soon(_cancel_when_unread, conversation)
-            return await conversation.await_result()
+            await conversation.await_result()
+            return conversation
 
     async def _print(self, conversation: Conversation[Any]) -> None:
         try:
@@ -182,3 +213,15 @@ async def _sum_up(outcome: Outcome[Any], seconds: float) -> None:
     figures = joined([spending(seconds, outcome.usage), session])
     gap = " · " if isinstance(outcome, Success) else "\n  "
     await tell(f"{verdict}{gap}{figures}", mark=mark)
+
+
+async def _name_flags(conversation: Conversation[Any], outcome: Outcome[Any]) -> None:
+    """Tell which flag stands for each option that a notice, a denial or the error has advised."""
+    messages = [str(outcome.error)] if isinstance(outcome, Failed) else []
+    if isinstance(outcome, Success):
+        messages += (denial.reason for denial in outcome.result.denials)
+    async for batch in conversation.event_batches():
+        messages += (event.message for event in batch if isinstance(event, Notice))
+    said = "\n".join(messages)
+    if flags := [flag for option, flag in _FLAGS.items() if option in said]:
+        await tell(f"  on the command line, {'; '.join(flags)}")

@@ -14,6 +14,7 @@ import itertools
 import time
 from collections import Counter, deque
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -48,7 +49,6 @@ from .text import (
 )
 
 _MOST_WAITING_LINES = 10_000
-_TELLING_INPUTS = ("command", "file_path", "filePath", "path", "pattern", "url", "description")
 _STAGE_MARKS = {"done": GOOD, "skipped": NEUTRAL, "failed": BAD}
 
 
@@ -73,6 +73,7 @@ class AgentRow(BoardRow):
 
     conversation: Conversation[Any]
     prompt: str
+    cwd: Path
     doing: str = "starting"
     open_calls: dict[str, str] = attrs.Factory(dict)
 
@@ -138,8 +139,8 @@ class Board:
         match record.what:
             case RunEvents(conversation, events):
                 self._on_events(conversation, events)
-            case RunStarted(conversation, prompt):
-                self._on_run_start(record.path, conversation, prompt)
+            case RunStarted() as started:
+                self._on_run_start(record.path, started)
             case RunEnded(conversation):
                 self._on_run_end(conversation)
             case SectionStarted():
@@ -153,11 +154,12 @@ class Board:
             case LoopStopped(name, reason, iterations):
                 self._on_loop_stop(name, reason, iterations)
 
-    def _on_run_start(
-        self, path: Sequence[Section], conversation: Conversation[Any], prompt: str
-    ) -> None:
+    def _on_run_start(self, path: Sequence[Section], started: RunStarted) -> None:
+        conversation, prompt = started.conversation, one_line(started.prompt)
         title = f"{one_line(conversation.backend, 20)} #{next(self._agent_numbers)}"
-        agent = AgentRow(self._next_place(path), STAGE, title, conversation, one_line(prompt))
+        agent = AgentRow(
+            self._next_place(path), STAGE, title, conversation, prompt, started.options.cwd
+        )
         self._agents[conversation] = agent
         self._add(conversation, agent)
         if not self.live:
@@ -198,7 +200,7 @@ class Board:
             agent.doing = "waiting"
         match event:
             case ToolCall():
-                agent.open_calls[event.id] = call = _describe_call(event)
+                agent.open_calls[event.id] = call = _describe_call(event, agent.cwd)
                 if self._tells_details:
                     self._tell("  ", (agent.title, "dim"), f" {call}")
             case ToolResult():
@@ -254,7 +256,9 @@ def describe_outcome(outcome: Outcome[Any]) -> tuple[StyledPart, str]:
     return GOOD, "done"
 
 
-def _describe_call(call: ToolCall) -> str:
-    values = itertools.chain(map(call.input.get, _TELLING_INPUTS), call.input.values())
-    subject = next((value for value in values if isinstance(value, str)), "")
+def _describe_call(call: ToolCall, cwd: Path) -> str:
+    """The tool's name with its command or its paths, or else with its first argument."""
+    paths = (path.relative_to(cwd) if path.is_relative_to(cwd) else path for path in call.paths)
+    texts = (value for value in call.input.values() if isinstance(value, str))
+    subject = call.command or ", ".join(map(str, paths)) or next(texts, "")
     return f"{one_line(call.name, 40)} {one_line(subject)}".rstrip()

@@ -59,6 +59,17 @@ def system_calls() -> _SystemCalls | None:
     return _CALLS.get(os.uname().machine) if sys.maxsize > 2**32 else None
 
 
+def lacks(version: int) -> list[str]:
+    """What this version of Landlock cannot do that a later one can, in words for a user."""
+    first_with = {
+        "commands cannot rename or link a file into another folder": _FIRST_WITH[_MOVE],
+        "a command can empty a file that it may only read": _FIRST_WITH[_TRUNCATE],
+        "abstract Unix sockets stay in reach with the network off": _FIRST_WITH_SCOPES,
+        "a daemon's socket, such as Docker's, cannot be hidden": _FIRST_WITH[_CONNECT],
+    }
+    return [f"before Landlock {n}, {lack}" for lack, n in first_with.items() if version < n]
+
+
 def needing_masks(bounds: Bounds) -> list[str]:
     """The hidden paths that lie in a writable folder, where only a mount can hide them."""
     folders = tuple(f"{folder.rstrip('/')}/" for folder in bounds.writable)

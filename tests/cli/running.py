@@ -12,6 +12,11 @@ from contextlib import contextmanager, suppress
 from tests.support import processes_with
 
 COMMAND = [sys.executable, "-m", "orca_trio"]
+WITH_NO_SANDBOX = [
+    *(sys.executable, "-c"),
+    "from orca_trio._sandbox import host; host.mechanism = lambda: host.Mechanism('it is bare');"
+    "import sys; from orca_trio._cli import main; sys.exit(main())",
+]
 HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b31m\u202eevil\r[bold red]markup[/]"
 _ESCAPE = re.compile(r"\x1b(?:\[([?\d]*)([A-Za-z])|([78D]))|(.)", re.DOTALL)
 

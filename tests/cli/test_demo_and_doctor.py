@@ -3,9 +3,12 @@
 import importlib.metadata
 import shutil
 
+import pytest
+
 from orca_trio._backends import PROGRAMS
 from orca_trio._cli import doctor, main
-from tests.cli.running import COMMAND
+from orca_trio._sandbox import host, linux
+from tests.cli.running import COMMAND, WITH_NO_SANDBOX
 
 WITHOUT_EXTRAS = (
     "import sys; sys.modules.update(pytest=None, hypothesis=None, pydantic=None);"
@@ -26,6 +29,13 @@ def test_the_demo_needs_no_agent_no_git_and_no_test_tools(machine):
     assert "scripted" in shown
     assert shown.count("✓") == 8
     assert shown.index("signal.aborted is True") < shown.index("signal.aborted is False")
+
+
+def test_the_demo_passes_on_a_host_that_cannot_confine_and_says_so(machine):
+    provide(machine, "cat", "sed", "sleep")
+    done = machine.run("demo", command=WITH_NO_SANDBOX)
+    assert done.returncode == 0, done.stdout
+    assert b"no sandbox: it is bare" in done.stdout
 
 
 def test_the_demo_does_not_take_the_agents_word(machine):
@@ -71,6 +81,24 @@ def test_doctor_quotes_a_broken_cli_harmlessly(machine, monkeypatch, capsys):
     monkeypatch.setenv("PATH", str(machine.bin))
     assert main(["doctor"]) == 1
     assert r"exited with 3 no \u001b[2Jnode" in capsys.readouterr().out
+
+
+def test_doctor_names_the_flag_on_a_host_that_cannot_confine(machine, monkeypatch, capsys):
+    monkeypatch.setenv("PATH", str(machine.bin))
+    monkeypatch.setattr(host, "mechanism", lambda: host.Mechanism("it is bare"))
+    assert main(["doctor"]) == 0
+    assert "none, as it is bare\n! sandbox  `run` needs --no-sandbox" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(not host.mechanism().landlock, reason="it needs Landlock")
+def test_doctor_says_what_an_old_kernel_lacks(machine, monkeypatch, capsys):
+    monkeypatch.setenv("PATH", str(machine.bin))
+    monkeypatch.setattr(host, "mechanism", lambda: host.Mechanism(landlock=1))
+    assert main(["doctor"]) == 0
+    shown = capsys.readouterr().out
+    for part in ("Landlock 1 confines", "cannot rename", "Docker", "no shell", "writable folder"):
+        assert part in shown
+    assert [len(linux.lacks(version)) for version in (1, 2, 3, 6, 9)] == [4, 3, 2, 1, 0]
 
 
 def test_version(capsys):

@@ -6,8 +6,22 @@ import sys
 
 import pytest
 
+from orca_trio import Notice, Sandbox, ToolCall, UnsupportedFeature
 from orca_trio._cli import main
-from orca_trio.testing import FakeClaude, Fault, HttpError, Say, Shell, Stall, Think
+from orca_trio._cli import run as run_module
+from orca_trio._sandbox.bounds import ADVICE
+from orca_trio._wire.gate import notice_of_left_out
+from orca_trio.testing import (
+    FakeBackend,
+    FakeClaude,
+    Fault,
+    HttpError,
+    Say,
+    Shell,
+    Stall,
+    Think,
+    WriteFile,
+)
 from tests.cli.running import COMMAND, HOSTILE
 from tests.support import until
 
@@ -99,6 +113,11 @@ def test_stdin_that_is_not_utf8_is_refused(machine):
         (["run", "--timeout=nan", "go"], "seconds above 0"),
         (["run", "--cwd=/no/such/folder", "go"], "not a directory"),
         (["run", "--resume=--help", "go"], "cannot start with a dash"),
+        (["run", "--write=/no/such/folder", "go"], "does not exist"),
+        (["run", "--write=", "go"], "does not exist"),
+        (["run", "--write=.", "--no-sandbox", "go"], "--no-sandbox lifts it"),
+        (["run", "--write=.", "--access=full", "go"], "--access full lifts it"),
+        (["run", "--write=.", "--access=read-only", "go"], "contradicts"),
         (["run", "go", "\x1b[2J"], r"\u001b[2J"),
     ],
 )
@@ -107,6 +126,65 @@ def test_a_mistake_is_exit_2_with_a_message(arguments, complaint, capsys, monkey
     with pytest.raises(SystemExit, match="2"):
         main(arguments)
     assert complaint in capsys.readouterr().err
+
+
+@pytest.fixture
+def run_a_fake(monkeypatch, tmp_path):
+    """Runs the command in `tmp_path` with a `FakeBackend`, and gives the options that it got."""
+
+    def run(script, *flags):
+        fake = FakeBackend(script)
+        (tmp_path / ".git").mkdir(exist_ok=True)
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(run_module, "_choose_backend", lambda named: (fake, None))
+        main(["run", *flags, "go"])
+        return fake.calls[0].options
+
+    return run
+
+
+def test_the_safety_flags_become_options(run_a_fake, tmp_path, monkeypatch, capfd):
+    for name in ("work", "a", "b"):
+        (tmp_path / name).mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path))
+    plain = run_a_fake("done")
+    assert (plain.sandbox, plain.trust_project) == (None, False)
+    wider = run_a_fake("done", "--cwd=work", "--write", "a", "--write=~/b", "--trust-project")
+    assert (wider.sandbox, wider.trust_project) == (
+        Sandbox(write=[tmp_path / "a", tmp_path / "b"]),
+        True,
+    )
+    assert run_a_fake("done", "--no-sandbox").sandbox is False
+    assert "on the command line" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("step", "flag"),
+    [
+        (WriteFile(".git/hooks/pre-commit", ""), "--write PATH"),
+        (Notice(ADVICE), "--write PATH; sandbox=False is --no-sandbox"),
+        (notice_of_left_out([".mcp.json"]), "--trust-project"),
+        (UnsupportedFeature("sandbox", "pass sandbox=False"), "--no-sandbox"),
+    ],
+)
+def test_advice_that_names_an_option_is_followed_by_its_flag(run_a_fake, step, flag, capfd):
+    run_a_fake(step)
+    assert capfd.readouterr().err.endswith(f" is {flag}\n")
+
+
+def test_json_and_the_display_say_what_a_call_does(run_a_fake, tmp_path, capfd):
+    paths = ["a.py", "/elsewhere/\udcff"]
+    edit = ToolCall("1", "patch", {"command": "*** Begin"}, kind="edit", paths=paths)
+    shell = ToolCall("2", "exec", {"why": "to see"}, kind="shell", command="ls")
+    run_a_fake([edit, shell], "--json")
+    printed, told = capfd.readouterr()
+    calls = [line for line in json_lines(printed) if line["type"] == "tool_call"]
+    assert [(call["kind"], call["command"], call["paths"]) for call in calls] == [
+        ("edit", None, [str(tmp_path / "a.py"), "/elsewhere/?"]),
+        ("shell", "ls", []),
+    ]
+    assert "#1 patch a.py, /elsewhere/\\udcff\n" in told
+    assert "#1 exec ls\n" in told
 
 
 def test_without_any_agent_it_points_to_doctor(capsys, monkeypatch):
