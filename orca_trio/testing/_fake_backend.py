@@ -57,7 +57,7 @@ from ._steps import (
 )
 
 ScriptItem: TypeAlias = str | Step | Delay | Event | AnyError
-_ToolStep: TypeAlias = Shell | WriteFile | CallTool | Ask | Delegate
+_ToolUse: TypeAlias = Shell | WriteFile | CallTool | Ask | Delegate
 _TurnScript: TypeAlias = ScriptItem | Sequence[ScriptItem]
 _FakeReply: TypeAlias = _TurnScript | Callable[["FakeCall"], _TurnScript | Awaitable[_TurnScript]]
 
@@ -340,7 +340,7 @@ class _ScriptPlayer:
             self._emit(Retrying(attempt, error.message, message_id=message_id))
         return None
 
-    async def _use_tool(self, step: _ToolStep) -> None:
+    async def _use_tool(self, step: _ToolUse) -> None:
         call, earlier_advice = self._call_for(step), self._tools.advice
         self._emit(call)
         output = await self._run_tool(step, call)
@@ -348,7 +348,7 @@ class _ScriptPlayer:
         if self._tools.advice and not earlier_advice:
             self._emit(Notice(self._tools.advice))
 
-    def _call_for(self, step: _ToolStep) -> ToolCall:
+    def _call_for(self, step: _ToolUse) -> ToolCall:
         id = self._new_id("call")
         match step:
             case Shell(command):
@@ -363,7 +363,7 @@ class _ScriptPlayer:
             case Delegate():
                 return ToolCall(id, "delegate", attrs.asdict(step), kind="agent")
 
-    async def _run_tool(self, step: _ToolStep, call: ToolCall) -> ToolOutput:
+    async def _run_tool(self, step: _ToolUse, call: ToolCall) -> ToolOutput:
         match step:
             case Shell() | WriteFile():
                 return await self._tools.use(step, call)
