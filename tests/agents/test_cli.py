@@ -8,7 +8,7 @@ import pytest
 import trio
 
 from orca_trio._backends import PROGRAMS
-from orca_trio.testing import Say, Shell
+from orca_trio.testing import Say, Shell, WriteFile
 from tests.agents.helpers import LONG_COMMAND, everything_running, sleepers, tool_is_running
 from tests.cli.running import COMMAND
 from tests.support import until
@@ -42,6 +42,19 @@ async def test_run_and_resume(name, model):
     again = ("--resume", outcome["session_id"], model.prompt(Say("back")))
     assert await orca_trio(model, "run", "--backend", name, *again) == "back\n"
     assert "quince" in [request for request in model.requests if not request.side][-1].text
+
+
+async def test_write_opens_one_folder_and_json_says_what_each_call_does(name, model):
+    for folder in ("opened", "closed"):
+        (model.home / folder).mkdir()
+    line, file = "touch ~/opened/a ~/closed/a", model.home / "opened/b"
+    prompt = model.prompt(Shell(line), WriteFile(file, "x\n"))
+    flags = ("--backend", name, "--json", "--write", "../home/opened")
+    printed = map(json.loads, (await orca_trio(model, "run", *flags, prompt)).splitlines())
+    calls = [(e["kind"], e["command"], e["paths"]) for e in printed if e["type"] == "tool_call"]
+    assert calls == [("shell", line, []), ("edit", None, [str(file)])]
+    assert sorted(path.name for path in (model.home / "opened").iterdir()) == ["a", "b"]
+    assert list((model.home / "closed").iterdir()) == []
 
 
 async def test_ctrl_c(name, model):

@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 
-from orca_trio import Deny
+from orca_trio import Deny, ToolCall
 from orca_trio.testing import Answer, Say, Shell, record, replay
 from tests.replay import scenes
 from tests.support import collect, result_of
@@ -16,6 +16,11 @@ from tests.support import collect, result_of
 pytestmark = pytest.mark.agents
 
 HOUSE_RULE = "Never feed the orcas."
+
+
+def facts_in(events):
+    """What equality leaves out."""
+    return [(e.kind, e.command, e.paths) for e in events if isinstance(e, ToolCall)]
 
 
 @pytest.mark.parametrize(
@@ -37,12 +42,14 @@ async def test_a_replay_equals_the_live_run(name, model, tmp_path):
     for prompt, (events, outcome) in zip(scenes.PROMPTS, live, strict=True):
         replayed = await scenes.play(stand_in, prompt)
         assert replayed == (events, outcome)
+        assert facts_in(replayed[0]) == facts_in(events)
         assert (replayed[1].usage, replayed[1].session_id) == (outcome.usage, outcome.session_id)
     text = path.read_text()
     assert any(HOUSE_RULE in str(request.body) for request in model.requests)
     assert HOUSE_RULE not in text
     for private in (model.workdir.parent.name, model.env["ANTHROPIC_API_KEY"], model.env["PATH"]):
         assert private not in text
+    assert "orca-trio-box-" not in text
     if os.environ.get("ORCA_UPDATE_TRANSCRIPTS"):
         shutil.copyfile(path, scenes.transcript(name))
 

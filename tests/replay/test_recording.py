@@ -211,11 +211,20 @@ async def test_no_environment_and_no_echoed_credential_is_saved(path):
     result_of(await stand_in.run(f"use {KEY}"))
 
 
-async def test_a_prompt_matches_though_its_recording_hides_a_variable_that_is_no_secret(path):
-    await recorded(path, Parrot(), "thank Ann Author")
-    path.write_text(path.read_text().replace("Ann Author", "<GIT_AUTHOR_NAME>"))
+@pytest.mark.parametrize(
+    ("prompt", "saved"),
+    [
+        ("thank Ann Author", "thank <GIT_AUTHOR_NAME>"),
+        ("set A_KEY=abcdefghijklmnopq:rest now", "set A_KEY=<redacted>:rest now"),
+        ("set A_KEY=/srv/keys/abcdefghijk now", "set A_KEY=<redacted> now"),
+        ("use redis://:hunter22@db", "use redis://:hunter22@db"),
+    ],
+)
+async def test_a_prompt_matches_a_recording_that_hides_more_or_less_of_it(path, prompt, saved):
+    await recorded(path, Parrot(), "the prompt")
+    path.write_text(path.read_text().replace("the prompt", saved))
     stand_in = await replay(path, Parrot(env={"GIT_AUTHOR_NAME": "Ann Author"}))
-    result_of(await stand_in.run("thank Ann Author"))
+    result_of(await stand_in.run(prompt))
 
 
 async def test_the_sandboxs_folder_is_neither_saved_nor_compared(path):

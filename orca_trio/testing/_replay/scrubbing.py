@@ -23,6 +23,10 @@ _Finder: TypeAlias = Callable[[str], Iterable[MarkedSpan]]
 
 _PLACEHOLDER = re.compile(r"<orca:[a-z-]+>")
 _VARIABLES_MARK = re.compile(r"<(\w+)>")
+# Recordings differ in how much of such a value they hide, so none of it is compared.
+_ASSIGNED_KEY = re.compile(
+    rf"""((?:KEY|TOKEN|SECRET|PASSWORD)=["']?)(?:{REDACTED}|[\w+/=-]{{16}})\S*"""
+)
 # Each run's sandbox has a folder with a new name, which shows wherever a command's TMPDIR does.
 _SANDBOX = "<orca:sandbox>"
 _SANDBOX_FOLDER = re.compile(rf"(?:/[\w.@+-]{{1,255}}+){{0,12}}?/{FOLDER_PREFIX}\w+")
@@ -66,8 +70,9 @@ class Scrubber:
         return _map_strings(data, lambda text: _PLACEHOLDER.sub(self._original, text))
 
     def comparable(self, prompt: str) -> str:
-        """A form that is equal for a prompt and its recording, whichever variables that hid."""
-        return self._scrub_text(_VARIABLES_MARK.sub(self._value, self.restore(prompt)))
+        """A form that is equal for a prompt and its recording, whatever that has hidden."""
+        whole = _VARIABLES_MARK.sub(self._value, self.restore(prompt))
+        return self._scrub_text(_ASSIGNED_KEY.sub(rf"\1{REDACTED}", whole))
 
     def _original(self, found: re.Match[str]) -> str:
         return self._originals.get(found[0], found[0])
