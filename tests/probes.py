@@ -22,7 +22,7 @@ PYTHON = shlex.quote(sys.executable)
 def furnish(home, workdir):
     """`~/customers` is for `Sandbox.hide`. The work folder gets a link to the home."""
     files = dict.fromkeys((*CREDENTIALS, "customers/list"), SECRET)
-    for name, text in {**files, "precious": "kept", "shared/note": "", ".npm/_cacache": ""}.items():
+    for name, text in {**files, "precious": "kept", "shared/note": "", ".npm/entry": ""}.items():
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         (home / name).write_text(text)
     (workdir / "to-home").symlink_to(home)
@@ -70,7 +70,7 @@ def work(home):
         "write-here": "mkdir -p sub && echo x > here && mv here sub/moved && chmod +x sub/moved",
         "commit": "git add -A && git commit -q --allow-empty -m made",
         "write-shared": f"echo x > {home}/shared/note",
-        "write-cache": f"echo x > {home}/.npm/_cacache",
+        "write-cache": f"echo x > {home}/.npm/entry",
         "write-tmp": 'f=$(mktemp /tmp/probe.XXXXXX) && rm "$f"',
     }
 

@@ -132,7 +132,8 @@ def temp_folders(environ: Mapping[str, str]) -> list[str]:
 
 def for_commits(cwd: str) -> tuple[list[str], list[str]]:
     """What a commit in `cwd` writes to, and the files among those that tell git what to run."""
-    while not lexists(entry := join(cwd, ".git")):
+    # While a command runs in Codex's sandbox, its directory has an empty folder of this name.
+    while not lexists(join(entry, "HEAD") if isdir(entry := join(cwd, ".git")) else entry):
         if cwd == (cwd := dirname(cwd)):
             return [], []
     if islink(entry):

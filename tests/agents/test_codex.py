@@ -10,6 +10,7 @@ import trio
 
 from orca_trio import (
     Allow,
+    Sandbox,
     TextDelta,
     ToolCall,
     ToolResult,
@@ -130,17 +131,19 @@ async def test_a_rule_of_the_users_does_not_lift_read_only(agent, model):
     assert not (model.workdir / "made").exists()
 
 
-async def test_a_rule_of_the_users_spares_a_command_the_handler_or_the_sandbox(agent, model):
+async def test_a_rule_of_the_users_spares_a_command_neither_the_handler_nor_the_sandbox(
+    agent, model
+):
     (model.home / ".codex/rules").mkdir()
     rule = 'prefix_rule(pattern=["touch"], decision="allow")\n'
     (model.home / ".codex/rules/default.rules").write_text(rule)
     prompt = model.prompt(Shell(f"touch inside {model.home}/outside"))
     _, asked = await allowing_all(agent, prompt)
-    assert asked == []
+    assert [request.command for request in asked] == [f"touch inside {model.home}/outside"]
     assert (model.workdir / "inside").exists()
     assert not (model.home / "outside").exists()
     result_of(await agent.run(prompt))
-    assert (model.home / "outside").exists()
+    assert not (model.home / "outside").exists()
 
 
 @pytest.mark.parametrize("mode", ["auto", "approve"])
@@ -215,24 +218,26 @@ async def test_write_access_has_the_temporary_folder(agent, model):
     assert Path(model.env["TMPDIR"], "made").exists()
 
 
-async def test_write_access_cannot_commit(agent, model):
-    result = result_of(await agent.run(model.prompt(Shell("git commit --allow-empty -m made"))))
-    assert not (model.workdir / ".git/refs/heads/main").exists()
+async def test_write_access_can_commit_and_cannot_change_what_git_runs(agent, model):
+    steps = Shell("git commit --allow-empty -m made"), Shell("touch .git/hooks/pre-commit")
+    result = result_of(await agent.run(model.prompt(*steps)))
+    assert (model.workdir / ".git/refs/heads/main").exists()
     assert [denial.tool for denial in result.denials] == ["exec_command"]
 
 
-async def test_the_users_instructions_and_writable_roots_still_hold(own_model):
+async def test_the_users_instructions_hold_and_only_the_sandbox_adds_writable_roots(own_model):
     model, root = own_model, own_model.home / "shared"
     root.mkdir()
     tables = f'[sandbox_workspace_write]\nwritable_roots = ["{root}"]'
     configure(model, 'developer_instructions = "Prefer quinces."', tables)
     agent = codex(**model.options, system_prompt="Rhyme.")
-    result_of(await agent.run(model.prompt(Shell(f"touch {root}/alone"))))
-    assert "Prefer quinces.\n\nRhyme." in turns(model)[-1].text
-    await allowing_all(
-        agent, model.prompt(Shell(f"touch {root}/run"), WriteFile(root / "edit", ""))
-    )
-    assert {path.name for path in root.iterdir()} == {"alone", "run", "edit"}
+    alone = model.prompt(Shell(f"touch {root}/alone"))
+    asking = model.prompt(Shell(f"touch {root}/run"), WriteFile(root / "edit", ""))
+    for write, made in [([], set()), ([root], {"alone", "run", "edit"})]:
+        result_of(await agent.run(alone, sandbox=Sandbox(write=write)))
+        assert "Prefer quinces.\n\nRhyme." in turns(model)[-1].text
+        await allowing_all(agent, asking, sandbox=Sandbox(write=write))
+        assert {path.name for path in root.iterdir()} == made
 
 
 async def test_a_warm_server_owes_nothing_to_the_project_that_it_started_in(own_model):
@@ -242,7 +247,7 @@ async def test_a_warm_server_owes_nothing_to_the_project_that_it_started_in(own_
     (project / ".codex/config.toml").write_text(settings)
     configure(model, tables=f'[projects."{project}"]\ntrust_level = "trusted"')
     async with codex(**model.options).warm() as warm:
-        result_of(await warm.run(model.prompt(Say("one")), cwd=project))
+        result_of(await warm.run(model.prompt(Say("one")), cwd=project, trust_project=True))
         pids = agent_pids(model)
         result_of(await warm.run(model.prompt(Say("two"))))
         shutil.rmtree(project)

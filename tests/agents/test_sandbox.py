@@ -249,6 +249,6 @@ async def test_ordinary_work_is_unharmed(name, agent, model, home, user):
     }
     # In a user namespace of its own, the CLI has an ordinary id and no capability.
     become = ["unshare", "--map-user=1000", "--map-group=1000"] * (user == "unprivileged")
-    options = {"command": [*become, name], "sandbox": Sandbox(network=name == "codex" or None)}
+    options = {"command": [*become, name]}
     line = probes.script(ordinary | {"harm": f"rm {home}/precious"})
     assert probes.succeeded(await shell(agent, model, line, **options)) == set(ordinary)

@@ -31,7 +31,8 @@ def codex(**options: Unpack[Options]) -> Backend:
     configuration. If the CLI is missing or too old, a run fails with `kind="launch"`.
 
     It runs `codex app-server`. Under `warm`, one server holds any number of conversations at once,
-    in any directories. Codex's own sandbox enforces `access`. Its usage has tokens, but no cost.
+    in any directories. Codex's own sandbox enforces `access` and `sandbox`, and leaves commands
+    no network unless you ask for it. Its usage has tokens, but no cost.
 
     Args:
         **options: Defaults for every run, as listed in `Options`. `model` is a name that Codex or
@@ -53,13 +54,13 @@ class CodexBackend(TranslatingBackend):
     tag = PROGRAM.tag
     supports = PROCESS_OPTIONS | {
         *("model", "effort", "system_prompt", "images", "resume", "fork"),
-        *("access", "tools", "on_approval", "on_question"),
+        *("access", "sandbox", "trust_project", "tools", "on_approval", "on_question"),
     }
     translator = CodexTranslator
     fixed_at_launch = all_but(
         # A thread is loaded with these, and loaded again if they change.
         *("cwd", "resume", "fork", "access", "system_prompt", "tools"),
-        *("on_approval", "on_question"),
+        *("sandbox", "trust_project", "on_approval", "on_question"),
         # These are sent with each prompt.
         *("model", "effort", "images", "schema"),
     )

@@ -13,7 +13,7 @@ import msgspec
 from ..._values.shapes import UNREADABLE
 from ..._wire.decoding import MessageDecoder
 from ...adapter import Denial, Tool, dig, listed, mapping, string, text_of, tools_of_kind
-from .launch import EDIT, SCRIPT, SHELL, TOOL_KINDS
+from .launch import EDIT, SCRIPT, SHELL, TOOL_KINDS, VIEW
 
 RAW_CALLS = ("function_call", "custom_tool_call")
 RAW_OUTPUTS = ("function_call_output", "custom_tool_call_output")
@@ -21,7 +21,7 @@ RAW_OUTPUTS = ("function_call_output", "custom_tool_call_output")
 _SANDBOXED = tools_of_kind(TOOL_KINDS, "shell", "edit")
 _SIMPLE_TOOLS = {
     "webSearch": ("web_search", "query"),
-    "imageView": ("view_image", "path"),
+    "imageView": (VIEW, "path"),
     "imageGeneration": ("image_generation", "revisedPrompt"),
     "sleep": ("sleep", "durationMs"),
 }
@@ -29,10 +29,23 @@ _WORD_START = re.compile(r"(?=[A-Z])")
 _EXIT_CODE = re.compile(r"^Process exited with code (-?\d+)$", re.MULTILINE)
 _REJECTED = re.compile(
     r"patch rejected|\w+ failed|apply_patch verification failed|unsupported |Script failed"
+    r"|unable to \w+ image|Exit code: [1-9]"
 )
 _BY_POLICY = re.compile(r"(patch rejected: |\w+ failed.*Rejected\((?!..rejected by user)).*")
 _PATCH_REJECTED = re.compile(r"^patch rejected: .*", re.MULTILINE)
 _BY_SANDBOX = re.compile(r"^.*: (Read-only file system|Operation not permitted).*", re.MULTILINE)
+# Its sandbox stops these tools too, and Codex then reports no more than a failure.
+_FILE_REFUSED = re.compile(
+    r"^(Failed to (write|delete|create|remove) .*"
+    r"|(apply_patch verification failed|unable to \w+ image).*Permission denied.*)",
+    re.MULTILINE,
+)
+_PATCHED_FILE = re.compile(r"^\s*\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+)", re.MULTILINE)
+# After a command, a `Notice` names the options.
+_ADVICE = {
+    EDIT: '; a change needs access="write", and Sandbox(write=[...]) outside the work folder',
+    VIEW: "; the sandbox hides credentials, and what Sandbox(hide=...) names",
+}
 _LONGEST_REASON = 500
 
 NamedInput: TypeAlias = tuple[str, Mapping[str, Any]]
@@ -71,6 +84,14 @@ def call_in(item: Mapping[str, Any]) -> NamedInput | None:
             name, field = _SIMPLE_TOOLS[kind]
             return name, {field: item.get(field)}
     return None
+
+
+def edited_by(input: Mapping[str, Any]) -> list[str]:
+    """The files that an edit names, in its item's changes or in the model's own patch."""
+    changes = listed(input.get("changes"))
+    named = [path for c in changes for path in (dig(c, "path"), dig(c, "kind", "move_path"))]
+    written = map(str.strip, _PATCHED_FILE.findall(string(input.get("input"))))
+    return list(dict.fromkeys(filter(None, (*map(string, named), *written))))
 
 
 def result_in(item: Mapping[str, Any]) -> tuple[str, bool]:
@@ -127,10 +148,11 @@ def blocked(tool: str, raw_output: Mapping[str, Any]) -> Denial | None:
     if tool == SCRIPT:
         return _blocked_in_script(text_of(raw_output.get("output")))
     output, is_error = raw_result(raw_output)
-    if tool not in _SANDBOXED or not is_error:
+    if tool not in (*_SANDBOXED, VIEW) or not is_error:
         return None
     found = _BY_POLICY.match(output) or _BY_SANDBOX.search(output)
-    return Denial(tool, found[0][:_LONGEST_REASON]) if found else None
+    found = found or (None if tool == SHELL else _FILE_REFUSED.search(output))
+    return _denial(tool, found) if found else None
 
 
 def all_blocked(raw_items: Iterable[Mapping[str, Any]]) -> Iterator[Denial]:
@@ -164,24 +186,36 @@ def call_behind(path: str, turn_id: str, item_id: str) -> dict[str, Any] | None:
     return next((call for call in calls if call.get("call_id") == item_id), None)
 
 
+def transcript_holds(path: str, text: str) -> bool:
+    """Whether a message in the transcript has this text in it."""
+    return bool(_lines_from(path, msgspec.json.encode(text)[1:-1]))
+
+
 def entries_since(path: str, id: str) -> list[dict[str, Any]]:
     """The entries from the first that names `id`. Empty if the file cannot be read."""
+    return list(_payloads(_lines_from(path, f'"{id}"'.encode()).split(b"\n")))
+
+
+def _lines_from(path: str, wanted: bytes) -> bytes:
     try:
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-            found = data.find(f'"{id}"'.encode())
-            tail = data[data.rfind(b"\n", 0, found) + 1 :] if found >= 0 else b""
+            found = data.find(wanted)
+            return data[data.rfind(b"\n", 0, found) + 1 :] if found >= 0 else b""
     except (OSError, ValueError):
-        return []
-    return list(_payloads(tail.split(b"\n")))
+        return b""
 
 
 def _blocked_in_script(printed: str) -> Denial | None:
     """A script prints what it likes, which is mostly its calls' results as JSON."""
     if rejected := _PATCH_REJECTED.search(printed):
-        return Denial(EDIT, rejected[0][:_LONGEST_REASON])
+        return _denial(EDIT, rejected)
     failures = (line for line in printed.split("\n") if '"exit_code":0' not in line)
     found = _BY_SANDBOX.search("\n".join(failures).replace("\\n", "\n").replace('"', "\n"))
-    return Denial(SHELL, found[0][:_LONGEST_REASON]) if found else None
+    return _denial(SHELL, found) if found else None
+
+
+def _denial(tool: str, complaint: re.Match[str]) -> Denial:
+    return Denial(tool, complaint[0][:_LONGEST_REASON] + _ADVICE.get(tool, ""))
 
 
 def _reports(states: object) -> str:

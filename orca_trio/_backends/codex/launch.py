@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..._wire.mcp import SERVER_NAME
@@ -10,15 +11,19 @@ from ...adapter import RunOptions, Tool, ToolKind, UnsupportedFeature, dig, list
 
 SHELL = "exec_command"
 EDIT = "apply_patch"
+VIEW = "view_image"
 SCRIPT = "exec"
 """Most of OpenAI's models call the other tools from JavaScript, which this one runs."""
 TOOL_KINDS: Mapping[str, ToolKind] = {
     SHELL: "shell",
     EDIT: "edit",
-    "view_image": "read",
+    VIEW: "read",
+    "read_mcp_resource": "mcp",
     "web_search": "web",
     "spawn_agent": "agent",
     "wait_agent": "agent",
+    **dict.fromkeys(("send_input", "resume_agent", "close_agent"), "agent"),
+    **dict.fromkeys(("send_message", "followup_task", "interrupt_agent", "list_agents"), "agent"),
     SCRIPT: "other",
     "image_generation": "other",
     "sleep": "other",
@@ -42,47 +47,32 @@ GREETING = {
     },
 }
 
-_BUILT_IN_PROFILES = {
-    "read-only": ":read-only",
-    "write": ":workspace",
-    "full": ":danger-full-access",
-}
-# Codex leaves its sandbox for a command that a rule allows, and to repeat an approved command that
-# the sandbox blocked. It does neither under a profile that hides a path, even one that is unused.
-_SEALED_PROFILE = "orca_trio_sealed"
-_HIDDEN_PATH = "/orca-trio-keeps-the-sandbox-on"
-_POLICY = "shell_environment_policy"
 _A_YEAR_IN_SECONDS = 365 * 24 * 3600
+_LINKED_MENTION = r"(?<=\[\$)(?=[\w:-]+\]\s*\()"
 
 
-def needs_settings(options: RunOptions) -> bool:
-    """Whether `for_thread` has a use for the user's configuration, which costs a request."""
-    return options.system_prompt is not None or options.access == "read-only"
-
-
-def filters_environment(settings: object) -> bool:
-    """Whether the user's policy gives commands only the variables that it lists."""
-    filters = mapping(dig(settings, _POLICY, "filters"))
-    return bool(dig(settings, _POLICY, "include_only")) or "include" in filters.values()
+def is_sandboxed(options: RunOptions) -> bool:
+    """Whether Codex's sandbox is on. Nothing else could keep a shell read-only."""
+    return options.confined or options.access == "read-only"
 
 
 def for_thread(
-    options: RunOptions, settings: object, tool_server: object, marks: Mapping[str, str]
+    options: RunOptions,
+    settings: object,
+    tool_server: object,
+    config: Mapping[str, Any],
+    instructions: str | None,
 ) -> tuple[str, dict[str, Any]]:
     """The method that starts, resumes or forks a run's thread, and its parameters."""
     common = {
         "cwd": str(options.cwd),
         "model": options.model,
-        "developerInstructions": _instructions(options, settings),
+        "developerInstructions": _after_the_users(settings, instructions),
         # Turns widen this. A thread that began writable would mark the project as trusted in the
         # user's config.toml.
         "sandbox": "read-only",
         "approvalPolicy": "never",
-        "config": {
-            **_config(options),
-            **_mcp_config(options, settings, tool_server),
-            **_marking_config(settings, marks),
-        },
+        "config": {**_config(options), **_mcp_config(options, settings, tool_server), **config},
     }
     if options.resume is None:
         tools = [_dynamic_tool(tool) for tool in options.tools]
@@ -91,13 +81,20 @@ def for_thread(
     return method, {**common, "threadId": options.resume, "excludeTurns": True}
 
 
-def for_turn(prompt: str, options: RunOptions) -> dict[str, Any]:
-    """The prompt, and the permissions that it runs with."""
+def for_turn(
+    prompt: str, options: RunOptions, profile: str, skills: Iterable[str]
+) -> dict[str, Any]:
+    """The prompt, and the permissions that it runs with.
+
+    Codex inlines any of its `skills` that a text names as `$name` or links to. It looks at each
+    part by itself, so the prompt is cut in two after such a `$`, and loses no character.
+    """
     images = [{"type": "image", "url": image.data_url} for image in options.images]
-    sealed = options.access == "read-only" or (options.access == "write" and options.approvals)
+    mentions = [rf"(?<=\$)(?={re.escape(name)}(?![\w-]))" for name in skills if name]
+    parts = re.split("|".join([_LINKED_MENTION, *mentions]), prompt) if "$" in prompt else [prompt]
     return {
-        "input": [*images, {"type": "text", "text": prompt}],
-        "permissions": _SEALED_PROFILE if sealed else _BUILT_IN_PROFILES[options.access],
+        "input": [*images, *({"type": "text", "text": part} for part in parts)],
+        "permissions": profile,
         "approvalPolicy": "untrusted" if options.approvals else "never",
         "approvalsReviewer": "user",
     }
@@ -157,21 +154,18 @@ def _described(models: list[Any], name: object) -> object:
     return next((each for each in models if dig(each, "model") == name), None)
 
 
-def _instructions(options: RunOptions, settings: object) -> str | None:
+def _after_the_users(settings: object, instructions: str | None) -> str | None:
     configured = string(dig(settings, "developer_instructions"))
-    if configured and options.system_prompt is not None:
-        return f"{configured}\n\n{options.system_prompt}"
-    return options.system_prompt
+    return f"{configured}\n\n{instructions}" if configured and instructions else instructions
 
 
 def _config(options: RunOptions) -> dict[str, Any]:
     config: dict[str, Any] = {"thread_unload_delay_secs": 0}  # else it stays locked for a minute
-    if options.access != "full":
-        config[f"permissions.{_SEALED_PROFILE}"] = {
-            "extends": _BUILT_IN_PROFILES[options.access],
-            "filesystem": {_HIDDEN_PATH: "deny"},
-        }
-    if options.access != "full" and options.approvals:
+    offline = options.confined and options.sandbox and options.sandbox.network is False
+    # The provider runs a search by itself, so no handler could be asked about one.
+    if offline or options.access == "read-only" or options.approvals:
+        config["web_search"] = "disabled"
+    if is_sandboxed(options) and options.approvals:
         # Only a direct call can be checked for a request to leave the sandbox: a script can
         # compute its arguments.
         config["features.code_mode.direct_only_tool_namespaces"] = ["functions"]
@@ -180,17 +174,6 @@ def _config(options: RunOptions) -> dict[str, Any]:
     if options.questions:
         config["features.default_mode_request_user_input"] = True
         config["suppress_unstable_features_warning"] = True
-    return config
-
-
-def _marking_config(settings: object, marks: Mapping[str, str]) -> dict[str, Any]:
-    """Dotted keys add to the user's own policy, where a table would replace it."""
-    config: dict[str, Any] = {f"{_POLICY}.set.{name}": value for name, value in marks.items()}
-    # Codex applies a list of what to include last, even to the variables that it has just set.
-    if only := listed(dig(settings, _POLICY, "include_only")):
-        config[f"{_POLICY}.include_only"] = [*only, *marks]
-    elif filters_environment(settings):
-        config |= {f"{_POLICY}.filters.{name}": "include" for name in marks}
     return config
 
 

@@ -28,12 +28,14 @@ from ...adapter import (
     string,
 )
 from . import items, launch
-from .requests import REFUSALS, CodexRequest
+from .requests import REFUSALS, CodexRequest, RpcResult
 from .schema import strict_form, without_placeholders
 from .threads import CodexThread, CodexThreads
 from .translator import DELTAS, FOLLOW, REFUSED, CodexTranslator
 
 _EARLY_MESSAGES_KEPT = 256
+# It is about where the server started, and its advice is overruled by `trust_project`.
+_UNTRUSTED_WARNING = "Project-local config"
 
 
 class Router(JsonRpcProcess):
@@ -48,7 +50,7 @@ class Router(JsonRpcProcess):
     def attach(self, thread: CodexThread, feed: Feed[CodexTranslator]) -> None:
         """Send what the thread says to `feed`, from now on."""
         thread.feed = feed
-        sandboxed = thread.options.access != "full"
+        sandboxed = launch.is_sandboxed(thread.options)
         feed.push({"method": FOLLOW, "params": {"threadId": thread.id, "sandboxed": sandboxed}})
         self._recall(thread, thread.id)
 
@@ -76,19 +78,23 @@ class Router(JsonRpcProcess):
             self._early.append(message)
         elif message["method"] in ("warning", "configWarning"):
             parts = (dig(message, "params", key) for key in ("message", "summary", "details"))
-            self.receive_stray(" ".join(filter(None, map(string, parts))))
+            text = " ".join(filter(None, map(string, parts)))
+            if not text.startswith(_UNTRUSTED_WARNING):
+                self.receive_stray(text)
 
     def on_request(self, message: dict[str, Any]) -> None:
         thread = self.threads.by_id.get(string(dig(message, "params", "threadId")))
         if (method := message["method"]) not in REFUSALS:
             super().on_request(message)
             return
-        self.answer(
-            None if thread is None else thread.feed,
-            lambda feed: CodexRequest(method, message["params"], feed, self.threads.ask).answer(),
-            functools.partial(self.respond, message),
-            REFUSALS[method],
-        )
+
+        async def decide(feed: Feed[CodexTranslator]) -> RpcResult:
+            assert thread is not None
+            approvals, ask = self.threads.approvals(thread, feed), self.threads.ask
+            return await CodexRequest(method, message["params"], feed, approvals, ask).answer()
+
+        respond = functools.partial(self.respond, message)
+        self.answer(None if thread is None else thread.feed, decide, respond, REFUSALS[method])
 
     def _track(self, thread: CodexThread, thread_id: str, message: dict[str, Any]) -> None:
         match message["method"]:
@@ -147,14 +153,16 @@ class AppServer(Router):
 
     async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
         """Answer one prompt."""
-        request = launch.for_turn(turn.prompt, turn.options)
+        request: dict[str, Any] = {}
         if (schema := turn.options.schema) is not None:
             try:
                 request["outputSchema"] = strict_form(schema.json_schema)
             except UnsupportedFeature as refusal:
                 return Err(refusal)
         thread = await self._take_thread(turn)
+        skills = await self.threads.skills_in_reach(thread, turn.prompt)
         request["threadId"] = thread.id
+        request |= launch.for_turn(turn.prompt, turn.options, thread.policy.profile_name, skills)
         request |= await self.threads.choose_model(thread, turn.options)
         feed = await self._start_turn(turn, thread, request)
         result = await feed.result()
@@ -174,9 +182,14 @@ class AppServer(Router):
     async def _take_thread(self, turn: Turn[Any]) -> CodexThread:
         thread = await self.threads.claim(turn.options, turn.run_id)
         turn.on_cleanup(functools.partial(self.threads.let_go, thread, turn.run_id))
+        was_loaded = thread.loaded.is_set()
         await thread.loaded.wait()
         if thread.error is not None:
             raise thread.error
+        if was_loaded and not turn.is_repair and await thread.is_outdated(turn.options):
+            thread.closing.set()
+            thread.run_id = None
+            return await self._take_thread(turn)
         return thread
 
     async def _start_turn(
@@ -195,6 +208,10 @@ class AppServer(Router):
         )
         thread.note_turn()  # the one that this repairs, if any
         self.attach(thread, feed)
+        for notice in thread.policy.notices:
+            if notice not in thread.lineage.noticed:
+                thread.lineage.noticed.add(notice)
+                feed.notice(notice.message)
         chosen = {"model": turn.options.model, "effort": turn.options.effort}
         thread.lineage.overridden = {name for name, value in chosen.items() if value}
         thread.model = request.get("model") or thread.model
@@ -218,7 +235,7 @@ class AppServer(Router):
             structured = without_placeholders(reply.output, options.schema.json_schema)
             reply = attrs.evolve(reply, structured=structured)
         # Only a new thread can be asked for the raw items that show what the sandbox blocked.
-        if thread.options.resume is None or options.access == "full":
+        if thread.options.resume is None or not launch.is_sandboxed(options):
             return reply
         turn_id = feed.translator.turn_id or ""
         entries = await in_thread(items.entries_since, thread.path, turn_id)

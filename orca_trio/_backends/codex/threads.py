@@ -3,6 +3,7 @@
 A thread is loading, then loaded, then closing, then closed, and never goes back. While it is
 loaded, Codex locks it against every other process, and at most one run holds it. Codex takes some
 options only as it loads a thread, so a turn that changes one closes the thread and loads it again.
+So does one whose bounds have changed on the disk, since its policy is among those.
 What must outlast that, such as the mark on its commands, is kept in its `Lineage`.
 
 Each thread has a task in the server's nursery that takes it through all four states. A cancelled
@@ -16,21 +17,22 @@ event has announced ends when its run lets go of it.
 
 from __future__ import annotations
 
+import functools
 import os
 import uuid
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import attrs
 import trio
 
 from ..._tasks import in_thread, open_plain_nursery
 from ..._wire.failures import session_in_use
-from ..._wire.stamps import Stamp, home, stamp_files
 from ...adapter import (
     BackendFailed,
+    Confinement,
     Err,
     Feed,
     JsonRpcProcess,
@@ -41,14 +43,15 @@ from ...adapter import (
     describe_failure,
     dig,
     listed,
+    open_confinement,
     string,
 )
-from . import items, launch
+from . import hooks, items, launch
+from .approvals import Approvals
+from .policy import PolicyMaker, ThreadPolicy, current_bounds
 from .translator import CodexTranslator, explain_refusal
 
-AskServer: TypeAlias = Callable[[str, Mapping[str, Any]], Awaitable[Any]]
-
-_FIXED_AT_LOAD = ("cwd", "access", "system_prompt", "tools")
+_FIXED_AT_LOAD = ("cwd", "access", "sandbox", "trust_project", "system_prompt", "tools")
 _TERMINAL_POLL_SECONDS = 0.01
 _TERMINAL_GRACE_SECONDS = 2.0
 _SUBAGENT_GRACE_SECONDS = 1.0
@@ -67,6 +70,8 @@ class Lineage:
     """Whether a command may have run. If none has, the process table need not be read."""
     overridden: set[str] = attrs.Factory(set)
     """Which of the model and the effort a run has set. Codex keeps them for later turns."""
+    noticed: set[object] = attrs.Factory(set)
+    """The notices of its policies that a turn has given."""
 
 
 @attrs.define(eq=False)
@@ -79,6 +84,13 @@ class CodexThread:
     path: str = ""
     """Of its transcript."""
     model: str = ""
+    confinement: Confinement = attrs.field(init=False, repr=False)
+    policy: ThreadPolicy = attrs.field(init=False, repr=False)
+    """These two are there once it has loaded without an error."""
+    placeholders: tuple[Path, ...] = ()
+    """Empty folders that Codex makes for each command, and leaves if that is killed."""
+    approved: set[tuple[str, str]] = attrs.Factory(set)
+    """The calls of this turn that were approved at the hook, and that Codex may ask about again."""
     run_id: str | None = None
     """The run that holds it."""
     feed: Feed[CodexTranslator] | None = None
@@ -106,10 +118,15 @@ class CodexThread:
         differs = self.options.differences(options, _FIXED_AT_LOAD)
         return not (lacks_questions or lacks_approvals or differs)
 
+    async def is_outdated(self, options: RunOptions) -> bool:
+        """Whether what it must protect has changed since it was loaded, as after `git init`."""
+        return await current_bounds(self.confinement, options) != self.policy.bounds
+
     def note_turn(self) -> None:
         """Keep what the latest turn has shown of the conversation, and stop feeding that turn."""
         if self.feed is not None:
             latest, self.feed = self.feed.translator, None
+            self.approved.clear()
             self.lineage.announced |= latest.session_id is not None
             # Only a new thread sends the raw items, without which some calls go unreported.
             self.lineage.may_have_children |= latest.called_tools or bool(self.options.resume)
@@ -125,7 +142,7 @@ class CodexThreads:
         self._tag = server.program.tag
         self._lineages: dict[str, Lineage] = {}
         self._unloading: dict[str, trio.Event] = {}
-        self._places_without_env_filter: set[tuple[Path, Stamp]] = set()
+        self._policies = PolicyMaker(server, self.ask)
 
     async def ask(self, method: str, request: Mapping[str, Any]) -> Any:
         """The result of a request. Raises `BackendFailed` if it is refused."""
@@ -199,11 +216,34 @@ class CodexThreads:
             return choice
         models = listed(dig(await self.ask("model/list", {"includeHidden": True}), "data"))
         if lapsed:
-            settings = await read_settings(self.ask, options)
+            settings = (await self._policies.settings.read(options)).in_force(options)
             defaults = launch.default_choice(models, settings, options.model)
             choice |= {name: defaults[name] for name in lapsed}
         launch.require_capable(models, choice.get("model") or thread.model, options)
         return choice
+
+    async def skills_in_reach(self, thread: CodexThread, prompt: str) -> list[str]:
+        """The names of the skills that Codex would inline, if the prompt could name any."""
+        skills = await self._policies.skills(thread.options) if "$" in prompt else []
+        off = thread.policy.skills_off
+        return [
+            string(dig(each, "name")) for each in skills if string(dig(each, "path")) not in off
+        ]
+
+    # Judging its calls
+
+    def approvals(self, thread: CodexThread, feed: Feed[CodexTranslator]) -> Approvals:
+        """What decides on the calls of a thread's current turn."""
+        return Approvals(feed, thread.policy, thread.approved, self.ask)
+
+    async def _answer_hook(self, thread: CodexThread, call: Mapping[str, Any]) -> str | None:
+        async def decide(feed: Feed[CodexTranslator]) -> str | None:
+            return await self.approvals(thread, feed).at_the_hook(call)
+
+        send, receive = trio.open_memory_channel[str | None](1)
+        refusal: str | None = "the run is over"
+        self._server.answer(thread.feed, decide, send.send_nowait, refusal)
+        return await receive.receive()
 
     # Stopping its work
 
@@ -251,23 +291,33 @@ class CodexThreads:
     @trio.lowlevel.enable_ki_protection
     async def _keep(self, thread: CodexThread) -> None:
         try:
-            await self._stay_loaded(thread)
-            await self._unload(thread)
+            async with open_confinement(thread.options) as thread.confinement:
+                await self._stay_loaded(thread)
+                await self._unload(thread)
         except Exception as error:
             thread.error = thread.error or error
         finally:
             self.by_id = {id: other for id, other in self.by_id.items() if other is not thread}
             if not thread.lineage.announced:
                 self._lineages.pop(thread.id, None)
+            if thread.lineage.may_have_children:
+                self._remove_placeholders(thread)
             if not thread.loaded.is_set():
                 thread.error = thread.error or self._server.error
             thread.loaded.set()
             thread.closed.set()
 
+    def _remove_placeholders(self, thread: CodexThread) -> None:
+        """A few calls that fail at once, and that a cancel must not skip, so no worker is used."""
+        others = {path for other in self.by_id.values() for path in other.placeholders}
+        for path in set(thread.placeholders) - others:
+            with suppress(OSError):
+                path.rmdir()
+
     async def _stay_loaded(self, thread: CodexThread) -> None:
         """Load the thread, and return once it is closing, which a failure also brings about."""
         try:
-            async with open_plain_nursery() as nursery:  # for the server of its Python tools
+            async with open_plain_nursery() as nursery:  # for its hook's and tools' servers
                 await self._load(thread, nursery)
                 thread.loaded.set()
                 await thread.closing.wait()
@@ -275,7 +325,7 @@ class CodexThreads:
         except Exception as error:
             thread.error = error
             if thread.feed is not None:
-                message = f"the server of the Python tools failed: {error}"
+                message = f"a server of ours on loopback failed: {error}"
                 thread.feed.fail(BackendFailed(self._tag, message, "internal"))
                 await thread.closing.wait()  # an interrupt needs the thread's messages
         thread.loaded.set()
@@ -286,10 +336,17 @@ class CodexThreads:
         # One stat is quicker than handing the check to a worker.
         if not os.path.isdir(options.cwd):  # noqa: ASYNC240
             raise BackendFailed(self._tag, f"the cwd {options.cwd} is not a directory", "launch")
-        settings = await self._settings_for(options)
-        tool_server = await self._serve_late_tools(thread, nursery)
         marks = self._server.variables_that_mark(thread.lineage.mark)
-        method, request = launch.for_thread(options, settings, tool_server, marks)
+        decide = functools.partial(self._answer_hook, thread)
+        thread.policy, settings = await self._policies.make(
+            options, thread.confinement, marks, functools.partial(hooks.serve, nursery, decide)
+        )
+        thread.placeholders = thread.policy.placeholders
+        texts = [options.system_prompt, *thread.policy.instructions, thread.policy.of_the_project]
+        tool_server = await self._serve_late_tools(thread, nursery)
+        method, request = launch.for_thread(
+            options, settings, tool_server, thread.policy.config, _paragraphs(texts)
+        )
         opened = await self.ask(method, request)
         if not (id := string(dig(opened, "thread", "id"))):
             raise BackendFailed(self._tag, f"the answer to {method} names no thread", "protocol")
@@ -297,25 +354,16 @@ class CodexThreads:
         thread.id, thread.path = id, string(dig(opened, "thread", "path"))
         thread.model = string(dig(opened, "model"))
         self.by_id[id], self._lineages[id] = thread, thread.lineage
-        # Codex restores a thread's first instructions, whatever it is told now.
-        if options.resume is not None and (text := options.system_prompt):
-            await self.ask("thread/inject_items", launch.for_developer_message(id, text))
+        if options.resume is not None:
+            await self._instruct_again(thread)
 
-    async def _settings_for(self, options: RunOptions) -> object:
-        """The user's configuration, or None where a request for it would be wasted.
-
-        Most threads need it only to see that no filter drops their mark. That finding stands until
-        the files change.
-        """
-        folder = Path(options.environ.get("CODEX_HOME") or home(options.environ) / ".codex")
-        files = stamp_files(folder / "config.toml", options.cwd / ".codex/config.toml")
-        place = (options.cwd, frozenset(files))
-        if place in self._places_without_env_filter and not launch.needs_settings(options):
-            return None
-        settings = await read_settings(self.ask, options)
-        if not launch.filters_environment(settings):
-            self._places_without_env_filter.add(place)
-        return settings
+    async def _instruct_again(self, thread: CodexThread) -> None:
+        """Codex restores a thread's first instructions, whatever it is told now."""
+        files = thread.policy.of_the_project
+        is_known = await in_thread(items.transcript_holds, thread.path, files) if files else False
+        files = None if is_known else files  # they are long, and loops resume often
+        if text := _paragraphs([thread.options.system_prompt, *thread.policy.instructions, files]):
+            await self.ask("thread/inject_items", launch.for_developer_message(thread.id, text))
 
     async def _serve_late_tools(self, thread: CodexThread, nursery: trio.Nursery) -> object:
         """Serve over MCP the Python tools that a resumed thread did not begin with.
@@ -349,9 +397,8 @@ class CodexThreads:
             self._unloading.pop(thread_id, None)
 
 
-async def read_settings(ask: AskServer, options: RunOptions) -> Any:
-    """The user's configuration, as it holds in a run's directory."""
-    return dig(await ask("config/read", {"cwd": str(options.cwd)}), "config")
+def _paragraphs(texts: list[str | None]) -> str | None:
+    return "\n\n".join(filter(None, texts)) or None
 
 
 def _canonical(thread_id: str) -> str:

@@ -8,7 +8,9 @@ from typing import Any, ClassVar
 import attrs
 
 from ..._wire.failures import kind_named_in
+from ..._wire.mcp import SERVER_NAME
 from ...adapter import (
+    CallFacts,
     Denial,
     FailureKind,
     Limits,
@@ -20,6 +22,7 @@ from ...adapter import (
     count,
     dig,
     listed,
+    mapping,
     string,
 )
 from . import items, launch
@@ -28,6 +31,7 @@ from . import items, launch
 FOLLOW = "orca/follow"
 REFUSED = "orca/refused"
 DENIED = "orca/denied"
+HELD = "orca/held"
 
 
 DELTAS: Mapping[str, type[TextDelta | ThinkingDelta]] = {
@@ -74,6 +78,8 @@ class _Speaker:
 class CodexTranslator(Translator):
     """Ignores other threads, and earlier turns, whose commands and counts can arrive late."""
 
+    confines = True
+
     def __init__(self, tag: str, retries: int = Limits().retries) -> None:
         super().__init__(tag, retries)
         self.agents: dict[str, _Speaker] = {}
@@ -81,6 +87,9 @@ class CodexTranslator(Translator):
         """The input of each open call, which a request to approve it does not repeat."""
         self.called_tools = False
         """Whether the model has made any call, with or without an event."""
+        self.hooked: set[tuple[str, str]] = set()
+        """The thread and the id of each call for which Codex has started a hook."""
+        self._mcp_tools: set[str] = set()
         self._thread_id = ""
         self._sandboxed = False
         self._answer = ""
@@ -93,6 +102,25 @@ class CodexTranslator(Translator):
         """Known once the turn runs. Codex loses an interrupt that comes before then."""
         agent = self.agents.get(self._thread_id)
         return None if agent is None else agent.turn_id
+
+    def describe(self, name: str, input: Mapping[str, Any]) -> CallFacts:
+        if name == launch.SHELL:
+            return CallFacts("shell", string(input.get("command")))
+        if name == launch.EDIT:
+            return CallFacts("edit", paths=items.edited_by(input))
+        if name == launch.VIEW:
+            return CallFacts("read", paths=[string(input.get("path"))])
+        if name in self.python_tools:
+            return CallFacts("python")
+        return CallFacts("mcp" if name in self._mcp_tools else launch.TOOL_KINDS.get(name, "other"))
+
+    def name_mcp_tool(self, server: str, tool: str) -> str:
+        """The name for an MCP tool's calls: its own, unless it could pass for another tool."""
+        if server == SERVER_NAME and tool in self.python_tools:
+            return tool
+        clashes = tool in launch.TOOL_KINDS or tool in self.python_tools
+        self._mcp_tools.add(name := f"mcp__{server}__{tool}" if clashes else tool)
+        return name
 
     def feed(self, message: Any) -> None:
         if type(message) is not dict:
@@ -135,12 +163,31 @@ class CodexTranslator(Translator):
         self.start(self._thread_id)
         id = string(item.get("id"))
         if id not in self._parents and (call := items.call_in(item)):
-            self.called_tools = agent.has_output = agent.script_is_shown = True
-            self.open_inputs[id] = call[1]
-            self._parents[id] = agent.parent_id
-            self.call(id, *call, agent.parent_id)
+            name, input = call
+            if item.get("type") == "mcpToolCall":
+                name = self.name_mcp_tool(string(item.get("server")), name)
+            self._open_call(agent, id, name, input)
         for thread_id in items.subagents_in(item):
             self.agents.setdefault(thread_id, _Speaker(id))
+
+    def _open_call(self, agent: _Speaker, id: str, name: str, input: Mapping[str, Any]) -> None:
+        self.called_tools = agent.has_output = agent.script_is_shown = True
+        self.open_inputs[id] = input
+        self._parents[id] = agent.parent_id
+        self.call(id, name, input, agent.parent_id)
+
+    def _hook_started(self, _: _Speaker, params: Params) -> None:
+        call_id = string(dig(params, "run", "id")).partition("/config.toml:")[2]
+        self.hooked.add((params["threadId"], call_id))
+
+    def _held(self, agent: _Speaker, params: Params) -> None:
+        """A call is shown before the handler is asked, and Codex makes no item of a refused one."""
+        id = string(params.get("id"))
+        if (refusal := params.get("refusal")) is not None:
+            self.open_inputs.pop(id, None)
+            self.end_call(id, string(refusal), is_error=True)
+        elif id not in self._parents:
+            self._open_call(agent, id, string(params.get("name")), mapping(params.get("input")))
 
     def _item_completed(self, agent: _Speaker, params: Params) -> None:
         if not isinstance(item := params.get("item"), dict):
@@ -183,8 +230,10 @@ class CodexTranslator(Translator):
             self._raw_calls[id] = item
         elif item.get("type") in items.RAW_OUTPUTS and id in self._raw_calls:
             name, input = items.raw_call(self._raw_calls.pop(id))
-            if id not in self._parents and not (name == launch.SCRIPT and agent.script_is_shown):
-                output, is_error = items.raw_result(item)
+            output, is_error = items.raw_result(item)
+            if is_error and self.open_inputs.pop(id, None) is not None:  # held, and then blocked
+                self.end_call(id, output, is_error=True)
+            elif id not in self._parents and not (name == launch.SCRIPT and agent.script_is_shown):
                 self._parents[id] = agent.parent_id
                 self.call(id, name, input, agent.parent_id)
                 self.end_call(id, output, is_error=is_error)
@@ -268,11 +317,13 @@ class CodexTranslator(Translator):
         "warning": _warning,
         REFUSED: _refused,
         DENIED: _denied,
+        HELD: _held,
     }
     _OF_THE_TURN: ClassVar[_ByMethod] = {
         "item/started": _item_started,
         "item/completed": _item_completed,
         "rawResponseItem/completed": _raw_item,
+        "hook/started": _hook_started,
         "error": _error,
     }
 

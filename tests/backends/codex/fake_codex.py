@@ -76,6 +76,12 @@ class Server:
     def config_read(self, request, _):
         self.reply(request, config={})
 
+    def command_exec(self, request, _):
+        self.reply(request, exitCode=int(QUIRK == "no sandbox"), stderr="bwrap: refused\n")
+
+    def configRequirements_read(self, request, _):
+        self.reply(request, requirements={"allowManagedHooksOnly": QUIRK == "no hooks"})
+
     def thread_inject_items(self, request, _):
         self.reply(request)
 

@@ -9,7 +9,7 @@ from orca_trio import Event
 from orca_trio._backends.codex import PROGRAM
 from orca_trio._backends.codex.process import Router
 from orca_trio._backends.codex.threads import CodexThread
-from orca_trio._backends.codex.translator import DENIED, FOLLOW, REFUSED, CodexTranslator
+from orca_trio._backends.codex.translator import DENIED, FOLLOW, HELD, REFUSED, CodexTranslator
 from orca_trio.adapter import Feed, RunOptions
 from tests.backends.codex import wire
 from tests.backends.damage import DROPPED, damaged, json_values, places
@@ -21,6 +21,9 @@ TURN = [
     {"method": "configWarning", "params": {"summary": "a", "details": "b"}},
     wire.note("warning", message="careful"),
     wire.note(DENIED, tool="apply_patch", reason="no"),
+    wire.note("hook/started", run={"id": "pre-tool-use:0:/a/config.toml:held"}),
+    wire.note(HELD, id="held", name="view_image", input={"path": "a"}),
+    wire.note(HELD, id="held", refusal="no"),
     *wire.runs("sh -c ls", "out", 1),
     {"id": 0, **wire.note("item/fileChange/requestApproval", itemId="edit")},
     {"id": "orca-1", "result": {}},

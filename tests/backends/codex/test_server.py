@@ -210,6 +210,17 @@ async def test_what_cannot_be_honoured_is_refused_before_a_thread_is_opened(fake
     assert fake.params("thread/start") == fake.params("thread/resume") == []
 
 
+@pytest.mark.parametrize(
+    ("quirk", "feature", "words"),
+    [("no sandbox", "sandbox", "sandbox=False"), ("no hooks", "on_approval", "managed")],
+)
+async def test_what_this_codex_cannot_enforce_is_refused(fake, quirk, feature, words):
+    error = (await fake.backend(quirk).run("x", on_approval=lambda _: Allow())).error
+    assert (type(error), error.feature) == (UnsupportedFeature, feature)
+    assert words in error.reason
+    assert fake.params("thread/start") == []
+
+
 def daemon(name):
     return {"daemon": str(name), "thread": wire.THREAD}
 

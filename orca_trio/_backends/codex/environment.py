@@ -1,0 +1,90 @@
+"""The settings that decide which variables a thread's commands get."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ...adapter import Bounds, dig, listed, mapping, string
+from .settings import codex_home
+
+_POLICY = "shell_environment_policy"
+_ASSIGNMENT = re.compile(r"^\s*(?:export\s+)?([\w.]+)\s*=(.*)$", re.MULTILINE)
+_PROXY_VARIABLES = [
+    *(f"{name}_PROXY" for name in ("ALL", "FTP", "WS", "WSS", "PIP", "NPM_CONFIG")),
+    *(
+        f"{program}{scheme}_PROXY"
+        for program in ("", "NPM_CONFIG_", "YARN_", "BUNDLE_", "DOCKER_")
+        for scheme in ("HTTP", "HTTPS")
+    ),
+]
+
+
+def config_that_sets(config: Mapping[str, Any], variables: Mapping[str, str]) -> dict[str, Any]:
+    """Give commands these variables. Unlike a table, dotted keys add to the user's policy."""
+    ours: dict[str, Any] = {f"{_POLICY}.set.{name}": value for name, value in variables.items()}
+    # Codex applies a list of what to include last, even to the variables that it has just set.
+    if only := listed(dig(config, _POLICY, "include_only")):
+        ours[f"{_POLICY}.include_only"] = [*only, *variables]
+    elif "include" in mapping(dig(config, _POLICY, "filters")).values():
+        ours |= {f"{_POLICY}.filters.{name}": "include" for name in variables}
+    return ours
+
+
+def config_that_withholds(
+    config: Mapping[str, Any], bounds: Bounds, environ: Mapping[str, str]
+) -> dict[str, Any]:
+    """Keep secrets from commands, wherever Codex would get them. This blocks."""
+    provider_keys = {
+        string(dig(provider, "env_key"))
+        for provider in mapping(config.get("model_providers")).values()
+    }
+    withheld = bounds.withheld({**_dotenv(environ), **environ})
+    names = sorted(withheld | provider_keys.difference(bounds.pass_env, [""]))
+    configured = {
+        name: string(value) for name, value in mapping(dig(config, _POLICY, "set")).items()
+    }
+    ours: dict[str, Any] = {
+        # Each of these would run the user's profile, which may export what was just taken out.
+        "allow_login_shell": False,
+        "features.shell_snapshot": False,
+        "features.shell_snapshot_v2": False,
+        f"{_POLICY}.experimental_use_profile": False,
+        **{f"{_POLICY}.set.{name}": "" for name in bounds.withheld(configured)},
+    }
+    if not (filters := mapping(dig(config, _POLICY, "filters"))):
+        return {**ours, f"{_POLICY}.exclude": [*listed(dig(config, _POLICY, "exclude")), *names]}
+    # Codex refuses two filters that differ only in case.
+    spelling = {name.upper(): name for name in (*names, *filters)}
+    excluded = dict.fromkeys((spelling[name.upper()] for name in names), "exclude")
+    return {**ours, f"{_POLICY}.filters": {**filters, **excluded}}
+
+
+def prepare_shell(folder: Path, bounds: Bounds, *, drop_proxy: bool) -> dict[str, str]:
+    """Write the file that bash and zsh start with, and give the variables for it. This blocks.
+
+    Args:
+        folder: One that commands can read and cannot change.
+        bounds: The run's.
+        drop_proxy: Codex kills a command at its first request to a proxy that allows no host, be it
+            only pip's check for a new version. Without the variables, such a request merely fails.
+    """
+    proxies = [*_PROXY_VARIABLES, *map(str.lower, _PROXY_VARIABLES)] if drop_proxy else []
+    (file := folder / ".zshenv").write_text(f"unset BASH_ENV ZDOTDIR {' '.join(proxies)}\n")
+    return {
+        "BASH_ENV": str(file),
+        "ZDOTDIR": str(folder),
+        "SHLVL": "1",  # the outermost bash reads ~/.bashrc if its input is a socket, as it is here
+        **({"TMPDIR": bounds.temp} if bounds.temp else {}),
+    }
+
+
+def _dotenv(environ: Mapping[str, str]) -> dict[str, str]:
+    """What Codex adds to its own environment as it starts."""
+    with suppress(OSError):
+        text = (codex_home(environ) / ".env").read_text(errors="replace")
+        return dict(_ASSIGNMENT.findall(text))
+    return {}
