@@ -36,7 +36,7 @@ _WORD = re.compile(f"{_KEY_CHARACTERS}+")
 _PATH_OR_URL = re.compile(r"(?:unix:path=|~|\.{0,2})/[A-Z.]?[a-z]+/|[a-z][a-z0-9+.-]{0,30}://")
 
 _URL_LOGIN = re.compile(
-    r"""://(?:
+    r""":\\?/\\?/(?:
         [^\s/:@"]{0,256}+ : (?!<|\d+/) ( [^\s@"]{1,256}+ (?:@[^\s@/"]{1,256}+(?=@)){0,4}+ )
         | ( [\w-]{20,256}+ )  # forges take a token as the user's name
     )@""",
@@ -60,14 +60,18 @@ _VENDORS_KEYS = [
 ]
 _PRIVATE_KEY = re.compile(r"PRIVATE KEY-----(?:\s|\\[rn])*+((?:[\w+/=]{16,}+(?:\s|\\[rn])*+)++)")
 _AFTER_A_LABEL = r"""
-    \\{0,3} ["']? [ \t]{0,8} [:=] [ \t]{0,8} (?:
-        \\{0,3} ["'] (?:bearer\ |basic\ )? (?P<quoted> [^\s"'\\$<{] [^\n"'\\]{7,}+ )
-        | (?:bearer\ |basic\ |token\ )? (?P<bare> [^\s"'\\$<>{}()\[\],;&]{8,}+ )
+    \\{0,3} ["']? (?:\ provided)? (?: [ \t]{0,8} (?P<sign>[:=]) [ \t]{0,8} | \  ) (?:
+        \s{0,32} \\{0,3} ["'] (?:bearer\ |basic\ )? (?P<quoted> [^\s"'\\$<{,)] [^\n"'\\]{5,}+ )
+        | (?:bearer\ |basic\ |token\ )? (?P<bare> [^\s"'`\\$<>{}()\[\],;&]{8,}+ )
     )"""
-_LABELS = ("key", "token", "secret", "password", "passwd", "passphrase", "authorization", "_auth")
+_LABELS = (
+    *("key", "token", "secret", "password", "passwd", "passphrase"),
+    *("authorization", "_auth", "bearer", "cookie"),
+)
 _LABELLED = [re.compile(f"(?P<label>{label}){_AFTER_A_LABEL}", re.VERBOSE) for label in _LABELS]
 # A plain "key" or "token" is as often a dictionary's or a parser's, unless one of these is first.
 _QUALIFIER = re.compile(r"(?:api|access|secret|private|auth|bearer|refresh|session)[ _-]?$")
+_ATTRIBUTE = re.compile(r"[a-z_]\w{0,15}(?:\.[A-Za-z_]\w{0,19})+|self\..+")
 
 
 class MarkedSpan(NamedTuple):
@@ -243,11 +247,20 @@ def _is_a_credential(value: str, labelled: re.Match[str], text: str) -> bool:
     if is_a_variable and len(value) >= _SHORTEST_KEY and "." not in value:
         return True
     qualified = _QUALIFIER.search(labelled.string, max(start - 10, 0), start)
-    if label in ("key", "token") and not qualified:
+    is_vague = label in ("key", "token", "cookie") and not qualified
+    if not labelled["quoted"] and _ATTRIBUTE.fullmatch(value):
+        return False
+    if not labelled["sign"]:  # as in `--api-key VALUE`, or in a sentence
+        return not is_vague and _looks_generated(value, _SHORTEST_KEY)
+    if is_vague:
         return _looks_generated(value, _SHORTEST_KEY)
+    if labelled["quoted"] and label.startswith("pass"):
+        return True
     if labelled["quoted"]:
-        return " " not in value or label.startswith("pass") or _looks_generated(value.split()[0])
-    return _looks_generated(value) or (len(value) >= _SHORTEST_KEY and "-" in value)
+        return " " not in value and len(value) >= _SHORTEST_SECRET
+    # A name in code has no hyphen, and one so long has underscores or capitals between its words.
+    is_no_name = "-" in value or (value.isalpha() and value.islower())
+    return _looks_generated(value) or (is_no_name and len(value) >= _SHORTEST_KEY)
 
 
 def _looks_generated(word: str, shortest: int = _SHORTEST_SECRET) -> bool:
