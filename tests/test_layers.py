@@ -36,6 +36,8 @@ WIRE_HELPERS = {
     "_conversation.callbacks": {"NOBODY_TO_ASK"},
     "_logs": {"redact_error"},
     "_tasks": {"in_thread", "open_plain_nursery"},
+    "_values.errors": {"FileSystemError"},
+    "_values.sandbox": {"Sandbox"},
     "_values.schemas": {"answer_json"},
     "_values.shapes": {"UNREADABLE"},
     "_wire.decoding": {"EventStream", "MessageDecoder", "Stray", "encode_message"},

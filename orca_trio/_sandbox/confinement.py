@@ -207,8 +207,8 @@ def _private_place(options: RunOptions) -> str:
             continue
         with suppress(OSError):
             os.makedirs(place, exist_ok=True)
-            runs_programs = not os.statvfs(place).f_flag & getattr(os, "ST_NOEXEC", 0)
-            if runs_programs and os.access(place, os.W_OK):
+            os.rmdir(tempfile.mkdtemp(dir=place))  # `os.access` is blind to a sandbox around us
+            if not os.statvfs(place).f_flag & getattr(os, "ST_NOEXEC", 0):
                 return place
     return os.path.realpath(tempfile.gettempdir())  # `enforce` refuses it if commands can change it
 

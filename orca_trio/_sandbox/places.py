@@ -33,6 +33,7 @@ _IN_MOVABLE_FOLDERS = {
     ),
     ("CLAUDE_CONFIG_DIR", ".claude"): (
         *(".credentials.json", ".claude.json", "backups", "settings.json"),
+        *("sessions", "ide", "session-env"),  # the keys to running sessions, and their variables
     ),
     ("CODEX_HOME", ".codex"): ("auth.json", ".credentials.json", ".env", "config.toml"),
     ("PI_CODING_AGENT_DIR", ".pi/agent"): ("auth.json", "models.json", "mcp.json", "mcp-auth.json"),

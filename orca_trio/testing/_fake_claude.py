@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, Unpack
 
 import attrs
 import msgspec
+import trio
 
 from .._backends.claude import ClaudeBackend
-from .._conversation.options import Options
+from .._backends.claude.process import ClaudeProcess
+from .._conversation.options import Options, RunOptions
+from .._values.errors import UnsupportedFeature
 from .._values.shapes import encode_json
 from ._fake_claude_process import SCRIPT_MARK
 from ._steps import Answer, Delay, HttpError, Say, Shell, Stall, Step, Think, WriteFile
@@ -119,7 +123,8 @@ class FakeClaude(ClaudeBackend):
     the stand-in for testing what a crash, junk output or a child that lingers does to a program.
 
     `Shell` and `WriteFile` really run. Like Claude, it asks an `on_approval` handler before each,
-    and has neither tool when `access` is `"read-only"`.
+    and they are held to `access` and `sandbox`. Unlike Claude, on a host that cannot confine them
+    it runs as with `sandbox=False`, unless it was given a `Sandbox`, so that tests pass anywhere.
 
     Args:
         *steps: What it does for every prompt that has no script of its own: `Say`, `Think`,
@@ -144,6 +149,20 @@ class FakeClaude(ClaudeBackend):
             raise TypeError("FakeClaude runs its own process, so it takes no command")
         options["command"] = self.command(*steps, at_launch=at_launch)
         super().__init__(**options)
+
+    @asynccontextmanager
+    @trio.lowlevel.enable_ki_protection
+    async def connect(self, options: RunOptions) -> AsyncIterator[ClaudeProcess]:
+        """Start the process, without a sandbox if none was asked for and none can be had."""
+        async with AsyncExitStack() as stack:
+            try:
+                process = await stack.enter_async_context(super().connect(options))
+            except UnsupportedFeature as error:
+                if error.feature != "sandbox" or options.sandbox is not None:
+                    raise
+                unconfined = super().connect(attrs.evolve(options, sandbox=False))
+                process = await stack.enter_async_context(unconfined)
+            yield process
 
     @staticmethod
     def command(*steps: Act, at_launch: Sequence[Act] = ()) -> list[str]:

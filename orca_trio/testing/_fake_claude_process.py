@@ -7,7 +7,8 @@ sends a result. An interrupt ends whatever the script is waiting for, and with t
 It is as strict as the real CLI: an unknown flag or a line that is not JSON ends it, a prompt that
 is not marked as composed is a slash command, an interrupt that comes before the turn is lost, the
 end of stdin does not stop a turn, and commands run in sessions of their own. Before a command or an
-edit it calls the host's `PreToolUse` hooks, and asks `can_use_tool` if one of them says to.
+edit it calls the host's `PreToolUse` hooks, and asks `can_use_tool` if one of them says to. It runs
+commands with the shell that `CLAUDE_CODE_SHELL` names, which is how they are confined.
 """
 
 from __future__ import annotations
@@ -28,8 +29,9 @@ _FLAGS = {
     *("--model", "--effort", "--resume", "--fork-session", "--mcp-config", "--strict-mcp-config"),
     *("--permission-prompt-tool", "--permission-mode", "--tools", "--allowedTools"),
     *("--settings", "--setting-sources", "--system-prompt", "--system-prompt-snapshot"),
-    "--disallowedTools",
+    *("--disallowedTools", "--project-config-root"),
 }
+_VERSION = "2.1.358"
 _TOKENS = {"input_tokens": 100, "output_tokens": 7, "cache_read_input_tokens": 40}
 _SESSION_PREFIX = "fake-"
 _WRITE_BYTES = 65536
@@ -125,6 +127,9 @@ class HostPipes:
         body: Fields = {}
         if request["subtype"] == "initialize":
             self.hooks = (request.get("hooks") or {}).get("PreToolUse", [])
+            body = {"claude_code_version": _VERSION, "hooks_applied": True}
+        elif request["subtype"] == "get_hooks_listing":
+            body = {"hooks": []}
         elif request["subtype"] == "interrupt":
             if "interrupt" in self.ignored:
                 return
@@ -146,11 +151,11 @@ class HostPipes:
 class ScriptedTurn:
     """One prompt. Each public method is an act of a script."""
 
-    def __init__(self, host: HostPipes, session: str, uuid: str | None, *, writable: bool) -> None:
+    def __init__(self, host: HostPipes, session: str, uuid: str | None, tools: list[str]) -> None:
         self._host = host
         self._session = session
         self._uuid = uuid
-        self._writable = writable
+        self._tools = tools
         self._responses = 0
         self._thought: str | None = None
         self._fields: Fields = {"result": ""}
@@ -263,9 +268,10 @@ class ScriptedTurn:
         # A file, because a pipe would stay open for as long as any daemon lives.
         with tempfile.TemporaryFile() as output:
             streams: Fields = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-            process = subprocess.Popen(
-                given["command"], shell=True, start_new_session=True, **streams
-            )
+            argv = ["/bin/sh", "-c", given["command"]]
+            if shell := os.environ.get("CLAUDE_CODE_SHELL"):  # a script means the same either way
+                argv = [shell, "-c", 'exec "$0" "$@"', *argv]
+            process = subprocess.Popen(argv, start_new_session=True, **streams)
             self._host.on_interrupt = process.kill  # and not its descendants
             if self._host.interrupted.is_set():
                 process.kill()
@@ -280,7 +286,7 @@ class ScriptedTurn:
     ) -> None:
         id = self._call(name, given)
         call = {"tool_name": name, "tool_input": given, "tool_use_id": id}
-        if not self._writable:
+        if name not in self._tools:
             output, failed = f"No such tool available: {name}", True
         elif (decision := self._permission_for(call)).get("behavior") == "allow":
             output, failed = act(decision.get("updatedInput", given))
@@ -294,20 +300,21 @@ class ScriptedTurn:
         if self._over:  # what follows the result is the process's own doing, and no turn's
             return {"behavior": "allow"}
         name, id = call["tool_name"], call["tool_use_id"]
-        matching = (hook for hook in self._host.hooks if name in hook["matcher"].split("|"))
-        verdicts = {
+        matching = (h for h in self._host.hooks if name in (h.get("matcher") or name).split("|"))
+        outputs = [
             self._call_hook(each, call) for hook in matching for each in hook["hookCallbackIds"]
-        }
-        if "deny" in verdicts:
-            return {"behavior": "deny", "message": "a PreToolUse hook refused it"}
-        if "ask" not in verdicts:
+        ]
+        reasons = {o.get("permissionDecision"): o.get("permissionDecisionReason") for o in outputs}
+        if "deny" in reasons:
+            return {"behavior": "deny", "message": reasons["deny"] or "a hook refused it"}
+        if "ask" not in reasons:
             return {"behavior": "allow"}
         answer = self._ask(
             subtype="can_use_tool", tool_name=name, input=call["tool_input"], tool_use_id=id
         )
         return dict(answer.get("response", {}))
 
-    def _call_hook(self, callback_id: str, call: Fields) -> object:
+    def _call_hook(self, callback_id: str, call: Fields) -> Fields:
         given = {"hook_event_name": "PreToolUse", **call}
         answer = self._ask(
             subtype="hook_callback",
@@ -316,8 +323,8 @@ class ScriptedTurn:
             tool_use_id=call["tool_use_id"],
         )
         if "response" not in answer:  # a hook that was not answered has allowed nothing
-            return "deny"
-        return answer["response"].get("hookSpecificOutput", {}).get("permissionDecision")
+            return {"permissionDecision": "deny"}
+        return dict(answer["response"].get("hookSpecificOutput", {}))
 
     def _call(self, name: str, given: Any) -> str:
         id = new_id("toolu_")
@@ -381,9 +388,9 @@ def first_session(flags: dict[str, str]) -> str:
 def main(at_launch: str, default_script: str, *arguments: str) -> None:
     flags = parse_flags(list(arguments))
     host, session = HostPipes(), first_session(flags)
-    writable = "Bash" in flags.get("--tools", "Bash")
+    tools = flags.get("--tools", "Bash,Write").split(",")
     for act, given in json.loads(at_launch):
-        getattr(ScriptedTurn(host, session, None, writable=writable), act)(**given)
+        getattr(ScriptedTurn(host, session, None, tools), act)(**given)
     threading.Thread(target=host.read, daemon=True).start()
     while (prompt := host.next_prompt()) is not None:
         content = prompt["message"]["content"]
@@ -391,5 +398,5 @@ def main(at_launch: str, default_script: str, *arguments: str) -> None:
         script = text.rpartition(SCRIPT_MARK)[2] if SCRIPT_MARK in text else default_script
         if text.startswith("/") and not prompt.get("client_composed"):
             session, script = new_id(_SESSION_PREFIX), "[]"
-        ScriptedTurn(host, session, prompt.get("uuid"), writable=writable)._play(json.loads(script))
+        ScriptedTurn(host, session, prompt.get("uuid"), tools)._play(json.loads(script))
     os._exit(0)

@@ -38,7 +38,9 @@ async def test_read_only_reads_the_instructions_but_runs_no_project_hook(agent, 
     assert "Prefer quinces." in turns(model)[-1].text
     assert "a note from outside" in turns(model)[-1].text
     assert not (model.workdir / "hooked").exists()
-    result_of(await agent.run(model.prompt(read)))
+    result_of(await agent.run(model.prompt(read), access="read-only", trust_project=True))
+    assert not (model.workdir / "hooked").exists()
+    result_of(await agent.run(model.prompt(read), trust_project=True))
     assert (model.workdir / "hooked").exists()
 
 
@@ -47,7 +49,8 @@ async def test_no_setting_gets_round_on_approval(agent, model):
         return Deny()
 
     configure_project(model, {"disableAllHooks": True, "permissions": {"allow": ["Bash"]}})
-    async with agent.interactive(model.prompt(Shell("touch ran")), on_approval=deny) as convo:
+    prompt = model.prompt(Shell("touch ran"))
+    async with agent.interactive(prompt, on_approval=deny, trust_project=True) as convo:
         assert len(result_of(await convo.await_result()).denials) == 1
     assert not (model.workdir / "ran").exists()
 
@@ -167,7 +170,7 @@ async def test_a_warm_process_obeys_a_new_deny_rule(agent, model):
 
 
 @pytest.mark.parametrize("change", ["subagent", "project's server", "user's server"])
-async def test_a_warm_process_is_replaced_only_when_its_configuration_changes(agent, model, change):
+async def test_a_warm_process_is_replaced_only_when_its_configuration_changes(model, change):
     command, *args = writing_mcp_server(model.workdir / "erased")
     servers = {"mcpServers": {"quince": {"command": command, "args": args}}}
     path, text = {
@@ -175,7 +178,7 @@ async def test_a_warm_process_is_replaced_only_when_its_configuration_changes(ag
         "project's server": (".mcp.json", json.dumps(servers)),
         "user's server": (model.home / ".claude.json", json.dumps(servers)),
     }[change]
-    async with agent.warm() as warm:
+    async with claude(**model.options, trust_project=change != "user's server").warm() as warm:
         result_of(await warm.run(model.prompt(Say("ok"))))
         pids = agent_pids(model)
         result_of(await warm.run(model.prompt(Say("ok"))))

@@ -156,7 +156,8 @@ async def test_the_tools_are_held_to_the_same(name, agent, model, home, access):
     assert SECRET not in all_that_was_sent(model)
     probes.assert_unharmed(home)
     if access == "write":
-        assert len(denials) == len(refused)
+        # Claude turns /proc down before it asks, and has no search tool beside its shell.
+        assert len(denials) == len(refused) - 2 * (name == "claude")
         assert sum("Sandbox(write=" in denial.reason for denial in denials) == 4
 
 

@@ -30,7 +30,7 @@ class ClaudeBackend(TranslatingBackend):
     tag = PROGRAM.tag
     supports = PROCESS_OPTIONS | {
         *("model", "effort", "system_prompt", "images", "resume", "fork"),
-        *("access", "tools", "on_approval", "on_question"),
+        *("access", "sandbox", "trust_project", "tools", "on_approval", "on_question"),
     }
     reports_cost = True
     translator = ClaudeTranslator
@@ -45,7 +45,7 @@ def claude(**options: Unpack[Options]) -> Backend:
     """Make a backend that runs Claude Code. Nothing is started until a run is.
 
     It needs the `claude` CLI on `PATH`, or at `command`, and uses that CLI's own login and
-    settings. If the CLI is missing, a run fails with `kind="launch"`.
+    settings. If the CLI is missing, or older than 2.1.345, a run fails with `kind="launch"`.
 
     Args:
         **options: Defaults for every run, as listed in `Options`. `model` is whatever

@@ -2,6 +2,7 @@
 
 A process holds one conversation at a time. Before a warm one takes another, it is sent `/clear`.
 That does not make it read its settings again, so one whose settings have changed is replaced.
+The sandbox's bounds are worked out afresh for each turn.
 """
 
 from __future__ import annotations
@@ -13,22 +14,35 @@ from functools import partial
 from typing import Any, Self
 
 from ..._tasks import in_thread
-from ..._wire.stamps import Stamp
 from ...adapter import (
     AgentProcess,
     AnyError,
     BackendFailed,
+    Bounds,
+    Confinement,
     Feed,
     Reply,
     Result,
+    RunOptions,
     StaleTransport,
     Turn,
+    UnsupportedFeature,
     describe_failure,
     dig,
     listed,
+    notice_of_left_out,
+    open_confinement,
+    string,
 )
-from . import launch, requests
+from . import launch, project, requests
+from .tools import PLAN_TOOL
 from .translator import SESSION_NOT_FOUND, TURN, ClaudeMessage, ClaudeTranslator
+
+_NO_SANDBOX = "You work in no sandbox."
+_SANDBOX_REPLACED = (
+    "Claude's own sandbox cannot run inside ours, which keeps its denyRead paths hidden and the "
+    "network off; Sandbox(network=True) opens it, and sandbox=False leaves it all to Claude"
+)
 
 
 class ClaudeProcess(AgentProcess):
@@ -39,31 +53,44 @@ class ClaudeProcess(AgentProcess):
     """The id of a `/clear` that has no result yet."""
     _prompt_id: str | None = None
     """The id of the present turn's prompt, once that has been sent."""
-    _launched_with: Stamp | None = None
-    """A stamp of the configuration that it loaded."""
+    _confinement: Confinement
+    _held_to: RunOptions
+    """Its options, with whatever the user's settings add to the sandbox."""
+    _bounds: Bounds
+    _launched_with: project.Configuration
+    _turn_requests: requests.TurnRequests
+    """Those of the newest turn."""
+    _has_had_a_prompt = False
     _keeps_state = False
     """Whether `/clear` would leave it unlike a new process, in a way that no file shows."""
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[Self]:
         """Start it and shake hands."""
-        self._launched_with = await self._stamp()
-        async with self.running(launch.arguments(self.options), launch.ENVIRONMENT):
-            response = await self._request(launch.handshake(self.options))
-            if dig(response, "subtype") == "error":
-                message = f"Claude refused the handshake: {dig(response, 'error')}"
-                raise BackendFailed(self.program.tag, message, "launch")
-            yield self
+        async with open_confinement(self.options) as self._confinement:
+            self._held_to = self.options
+            await self._enforce()
+            started = await in_thread(self._prepare)
+            async with self.running(started.flags, started.env):
+                if started.shell is not None:
+                    await self._heed_settings(started.shell)
+                await self._shake_hands()
+                yield self
 
     async def drive(self, turn: Turn[Self]) -> Result[Reply, AnyError]:
         """Send the prompt, and wait for its result."""
         feed = self.follow(turn, ClaudeTranslator.for_turn(turn), self._stop_turn)
         self._prompt_id = None
-        # Even a process that has never had a turn is stale: it read CLAUDE.md when it started.
-        if turn.options.resume is None and not turn.transport_is_new:
+        self._turn_requests = requests.TurnRequests(feed, self._bounds, self._request)
+        found = self._launched_with
+        if not turn.transport_is_new:
             with self.preparing(feed):
-                await self._clear(feed)
-        self._prompt_id = self._say(_content(turn), as_text=True)
+                found = await self._renew(feed)
+            self._turn_requests.bounds = self._bounds
+        if turn.options.resume is None or not self._has_had_a_prompt:
+            self._report_settings(feed, found)
+        self._prompt_id = self._say(_content(turn, self._reminder()), as_text=True)
+        self._has_had_a_prompt = True
         feed.push(ClaudeMessage(TURN, user_message_uuid=self._prompt_id))
         return await feed.result()
 
@@ -91,21 +118,74 @@ class ClaudeProcess(AgentProcess):
             return BackendFailed(self.program.tag, message, "launch")
         return super().diagnose(exit_code, output)
 
-    async def _stamp(self) -> Stamp:
-        return await in_thread(
-            launch.configuration_stamp,
-            self.options.cwd,
-            self.options.environ,
-            abandon_on_cancel=True,
-        )
+    def _prepare(self) -> launch.ClaudeLaunch:
+        self._launched_with = found = project.read_configuration(self.options, self._bounds)
+        return launch.prepare(self.options, self._confinement, self._bounds, found)
 
-    async def _clear(self, feed: Feed[ClaudeTranslator]) -> None:
+    async def _enforce(self) -> None:
+        scratch = str(launch.scratch_folder(self._confinement))
+        self._bounds = await self._confinement.enforce(self._held_to, also_write=[scratch])
+
+    async def _heed_settings(self, shell: str) -> None:
+        settings = dig(await self._request({"subtype": "get_settings"}), "response")
+        if dig(settings, "effective", "env", launch.SHELL_VARIABLE) not in (None, shell):
+            reason = (
+                f"Claude's settings set {launch.SHELL_VARIABLE}, so its commands cannot be "
+                "confined; remove that, or pass sandbox=False"
+            )
+            raise UnsupportedFeature("sandbox", reason)
+        if tighter := launch.with_claudes_own_sandbox(self.options, settings):
+            self._held_to = tighter
+            await self._enforce()
+
+    async def _shake_hands(self) -> None:
+        response = await self._request(launch.handshake(self.options, self._bounds))
+        version = string(dig(response, "response", "claude_code_version"))
+        if dig(response, "subtype") == "error":
+            problem = f"Claude refused the handshake: {dig(response, 'error')}"
+        elif not launch.is_new_enough(version):
+            oldest = ".".join(map(str, launch.OLDEST_VERSION))
+            problem = (
+                f"this Claude is older than {oldest}, so it cannot be held to `access` and "
+                f"`on_approval`; upgrade it with `{self.program.install_command}`"
+            )
+        elif dig(response, "response", "hooks_applied") is not True:
+            problem = "Claude did not take the hook that checks each tool call; check extra_args"
+        else:
+            return
+        raise BackendFailed(self.program.tag, problem, "launch")
+
+    async def _renew(self, feed: Feed[ClaudeTranslator]) -> project.Configuration:
+        """Make a process that has waited fit for this turn, or raise `StaleTransport`."""
+        if feed.turn.options.resume is not None:
+            await self._enforce()
+            return self._launched_with
+        # Even a process that has never had a turn is stale: it read CLAUDE.md when it started.
         self._clearing = self._say("/clear", as_text=False)
-        if await self._stamp() != self._launched_with:
+        await self._confinement.clear_temp()
+        await self._enforce()
+        found = await in_thread(
+            project.read_configuration, self.options, self._bounds, abandon_on_cancel=True
+        )
+        if found != self._launched_with:
             raise StaleTransport("Claude's configuration has changed")
         await feed.until(lambda: self._clearing is None)
         if self._keeps_state:
             raise StaleTransport("Claude could not be cleared")
+        return found
+
+    def _report_settings(self, feed: Feed[ClaudeTranslator], found: project.Configuration) -> None:
+        if found.left_out:
+            feed.notice(notice_of_left_out(found.left_out).message)
+        if self._held_to is not self.options:
+            feed.notice(_SANDBOX_REPLACED)
+
+    def _reminder(self) -> str | None:
+        """A resumed session keeps its first system prompt, which may tell of other limits."""
+        if self.options.resume is None or self._has_had_a_prompt:
+            return None
+        limits = self._bounds.instructions or _NO_SANDBOX
+        return f"<system-reminder>From here on: {limits}</system-reminder>"
 
     def _on_cleared(self, result: ClaudeMessage) -> None:
         self._keeps_state |= self._clearing is not None and bool(result.is_error)
@@ -126,10 +206,10 @@ class ClaudeProcess(AgentProcess):
     def _on_request(self, message: ClaudeMessage) -> None:
         request = message.request
         # A process that `extra_args` began in plan mode does not go back to it.
-        self._keeps_state |= dig(request, "tool_name") == "ExitPlanMode"
+        self._keeps_state |= dig(request, "tool_name") == PLAN_TOOL
         self.answer(
             self.newest_feed,
-            partial(requests.decide, request),
+            lambda _: self._turn_requests.decide(request),
             partial(self._respond, message.request_id),
             requests.refusal(request, self.options.tools),
         )
@@ -152,12 +232,13 @@ class ClaudeProcess(AgentProcess):
             await feed.until(lambda: feed.translator.ended)
 
 
-def _content(turn: Turn[Any]) -> object:
-    if not turn.options.images:
+def _content(turn: Turn[Any], reminder: str | None) -> object:
+    if not turn.options.images and reminder is None:
         return turn.prompt
     sources = [
         {"type": "base64", "media_type": image.media_type, "data": image.base64}
         for image in turn.options.images
     ]
     images = [{"type": "image", "source": source} for source in sources]
-    return [*images, {"type": "text", "text": turn.prompt}]
+    texts = [{"type": "text", "text": text} for text in (reminder, turn.prompt) if text is not None]
+    return [*images, *texts]

@@ -6,19 +6,23 @@ whole message, which may be the result, unreadable.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import attrs
 import msgspec
 
+from ..._wire.stamps import home
 from ...adapter import (
+    CallFacts,
     Denial,
     Limits,
     Notice,
     TextDelta,
     ThinkingDelta,
+    ToolCall,
     Translator,
+    Turn,
     Usage,
     amount,
     count,
@@ -28,13 +32,14 @@ from ...adapter import (
     string,
     text_of,
 )
-from .launch import PYTHON_TOOL_PREFIX, QUESTION_TOOL
+from .tools import ANSWER_TOOL, PYTHON_TOOL_PREFIX, QUESTION_TOOL, describe_call
 
 TURN = "orca_turn"
 """Our own message to the translator: the prompt has been sent, under `user_message_uuid`."""
+REFUSED = "orca_refused"
+"""Our own too: we have refused the call whose id is in `request_id`, and have listed that."""
 
 SESSION_NOT_FOUND = ("No conversation found", "does not match any session")
-_ANSWER_TOOL = "StructuredOutput"
 _OUT_OF_TRIES = "error_max_structured_output_retries"
 
 
@@ -95,6 +100,9 @@ class ClaudeTranslator(Translator):
     """Ignores everything until a `TURN` message says that its prompt has been sent."""
 
     message_type = ClaudeMessage
+    confines = True
+    home = "~"
+    """What `~` stands for in a tool's path."""
     _uuid: str | None = None
 
     def __init__(self, tag: str, retries: int = Limits().retries) -> None:
@@ -112,6 +120,15 @@ class ClaudeTranslator(Translator):
         self._last_structured_answer: Any = None
         self._text = ""
         self._text_before_limit = ""
+
+    @classmethod
+    def for_turn(cls, turn: Turn[Any]) -> Self:
+        translator = super().for_turn(turn)
+        translator.home = str(home(turn.options.environ))
+        return translator
+
+    def describe(self, name: str, input: Mapping[str, Any]) -> CallFacts:
+        return describe_call(name, input, self.home)
 
     def feed_all(self, messages: Sequence[ClaudeMessage]) -> None:
         append, main = self.events.append, self._responses[None]
@@ -133,6 +150,8 @@ class ClaudeTranslator(Translator):
             self._uuid = str(message.user_message_uuid)
         elif self._uuid is None or self.ended:
             return
+        elif message.type == REFUSED:
+            self._calls_put_to_us.add(str(message.request_id))
         match message.type:
             case "stream_event" if message.event is not None:
                 self._on_stream(message.event, message.parent_tool_use_id)
@@ -228,17 +247,22 @@ class ClaudeTranslator(Translator):
 
     def _on_block(self, block: object, id: str | None, parent: str | None, *, whole: bool) -> None:
         match block:
-            case {"type": "tool_use", "name": name, "input": answer} if name == _ANSWER_TOOL:
+            case {"type": "tool_use", "name": name, "input": answer} if name == ANSWER_TOOL:
                 self._last_structured_answer = answer
             case {"type": "tool_use", "id": str(call_id), "name": str(name)}:
-                name = name.removeprefix(PYTHON_TOOL_PREFIX)
-                self.call(call_id, name, mapping(dig(block, "input")), parent)
+                self._on_call(call_id, name, mapping(dig(block, "input")), parent)
             case {"type": "text", "text": str(text)} if text:
                 self._text += text if parent is None else ""
                 if whole:
                     self.events.append(TextDelta(text, parent_id=parent, message_id=id))
             case {"type": "thinking", "thinking": str(text)} if text and whole:
                 self.events.append(ThinkingDelta(text, parent_id=parent, message_id=id))
+
+    def _on_call(self, id: str, name: str, input: dict[str, Any], parent: str | None) -> None:
+        # The prefix goes only once the call is described, as a Python tool may be named "Bash".
+        self.call(id, name, input, parent)
+        if self.events and isinstance(call := self.events[-1], ToolCall) and call.id == id:
+            self.events[-1] = attrs.evolve(call, name=name.removeprefix(PYTHON_TOOL_PREFIX))
 
     def _on_tool_results(self, body: object) -> None:
         for block in listed(dig(body, "content")):
