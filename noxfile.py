@@ -15,11 +15,18 @@ nox.options.reuse_venv = "yes"
 PYPROJECT = nox.project.load_toml("pyproject.toml")
 CODE = ["orca_trio", "tests", "benchmarks", "noxfile.py"]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "orca-trio")
+EXECUTABLES = "node_modules/.bin"
 OLDEST_NODE = (22, 19)
 PINS = (
     "from orca_trio._backends import PROGRAMS\n"
     "for p in PROGRAMS.values(): print(p.executable, f'{p.package}@{p.tested_version}')"
 )
+# These have no backend of their own, and are tested through `acp()`.
+ACP_PINS = {
+    "gemini": "@google/gemini-cli@0.72.0",
+    "copilot": "@github/copilot@1.0.102",
+    "qwen": "@qwen-code/qwen-code@0.35.1",
+}
 
 
 def install(session, *groups):
@@ -77,9 +84,17 @@ def wheel(session):
 
 @nox.session
 def agents(session):
-    """The real CLIs, at their tested versions, against the scripted model."""
+    """The real CLIs against the scripted model: as pinned, or the newest with `-- --latest`."""
     install(session, "test")
-    run_with_agents(session, "pytest", "-m", "agents", *session.posargs)
+    if "--latest" in session.posargs:
+        folders = [install_latest(session, backend_pins(session) | ACP_PINS)]
+    else:
+        folders = [
+            install_pinned(session, "agents", backend_pins(session)),
+            install_pinned(session, "acp-agents", ACP_PINS),
+        ]
+    arguments = [argument for argument in session.posargs if argument != "--latest"]
+    run_with_agents(session, folders, "pytest", "-m", "agents", *arguments)
 
 
 @nox.session
@@ -87,7 +102,8 @@ def bench(session):
     """The benchmarks, beside the vendors' SDKs. Name sections after `--` to run only those."""
     install(session, "bench")
     session.run("python", "-m", "compileall", "-q", "orca_trio")  # as pip has done for the peers
-    run_with_agents(session, "python", "-m", "benchmarks", *session.posargs)
+    folders = [install_pinned(session, "agents", backend_pins(session))]
+    run_with_agents(session, folders, "python", "-m", "benchmarks", *session.posargs)
 
 
 @nox.session
@@ -107,26 +123,54 @@ def fuzz(session):
     session.run("python", "-m", "tests.fuzz.run", corpus, *limits)
 
 
-def run_with_agents(session, *command):
-    path = os.pathsep.join([session.bin, str(install_agents(session)), os.environ["PATH"]])
+def run_with_agents(session, folders, *command):
+    path = os.pathsep.join([session.bin, *map(str, folders), os.environ["PATH"]])
     session.run(*offline(session), *command, env={"PATH": path}, external=True)
 
 
-def install_agents(session):
-    """Returns the folder that holds their executables."""
+def backend_pins(session):
+    """Maps the executable of each backend to its package, as `name@version`."""
+    return dict(map(str.split, session.run("python", "-c", PINS, silent=True).splitlines()))
+
+
+def install_pinned(session, name, pins):
+    """Installs into the cache's folder `name`, once. Returns the folder of the executables."""
+    require_node(session)
+    prefix = CACHE / name
+    stamp, wanted = prefix / "pins", " ".join(pins.values())
+    if not stamp.exists() or stamp.read_text() != wanted or missing_from(prefix, pins):
+        stamp.unlink(missing_ok=True)
+        npm_install(session, prefix, pins)
+        stamp.write_text(wanted)
+    return prefix / EXECUTABLES
+
+
+def install_latest(session, pins):
+    """Installs the newest releases apart from the pinned ones, and prints their versions."""
+    require_node(session)
+    prefix = CACHE / "agents-latest"
+    # A lock file from an earlier run would hold back what the CLIs depend on.
+    shutil.rmtree(prefix, ignore_errors=True)
+    latest = {name: f"{pin.rpartition('@')[0]}@latest" for name, pin in pins.items()}
+    npm_install(session, prefix, latest)
+    session.run("npm", "list", f"--prefix={prefix}", external=True)
+    return prefix / EXECUTABLES
+
+
+def npm_install(session, prefix, packages):
+    options = [f"--prefix={prefix}", "--no-audit", "--no-fund"]
+    session.run("npm", "install", *options, *packages.values(), external=True)
+    if missing := missing_from(prefix, packages):
+        session.error(f"npm did not install: {', '.join(missing)}")
+
+
+def missing_from(prefix, executables):
+    return [name for name in executables if not shutil.which(name, path=prefix / EXECUTABLES)]
+
+
+def require_node(session):
     if node_version() < OLDEST_NODE:
         session.error("the agent CLIs need Node {}.{} or newer on PATH".format(*OLDEST_NODE))
-    pins = dict(map(str.split, session.run("python", "-c", PINS, silent=True).splitlines()))
-    prefix = CACHE / "agents"
-    folder, stamp, wanted = prefix / "node_modules/.bin", prefix / "pins", " ".join(pins.values())
-    if not stamp.exists() or stamp.read_text() != wanted:
-        quiet = ["--no-audit", "--no-fund"]
-        session.run("npm", "install", f"--prefix={prefix}", *quiet, *pins.values(), external=True)
-        stamp.write_text(wanted)
-    if missing := [name for name in pins if not shutil.which(name, path=folder)]:
-        stamp.unlink()
-        session.error(f"npm did not install: {', '.join(missing)}")
-    return folder
 
 
 def node_version():

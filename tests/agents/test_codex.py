@@ -27,7 +27,7 @@ from orca_trio.testing import (
     Stall,
     WriteFile,
 )
-from orca_trio.testing._model import playback
+from orca_trio.testing._model import tool_calls
 from orca_trio.testing._model.reply import ModelCall
 from tests.agents.helpers import (
     PNG,
@@ -64,7 +64,7 @@ def scripting_model(own_model, monkeypatch):
     models = [{**model, **traits} for model in json.loads(path.read_text())["models"]]
     path.write_text(json.dumps({"models": models}))
     monkeypatch.setattr(
-        playback, "_shell", lambda step, _: ModelCall("exec", step.command, None, "c_")
+        tool_calls, "_shell", lambda step, _: ModelCall("exec", step.command, None, "c_")
     )
     return own_model
 

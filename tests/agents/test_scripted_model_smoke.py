@@ -1,4 +1,4 @@
-"""The four real CLIs, run directly, act out the scripted model's steps."""
+"""The real CLIs act out the scripted model's steps: four run directly, and three over ACP."""
 
 import base64
 import json
@@ -7,6 +7,7 @@ import subprocess
 import pytest
 import trio
 
+from orca_trio import Allow, ThinkingDelta, acp
 from orca_trio.testing import (
     Answer,
     Ask,
@@ -24,6 +25,7 @@ from orca_trio.testing import (
     UsageLimit,
     WriteFile,
 )
+from tests.support import collect, result_of
 
 pytestmark = pytest.mark.agents
 
@@ -39,6 +41,13 @@ EVENT_FLAGS = {
     "opencode": ["--format=json", "--thinking"],
     "pi": ["--mode", "json"],
 }
+EDIT_AND_RUN = (
+    ThinkSilently(0.01),
+    Think("pondering"),
+    WriteFile("a.txt", "one\n\ntwo\n"),
+    Shell("cp a.txt b.txt"),
+    Say("la", repeat=3),
+)
 every_cli = pytest.mark.parametrize("cli", COMMANDS)
 
 
@@ -63,13 +72,7 @@ def turns(model):
 @every_cli
 async def test_thinks_edits_runs_and_answers(cli):
     async with ScriptedModel() as model:
-        prompt = model.prompt(
-            ThinkSilently(0.01),
-            Think("pondering"),
-            WriteFile("a.txt", "one\n\ntwo\n"),
-            Shell("cp a.txt b.txt"),
-            Say("la", repeat=3),
-        )
+        prompt = model.prompt(*EDIT_AND_RUN)
         output = await run(model, cli, prompt, *EVENT_FLAGS[cli])
         assert (model.workdir / "b.txt").read_text() == "one\n\ntwo\n"
         assert "pondering" in output
@@ -226,3 +229,64 @@ async def test_opencode_installs_and_rewrites_nothing():
         await run(model, "opencode", "hello")
         assert [path.read_text() for path in model.config_files] == before
         assert not (model.home / ".npm").exists()
+
+
+@pytest.mark.parametrize("cli", ["opencode", "pi"])
+async def test_speaks_chat_completions_with_repeated_call_ids(cli):
+    async with ScriptedModel(chat_completions=True, repeat_call_ids=True) as model:
+        output = await run(model, cli, model.prompt(*EDIT_AND_RUN), *EVENT_FLAGS[cli])
+        assert (model.workdir / "b.txt").read_text() == "one\n\ntwo\n"
+        assert "pondering" in output
+        assert "lalala" in output
+        assert [request.path for request in turns(model)] == ["/v1/chat/completions"] * 3
+        calls = [m["tool_calls"][0] for m in turns(model)[-1].body["messages"] if "tool_calls" in m]
+        assert [call["id"] for call in calls] == ["call_0", "call_0"]
+
+
+async def allow(request):
+    return Allow()
+
+
+def over_acp(cli, model):
+    # Qwen Code would otherwise ask the model, and not the handler, whether a tool call is safe.
+    flags = ["--approval-mode=default"] if cli == "qwen" else []
+    return acp(command=[cli, "--acp", *flags], on_approval=allow, **model.options)
+
+
+def marked(*clis):
+    return [pytest.param(cli, marks=getattr(pytest.mark, cli)) for cli in clis]
+
+
+@pytest.mark.parametrize("cli", marked("gemini", "copilot", "qwen"))
+async def test_an_acp_agent_thinks_edits_runs_and_answers(cli, model):
+    prompt = model.prompt(*EDIT_AND_RUN, CallTool("glob", {"pattern": "b.*"}), Say("found"))
+    (folder := model.workdir / "a folder").mkdir()
+    async with over_acp(cli, model).session(cwd=folder) as session:
+        events, outcome = await collect(session, prompt)
+        assert (folder / "b.txt").read_text() == "one\n\ntwo\n"
+        assert "pondering" in "".join(e.text for e in events if isinstance(e, ThinkingDelta))
+        assert result_of(outcome).output == "lalala"
+        assert [(each.model, each.prompt) for each in turns(model)] == [("scripted", prompt)] * 3
+        assert result_of(await session.run("go on")).output == "found"
+        before, after = (request.text.count("b.txt") for request in turns(model)[-2:])
+        assert after > before
+
+
+@pytest.mark.parametrize("cli", marked("copilot", "qwen"))
+async def test_an_acp_agent_delegates(cli, model):
+    child = model.prompt(Shell("touch child"), Say("child reporting"))
+    outcome = await over_acp(cli, model).run(model.prompt(Delegate(child), Say("all in")))
+    assert result_of(outcome).output.endswith("all in")
+    assert (model.workdir / "child").exists()
+    assert "child reporting" in turns(model)[-1].text
+
+
+@pytest.mark.qwen
+async def test_qwen_asks_a_question(model):
+    async def choose(question):
+        return question.options[-1]
+
+    prompt = model.prompt(Ask("Which?", ["red", "blue"]))
+    async with over_acp("qwen", model).interactive(prompt, on_question=choose) as convo:
+        result_of(await convo.await_result())
+    assert "**: blue" in turns(model)[-1].text

@@ -1,6 +1,7 @@
 """The scripted model, as a bare HTTP client sees it."""
 
 import json
+import re
 import time
 from pathlib import Path
 
@@ -28,7 +29,8 @@ from orca_trio.testing import (
 )
 
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
-both_apis = pytest.mark.parametrize("path", [MESSAGES, RESPONSES])
+CHAT, GEMINI = "/v1/chat/completions", "/v1beta/models/scripted:streamGenerateContent"
+every_api = pytest.mark.parametrize("path", [MESSAGES, RESPONSES, CHAT, GEMINI])
 
 
 @attrs.define
@@ -41,21 +43,27 @@ class Response:
     @property
     def events(self):
         lines = self.data.splitlines()
-        return [json.loads(line[6:]) for line in lines if line.startswith(b"data: ")]
+        return [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
 
     @property
     def deltas(self):
-        return [
-            event["delta"]
-            if event["type"] == "response.output_text.delta"
-            else event["delta"]["text"]
-            for event in self.events
-            if event["type"] == "response.output_text.delta" or "text_delta" in str(event)
-        ]
+        return [text for text in map(text_in, self.events) if text]
 
     @property
     def text(self):
         return "".join(self.deltas)
+
+
+def text_in(event):
+    match event:
+        case (
+            {"type": "response.output_text.delta", "delta": text}
+            | {"delta": {"type": "text_delta", "text": text}}
+            | {"choices": [{"delta": {"content": text}}]}
+        ):
+            return text
+        case {"candidates": [{"content": {"parts": [part]}}]} if not part.get("thought"):
+            return part.get("text")
 
 
 def user(text):
@@ -101,8 +109,16 @@ async def receive(stream, http):
 
 
 def body_of(path, history, **fields):
+    if "/models/" in path:
+        roles = {"user": "user", "assistant": "model"}
+        contents = [{"role": roles[m["role"]], "parts": [{"text": m["content"]}]} for m in history]
+        return json.dumps({"contents": contents, **fields}).encode()
     key = "input" if path == RESPONSES else "messages"
     return json.dumps({"model": "scripted", "stream": True, key: history, **fields}).encode()
+
+
+def without_stream(path):
+    return path.replace(":streamGenerate", ":generate")
 
 
 async def post(model, *history, path=MESSAGES, agent="test", headers=(), **fields):
@@ -117,7 +133,7 @@ async def call_made(step, *, path=MESSAGES, **fields):
     return json.loads(response.data)["output" if path == RESPONSES else "content"][-1]
 
 
-@both_apis
+@every_api
 async def test_streams_thoughts_then_each_delta(path):
     async with ScriptedModel(Think("hmm"), Say("é\u2028", repeat=2000)) as model:
         response = await post(model, user("go"), path=path)
@@ -136,7 +152,13 @@ async def test_both_apis_report_the_same_usage():
 
 
 @pytest.mark.parametrize(
-    ("path", "reason"), [(MESSAGES, b"max_tokens"), (RESPONSES, b"max_output_tokens")]
+    ("path", "reason"),
+    [
+        (MESSAGES, b"max_tokens"),
+        (RESPONSES, b"max_output_tokens"),
+        (CHAT, b'"length"'),
+        (GEMINI, b"MAX_TOKENS"),
+    ],
 )
 async def test_truncation(path, reason):
     async with ScriptedModel(Say("so", truncated=True)) as model:
@@ -150,7 +172,7 @@ async def test_gap_spaces_the_deltas():
         assert trio.current_time() - began >= 0.02
 
 
-@both_apis
+@every_api
 async def test_position_comes_from_the_history(path):
     async with ScriptedModel(Say("default")) as model:
         first, second = model.prompt(Say("a"), Say("b")), model.prompt(Say("z"))
@@ -187,7 +209,7 @@ async def test_when_matches_text_and_yields_to_a_tag():
         assert (await post(model, user(model.prompt(Say("own"), text="review")))).text == "own"
 
 
-@both_apis
+@every_api
 async def test_passing_errors_are_counted_for_each_conversation_and_run(path):
     async with ScriptedModel(HttpError(429, times=2, retry_after=3), Say("a"), Say("b")) as model:
         responses = [
@@ -213,6 +235,18 @@ async def test_passing_errors_are_counted_for_each_conversation_and_run(path):
         (RESPONSES, "refusal", 200, b"invalid_prompt"),
         (RESPONSES, "overloaded", 503, b"server_is_overloaded"),
         (RESPONSES, "missing_tool_call", 200, b'"output":[]'),
+        (CHAT, "no_credit", 429, b"insufficient_quota"),
+        (CHAT, "overflow", 400, b"context_length_exceeded"),
+        (CHAT, "unknown_model", 404, b"model_not_found"),
+        (CHAT, "refusal", 200, b'"finish_reason":"content_filter"'),
+        (CHAT, "overloaded", 503, b"overloaded"),
+        (CHAT, "missing_tool_call", 200, b'"finish_reason":"tool_calls"'),
+        (GEMINI, "no_credit", 429, b"spending cap"),
+        (GEMINI, "overflow", 400, b"input token count"),
+        (GEMINI, "unknown_model", 404, b"models/scripted is not found"),
+        (GEMINI, "refusal", 200, b"SAFETY"),
+        (GEMINI, "overloaded", 503, b"UNAVAILABLE"),
+        (GEMINI, "missing_tool_call", 200, b"MALFORMED_FUNCTION_CALL"),
     ],
 )
 async def test_a_provider_error_has_its_apis_shape_and_can_pass(path, reason, status, sign):
@@ -229,6 +263,10 @@ async def test_a_usage_limit_says_when_it_ends():
         by_key = await post(model, user("go"))
         by_plan = await post(model, user("go"), headers=[("anthropic-beta", "oauth-2025-04-20")])
         codex = await post(model, user("go"), path=RESPONSES)
+        chat = await post(model, user("go"), path=CHAT)
+        gemini = await post(model, user("go"), path=GEMINI)
+    assert (chat.status, chat.headers[b"retry-after"]) == (429, b"7200")
+    assert json.loads(gemini.data)["error"]["details"][0]["retryDelay"] == "7200s"
     assert (by_key.status, by_plan.status, codex.status) == (429, 429, 429)
     assert by_key.headers[b"retry-after"] == b"7200"
     assert b"anthropic-ratelimit-unified-reset" not in by_key.headers
@@ -246,7 +284,9 @@ async def test_a_lasting_overflow_cannot_be_compacted_away():
         assert [(await compact(key)).status for key in ("full", "other")] == [400, 200]
 
 
-@pytest.mark.parametrize(("path", "ping"), [(MESSAGES, b"ping"), (RESPONSES, b"keepalive")])
+@pytest.mark.parametrize(
+    ("path", "ping"), [(MESSAGES, b"ping"), (RESPONSES, b"keepalive"), (CHAT, b": keep-alive")]
+)
 async def test_silent_thinking_pings_until_it_is_released(path, ping):
     enough = trio.Event()
     steps = ThinkSilently(until=enough), ThinkSilently(0.01), Say("the answer")
@@ -268,12 +308,13 @@ async def test_side_requests_leave_the_script_alone():
         assert await model.wait_for_request() is model.requests[2]
 
 
-@both_apis
+@every_api
 async def test_cut_drops_streams_and_their_fallback(path):
     async with ScriptedModel(Cut("half")) as model:
         response = await post(model, user("go"), path=path)
         assert (response.text, response.complete) == ("half", False)
-        assert (await post(model, user("go"), path=path, stream=False)).status == 0
+        unstreamed = await post(model, user("go"), path=without_stream(path), stream=False)
+        assert unstreamed.status == 0
 
 
 async def test_text_kept_from_a_cut_is_no_step():
@@ -321,6 +362,50 @@ async def test_namespaced_and_unknown_tools():
 async def test_a_withheld_tool_is_still_attempted(step, agent, name, arguments):
     call = await call_made(step, agent=agent, tools=[{"name": "read"}])
     assert (call["name"], call["input"]) == (name, arguments)
+
+
+@every_api
+async def test_every_api_answers_without_a_stream(path):
+    async with ScriptedModel(Think("hmm"), Say("la", repeat=2), Shell("ls")) as model:
+        said = await post(model, user("go"), path=without_stream(path), stream=False)
+        history = user("go"), assistant("lala"), user("on")
+        called = await post(model, *history, path=without_stream(path), stream=False)
+    assert all(word in json.dumps(json.loads(said.data)) for word in ('"hmm"', '"lala"'))
+    assert re.search(r"\bls\b", json.dumps(json.loads(called.data)))
+
+
+@every_api
+@pytest.mark.parametrize(("repeat", "different_ids"), [(True, 1), (False, 2)])
+async def test_call_ids_repeat_only_on_request(path, repeat, different_ids):
+    async with ScriptedModel(Shell("ls"), repeat_call_ids=repeat) as model:
+        data = b"".join([(await post(model, user("go"), path=path)).data for _ in range(2)])
+    assert len(set(re.findall(rb'"(?:call|toolu)_[0-9a-f]+"', data))) == different_ids
+
+
+async def test_a_deferred_tool_is_looked_up_and_then_called():
+    listing = '<system-reminder>\nThese are reachable through `tool_search`:\n- "mcp__orca__add"'
+    tools = [{"type": "function", "function": {"name": "tool_call"}}]
+    async with ScriptedModel(CallTool("add", {"a": 1}), Say("added")) as model:
+        history = [user(listing), user("go")]
+        for _ in range(3):
+            response = await post(model, *history, path=CHAT, stream=False, tools=tools)
+            history += [json.loads(response.data)["choices"][0]["message"], {"role": "tool"}]
+    search, call, answer = history[2::2]
+    assert search["tool_calls"][0]["function"]["arguments"] == '{"query": "select:mcp__orca__add"}'
+    arguments = json.loads(call["tool_calls"][0]["function"]["arguments"])
+    assert arguments == {"name": "mcp__orca__add", "arguments": {"a": 1}}
+    assert answer["content"] == "added"
+
+
+async def test_a_gemini_request_is_read_like_any_other():
+    system = {"parts": [{"text": "be kind"}]}
+    tools = [{"functionDeclarations": [{"name": "t"}]}, {"googleSearch": {}}]
+    async with ScriptedModel() as model:
+        await post(model, user("mine"), path=GEMINI, systemInstruction=system, tools=tools)
+        counted = await post(model, user("mine"), path="/v1beta/models/scripted:countTokens")
+    turn, count = model.requests
+    assert (turn.model, turn.tools, turn.text) == ("scripted", ("t",), "be kind\nmine")
+    assert (turn.side, count.side, json.loads(counted.data)) == (False, True, {"totalTokens": 100})
 
 
 async def test_answer_prefers_the_tool():

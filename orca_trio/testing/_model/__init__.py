@@ -16,22 +16,22 @@ from ..._values.outcomes import Usage
 from ..._wire.http import Client, HttpRequest, serve
 from .._steps import Step
 from . import reply
-from .home import Home, open_home
-from .playback import respond
-from .request import ModelRequest
+from .home import Home, HomeSetup, open_home
+from .playback import Responder
+from .request import ENDPOINTS, ModelRequest
 from .scripts import ModelScripts
 
 __all__ = ["ModelRequest", "ScriptedModel"]
-
-_ENDPOINTS = ("/messages", "/messages/count_tokens", "/responses")
 
 
 class ScriptedModel:
     """A model API on loopback that follows scripts, for testing with real CLIs and no account.
 
-    For the length of an `async with` block it serves the Anthropic and OpenAI streaming APIs, and
-    keeps a throwaway home and working directory. `options` points a backend at them. It can be
-    entered once, and what describes the server or the home raises `RuntimeError` before that.
+    For the length of an `async with` block it serves four APIs (Anthropic's Messages, OpenAI's
+    Responses and chat completions, and Gemini's), and keeps a throwaway home and working directory.
+    `options` points a backend at them: Claude Code, Codex, OpenCode or Pi, or `acp()` with Gemini
+    CLI, Copilot CLI or Qwen Code. It can be entered once, and what describes the server or the
+    home raises `RuntimeError` before that.
 
     The default sandbox applies as it does in production: commands can change `workdir` and their
     temp folder but not `home`, and get no placeholder key. On a host that cannot confine, add
@@ -44,6 +44,9 @@ class ScriptedModel:
         *default_steps: The script of conversations that have none from `prompt` or `when`.
         subscription: Whether Claude Code gets a placeholder for a plan's token, and not for an API
             key. It then meets a `UsageLimit` as a subscriber does.
+        chat_completions: Whether OpenCode and Pi are set up to speak chat completions, and not
+            Anthropic's API.
+        repeat_call_ids: Whether every tool call has the same id, as with some providers.
 
     Raises:
         TypeError: For anything that is no `Step`.
@@ -58,11 +61,18 @@ class ScriptedModel:
     USAGE: ClassVar[Usage] = reply.USAGE
     """What every response reports."""
 
-    def __init__(self, *default_steps: Step, subscription: bool = False) -> None:
+    def __init__(
+        self,
+        *default_steps: Step,
+        subscription: bool = False,
+        chat_completions: bool = False,
+        repeat_call_ids: bool = False,
+    ) -> None:
         self.requests: list[ModelRequest] = []
         """All that the CLIs have sent, oldest first."""
         self._scripts = ModelScripts(default_steps)
-        self._subscription = subscription
+        self._setup = HomeSetup(subscription, chat_completions)
+        self._repeat_call_ids = repeat_call_ids
         self._arrival = trio.Event()
         self._block: AbstractAsyncContextManager[None] | None = None
         self._opened: tuple[str, Home] | None = None
@@ -161,7 +171,7 @@ class ScriptedModel:
         async with open_plain_nursery() as nursery:
             try:
                 url = await nursery.start(serve, self._handle)
-                async with open_home(url, subscription=self._subscription) as home:
+                async with open_home(url, self._setup) as home:
                     self._opened = (url, home)
                     yield
             finally:
@@ -175,7 +185,7 @@ class ScriptedModel:
         return self._opened
 
     async def _handle(self, http: HttpRequest, client: Client) -> None:
-        if http.method != "POST" or not http.path.endswith(_ENDPOINTS):
+        if http.method != "POST" or not http.path.endswith(tuple(ENDPOINTS)):
             await client.send_nothing(404)
         elif (body := _json_object(http.body)) is None:
             await client.send_nothing(400)
@@ -184,7 +194,7 @@ class ScriptedModel:
             self.requests.append(request)
             self._arrival.set()
             self._arrival = trio.Event()
-            await respond(request, self._scripts, client)
+            await Responder(request, client, self._repeat_call_ids).respond(self._scripts)
 
 
 def _json_object(data: bytes) -> dict[str, Any] | None:

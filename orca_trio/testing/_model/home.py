@@ -22,21 +22,42 @@ _KEY = "placeholder"
 _CONTEXT_TOKENS = 1_000_000  # a prompt of a megabyte must not set off compaction
 _OUTPUT_TOKENS = 64_000
 
+# Gemini CLI and Qwen Code, which is a fork of it, have these settings in common.
+_NO_REPORTS_OR_UPDATES = {
+    "general": {"enableAutoUpdate": False},
+    "privacy": {"usageStatisticsEnabled": False},
+    "telemetry": {"enabled": False},
+}
+
 _GIT_NAME = "Scripted Model"
 _GIT_EMAIL = "scripted@example.invalid"
 
 
-def variables(url: str, subscription: bool) -> dict[str, str]:
+@attrs.frozen
+class HomeSetup:
+    """The arguments of `ScriptedModel` that change how the CLIs are configured."""
+
+    subscription: bool
+    chat_completions: bool
+
+
+def variables(url: str, setup: HomeSetup) -> dict[str, str]:
     return {
-        "CLAUDE_CODE_OAUTH_TOKEN" if subscription else "ANTHROPIC_API_KEY": _KEY,
+        "CLAUDE_CODE_OAUTH_TOKEN" if setup.subscription else "ANTHROPIC_API_KEY": _KEY,
         "ANTHROPIC_BASE_URL": url,
         "ANTHROPIC_MODEL": _MODELS[0],
         "CLAUDE_CODE_ALWAYS_ENABLE_EFFORT": "1",
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(_CONTEXT_TOKENS),
+        "COPILOT_AUTO_UPDATE": "false",
+        "COPILOT_MODEL": _MODELS[0],
+        "COPILOT_OFFLINE": "true",  # turns its telemetry off too
+        "COPILOT_PROVIDER_API_KEY": _KEY,
+        "COPILOT_PROVIDER_BASE_URL": f"{url}/v1",
         "DISABLE_AUTOUPDATER": "1",
         "DISABLE_ERROR_REPORTING": "1",
         "DISABLE_TELEMETRY": "1",
+        "GOOGLE_GEMINI_BASE_URL": url,
         "OPENCODE_DISABLE_AUTOUPDATE": "1",
         "OPENCODE_DISABLE_DEFAULT_PLUGINS": "1",
         "OPENCODE_DISABLE_LSP_DOWNLOAD": "1",
@@ -48,20 +69,25 @@ def variables(url: str, subscription: bool) -> dict[str, str]:
     }
 
 
-def config_files(url: str, home: Path) -> dict[Path, str]:
+def config_files(url: str, home: Path, setup: HomeSetup) -> dict[Path, str]:
     catalog = home / ".codex/scripted-models.json"
     documents = {
         home / ".claude/settings.json": {},
         catalog: {"models": [_codex_model(name) for name in _MODELS]},
-        home / ".config/opencode/opencode.json": _opencode(url),
-        home / ".pi/agent/models.json": _pi_models(url),
+        home / ".config/opencode/opencode.json": _opencode(url, setup.chat_completions),
+        home / ".gemini/settings.json": _gemini(),
+        home / ".qwen/settings.json": _qwen(url),
+        home / ".pi/agent/models.json": _pi_models(url, setup.chat_completions),
         home / ".pi/agent/settings.json": {
             "defaultProvider": _PROVIDER,
             "defaultModel": _MODELS[0],
         },
     }
     files = {path: json.dumps(document, indent=2) + "\n" for path, document in documents.items()}
-    return {**files, home / ".codex/config.toml": _codex(url, catalog)}
+    files[home / ".codex/config.toml"] = _codex(url, catalog)
+    # Only Gemini CLI needs this key. In the environment, it would make Pi offer Google's models.
+    files[home / ".env"] = f"GEMINI_API_KEY={_KEY}\n"
+    return files
 
 
 def placeholder_files(home: Path) -> dict[Path, str]:
@@ -118,17 +144,21 @@ def _codex_model(name: str) -> dict[str, Any]:
     }
 
 
-def _opencode(url: str) -> dict[str, Any]:
+def _opencode(url: str, chat: bool) -> dict[str, Any]:
     model = {
         "attachment": True,
         "reasoning": True,
         "modalities": {"input": ["text", "image"], "output": ["text"]},
         "cost": {"input": 3, "output": 15, "cache_read": 0.3, "cache_write": 3.75},
         "limit": {"context": _CONTEXT_TOKENS, "output": _OUTPUT_TOKENS},
-        "variants": {effort: {"effort": effort} for effort in ("low", "medium", "high", "max")},
+        "variants": {
+            effort: {"reasoningEffort" if chat else "effort": effort}
+            for effort in ("low", "medium", "high", "max")
+        },
     }
     provider = {
-        "npm": "@ai-sdk/anthropic",  # bundled, so nothing is installed
+        # Both packages are bundled, so nothing is installed.
+        "npm": "@ai-sdk/openai-compatible" if chat else "@ai-sdk/anthropic",
         "options": {"baseURL": f"{url}/v1", "apiKey": _KEY},
         "models": dict.fromkeys(_MODELS, model),
     }
@@ -142,7 +172,7 @@ def _opencode(url: str) -> dict[str, Any]:
     }
 
 
-def _pi_models(url: str) -> dict[str, Any]:
+def _pi_models(url: str, chat: bool) -> dict[str, Any]:
     model = {
         "reasoning": True,
         "input": ["text", "image"],
@@ -152,12 +182,45 @@ def _pi_models(url: str) -> dict[str, Any]:
         "compat": {"sendSessionAffinityHeaders": True},  # tells its conversations apart
     }
     provider = {
-        "api": "anthropic-messages",
+        "api": "openai-completions" if chat else "anthropic-messages",
         "apiKey": _KEY,
-        "baseUrl": url,
+        "baseUrl": f"{url}/v1" if chat else url,
         "models": [{"id": name, **model} for name in _MODELS],
     }
     return {"providers": {_PROVIDER: provider}}
+
+
+def _gemini() -> dict[str, Any]:
+    return {
+        **_NO_REPORTS_OR_UPDATES,
+        "model": {"name": _MODELS[0]},  # without one, it asks a model which model to ask
+        "security": {"auth": {"selectedType": "gemini-api-key"}},
+    }
+
+
+def _qwen(url: str) -> dict[str, Any]:
+    models = [
+        {
+            "id": name,
+            "baseUrl": f"{url}/v1",
+            "envKey": "SCRIPTED_API_KEY",
+            "generationConfig": {
+                "contextWindowSize": _CONTEXT_TOKENS,
+                "modalities": {"image": True},
+            },
+        }
+        for name in _MODELS
+    ]
+    return {
+        **_NO_REPORTS_OR_UPDATES,
+        "$version": 4,  # Qwen Code rewrites a file that lacks this
+        # Each of these would ask the model again after every turn.
+        "memory": {"enableManagedAutoMemory": False},
+        "ui": {"enableFollowupSuggestions": False},
+        "model": {"name": _MODELS[0]},
+        "modelProviders": {"openai": models},
+        "security": {"auth": {"selectedType": "openai"}},
+    }
 
 
 @attrs.frozen
@@ -169,12 +232,12 @@ class Home:
 
 
 @asynccontextmanager
-async def open_home(url: str, *, subscription: bool) -> AsyncIterator[Home]:
+async def open_home(url: str, setup: HomeSetup) -> AsyncIterator[Home]:
     root = tempfile.TemporaryDirectory(
         prefix="orca-trio-", dir=_parent_folder(), ignore_cleanup_errors=True
     )
     try:
-        yield await in_thread(_furnish, root.name, url, subscription)
+        yield await in_thread(_furnish, root.name, url, setup)
     finally:
         with trio.CancelScope(shield=True):
             await in_thread(root.cleanup)
@@ -186,16 +249,16 @@ def _parent_folder() -> str | None:
     return "/var/tmp" if os.access("/var/tmp", os.W_OK | os.X_OK) else None
 
 
-def _furnish(folder: str, url: str, subscription: bool) -> Home:
+def _furnish(folder: str, url: str, setup: HomeSetup) -> Home:
     root = Path(folder).resolve()
     home, workdir, temp = root / "home", root / "work", root / "tmp"
-    config = config_files(url, home)
+    config = config_files(url, home, setup)
     for path, text in {**config, **placeholder_files(home)}.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
     temp.mkdir()
     _make_repository(workdir)
-    env = {**_basic_variables(home, temp), **variables(url, subscription)}
+    env = {**_basic_variables(home, temp), **variables(url, setup)}
     return Home(home, workdir, env, tuple(config))
 
 

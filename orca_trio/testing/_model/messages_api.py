@@ -130,7 +130,12 @@ def _ending(reply: ModelReply) -> dict[str, Any]:
 
 
 def _tool_use(reply: ModelReply, call: ModelCall) -> dict[str, Any]:
-    return {"type": "tool_use", "id": f"toolu_{reply.id}", "name": call.name, "input": call.input}
+    return {
+        "type": "tool_use",
+        "id": f"toolu_{reply.call_id}",
+        "name": call.name,
+        "input": call.input,
+    }
 
 
 def _thinking(index: int, thought: Thought) -> list[bytes | ThinkSilently]:

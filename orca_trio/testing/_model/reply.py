@@ -31,6 +31,8 @@ class ModelReply:
     """One whole response: reasoning, and then text or a tool call."""
 
     id: str
+    call_id: str
+    """What follows the prefix in the id of its tool call."""
     model: str
     thoughts: tuple[Thought, ...]
     content: Say | ModelCall
@@ -78,6 +80,11 @@ def retry_after_header(limit: UsageLimit) -> dict[str, str]:
 def event(kind: str, **fields: Any) -> bytes:
     """One server-sent event."""
     return b"event: %s\ndata: %s\n\n" % (kind.encode(), encode({"type": kind, **fields}))
+
+
+def chunk(value: Mapping[str, Any]) -> bytes:
+    """One server-sent event, for the APIs that do not name theirs."""
+    return b"data: %s\n\n" % encode(value)
 
 
 def encode(value: Mapping[str, Any]) -> bytes:

@@ -4,14 +4,28 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import attrs
+
+ApiName: TypeAlias = Literal["messages", "responses", "chat", "gemini"]
+
+ENDPOINTS: dict[str, ApiName] = {
+    "/messages": "messages",
+    "/messages/count_tokens": "messages",
+    "/responses": "responses",
+    "/chat/completions": "chat",
+    ":generateContent": "gemini",
+    ":streamGenerateContent": "gemini",
+    ":countTokens": "gemini",
+}
+"""How each path that is served ends, and the API that it belongs to."""
 
 # The CLIs send these in the user's name, but no user wrote them.
 _INJECTED = (
     "<system-reminder>",
     "<environment_context>",
+    "<session_context>",
     "<turn_aborted>",
     "<subagent_notification>",
     "<task-notification>",
@@ -21,13 +35,20 @@ _INJECTED = (
     "</image>",
     "# AGENTS.md instructions",
 )
-_CALLS = ("tool_use", "function_call", "custom_tool_call")
+_CALLS = ("tool_use", "function_call", "custom_tool_call", "function")
+_SYSTEM_ROLES = ("system", "developer")
 
 _SIDE_JOB = re.compile(r"\btitle|\bsummar", re.IGNORECASE)
-_COMPACTION_PROMPTS = ("Your task is to create a detailed summary", "CONTEXT CHECKPOINT COMPACTION")
+_COMPACTION_PROMPTS = (
+    "Your task is to create a detailed summary",
+    "CONTEXT CHECKPOINT COMPACTION",
+    "<state_snapshot>",
+)
+_TIME_STAMP = re.compile(r"\A<current_datetime>.*</current_datetime>\s*")  # Copilot CLI adds it
 _OPENING = 300  # characters of a system prompt, enough to hold its statement of the job
 _NOT_PROSE = {"type", "role", "id", "call_id", "tool_use_id", "signature", "cache_control"}
-_IMAGE_DATA = {"source", "image_url"}
+_NOT_PROSE |= {"tool_call_id", "thoughtSignature"}
+_IMAGE_DATA = {"source", "image_url", "inlineData"}
 
 
 @attrs.frozen
@@ -47,8 +68,21 @@ HistoryEntry = UserText | ModelTurn
 
 
 def items_of(body: Mapping[str, Any]) -> list[dict[str, Any]]:
+    if "contents" in body:
+        return [_gemini_message(content) for content in body["contents"]]
     items = body.get("messages") or body.get("input") or []
     return [{"role": "user", "content": items}] if isinstance(items, str) else list(items)
+
+
+def _gemini_message(content: Mapping[str, Any]) -> dict[str, Any]:
+    """One of Gemini's contents, in the form that the other APIs give a message."""
+    blocks = []
+    for part in content.get("parts", ()):
+        if "functionCall" in part:
+            blocks.append({"type": "function_call", **part["functionCall"]})
+        else:
+            blocks.append({"thinking": part.get("text")} if part.get("thought") else part)
+    return {"role": "assistant" if content.get("role") == "model" else "user", "content": blocks}
 
 
 def texts_of(content: Any) -> list[str]:
@@ -73,7 +107,7 @@ def _entries(items: list[dict[str, Any]]) -> Iterator[HistoryEntry]:
             yield _model_turn(response)
             response = []
         if item.get("role") == "user":
-            texts = texts_of(item.get("content"))
+            texts = (_TIME_STAMP.sub("", text) for text in texts_of(item.get("content")))
             yield from (UserText(text) for text in texts if not text.lstrip().startswith(_INJECTED))
     if response:
         yield _model_turn(response)
@@ -82,6 +116,7 @@ def _entries(items: list[dict[str, Any]]) -> Iterator[HistoryEntry]:
 def _model_turn(items: list[dict[str, Any]]) -> ModelTurn:
     contents = [item.get("content") for item in items if item.get("role") == "assistant"]
     blocks = [block for content in contents if isinstance(content, list) for block in content]
+    blocks += [call for item in items for call in item.get("tool_calls") or ()]
     calls = [part for part in (*items, *blocks) if part.get("type") in _CALLS]
     return ModelTurn(
         text="".join(text for content in contents for text in texts_of(content)),
@@ -98,7 +133,7 @@ class OfferedTool:
 
 @attrs.frozen(repr=False)
 class ModelRequest:
-    """One request that a CLI sent to a `ScriptedModel`, in either API's form.
+    """One request that a CLI sent to a `ScriptedModel`, in the form of the API that it speaks.
 
     Example:
         request = await model.wait_for_request()
@@ -115,7 +150,8 @@ class ModelRequest:
     @property
     def model(self) -> str:
         """The model asked for."""
-        return str(self.body.get("model", ""))
+        named_in_path = re.search(r"/models/([^:]+):", self.path)
+        return named_in_path[1] if named_in_path else str(self.body.get("model", ""))
 
     @property
     def tools(self) -> tuple[str, ...]:
@@ -136,20 +172,37 @@ class ModelRequest:
     @property
     def side(self) -> bool:
         """Whether this is housekeeping (a title, a summary, a token count) and not a turn."""
-        if self.path.endswith("/count_tokens") or self.body.get("max_tokens") == 1:
+        if counts_tokens(self) or self.body.get("max_tokens") == 1:
+            return True
+        if self.tools == ("respond_in_schema",):  # how Qwen Code asks for a verdict
             return True
         prompt = self.prompt
         if any(marker in prompt for marker in _COMPACTION_PROMPTS):
             return True
         # Having no tools is not enough to tell: a real turn may have them all turned off.
-        openings = (text[:_OPENING] for text in self._system_texts())
+        messages = [item for item in items_of(self.body)[:1] if item.get("role") in _SYSTEM_ROLES]
+        texts = self._system_texts() + [t for m in messages for t in texts_of(m.get("content"))]
+        openings = (text[:_OPENING] for text in texts)
         return not self.body.get("tools") and any(map(_SIDE_JOB.search, openings))
 
     def _system_texts(self) -> list[str]:
-        return texts_of(self.body.get("system") or self.body.get("instructions"))
+        for_gemini = (self.body.get("systemInstruction") or {}).get("parts")
+        return texts_of(self.body.get("system") or self.body.get("instructions") or for_gemini)
 
     def __repr__(self) -> str:
         return f"<ModelRequest {self.path} model={self.model!r} prompt={self.prompt[:80]!r}>"
+
+
+def api_of(request: ModelRequest) -> ApiName:
+    return next(api for ending, api in ENDPOINTS.items() if request.path.endswith(ending))
+
+
+def counts_tokens(request: ModelRequest) -> bool:
+    return request.path.endswith(("/count_tokens", ":countTokens"))
+
+
+def wants_stream(request: ModelRequest) -> bool:
+    return bool(request.body.get("stream")) or request.path.endswith(":streamGenerateContent")
 
 
 def offered_tools(request: ModelRequest) -> list[OfferedTool]:
@@ -157,13 +210,27 @@ def offered_tools(request: ModelRequest) -> list[OfferedTool]:
     for entry in request.body.get("tools") or ():
         if entry.get("type") == "namespace":
             offered += [_offered(tool, entry["name"]) for tool in entry["tools"]]
+        elif api_of(request) == "gemini":
+            offered += [_offered(tool, None) for tool in entry.get("functionDeclarations", ())]
         else:
-            offered.append(_offered(entry, None))
+            offered.append(_offered(entry.get("function") or entry.get("custom") or entry, None))
+    if any(tool.name == "tool_call" for tool in offered):
+        offered += map(OfferedTool, deferred_tools(request))
     return offered
 
 
+def deferred_tools(request: ModelRequest) -> list[str]:
+    """The tools that Qwen Code only lists in a reminder, to be reached through `tool_call`."""
+    reminders = (text for text in _prose(items_of(request.body)) if text.startswith("<system-"))
+    lists = (text for text in reminders if "reachable through `tool_search`" in text)
+    return [name for text in lists for name in re.findall(r'^- "([^"]+)"', text, re.MULTILINE)]
+
+
 def conversation_key(request: ModelRequest) -> str:
-    """What tells this conversation from others; each CLI puts its session id somewhere else."""
+    """What tells this conversation from others; each CLI puts its session id somewhere else.
+
+    Gemini CLI, Copilot CLI and Qwen Code send none, so all their conversations count as one.
+    """
     return str(
         request.body.get("prompt_cache_key")
         or request.headers.get("x-session-affinity")
@@ -172,7 +239,9 @@ def conversation_key(request: ModelRequest) -> str:
 
 
 def _offered(tool: Mapping[str, Any], namespace: str | None) -> OfferedTool:
-    schema = tool.get("input_schema") or tool.get("parameters") or {}
+    schema = (
+        tool.get("input_schema") or tool.get("parameters") or tool.get("parametersJsonSchema") or {}
+    )
     name = tool.get("name") or tool["type"]
     return OfferedTool(name, namespace, tuple(schema.get("properties", ())))
 

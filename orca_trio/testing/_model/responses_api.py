@@ -93,20 +93,20 @@ def _envelope(reply: ModelReply) -> dict[str, Any]:
 
 def _item(reply: ModelReply) -> dict[str, Any]:
     if isinstance(reply.content, ModelCall):
-        return _call(reply.id, reply.content)
+        return _call(reply, reply.content)
     text = reply.content.text * reply.content.repeat
     content = [{"type": "output_text", "text": text, "annotations": []}]
     return {"type": "message", "id": f"msg_{reply.id}", "role": "assistant", "content": content}
 
 
-def _call(reply_id: str, call: ModelCall) -> dict[str, Any]:
-    item = {"call_id": call.id_prefix + reply_id, "name": call.name}
+def _call(reply: ModelReply, call: ModelCall) -> dict[str, Any]:
+    item = {"call_id": call.id_prefix + reply.call_id, "name": call.name}
     if call.namespace is not None:
         item["namespace"] = call.namespace
     if isinstance(call.input, str):
-        return {"type": "custom_tool_call", "id": f"ctc_{reply_id}", **item, "input": call.input}
+        return {"type": "custom_tool_call", "id": f"ctc_{reply.id}", **item, "input": call.input}
     arguments = json.dumps(call.input)
-    return {"type": "function_call", "id": f"fc_{reply_id}", **item, "arguments": arguments}
+    return {"type": "function_call", "id": f"fc_{reply.id}", **item, "arguments": arguments}
 
 
 def _reasoning(reply: ModelReply, index: int) -> dict[str, Any]:
