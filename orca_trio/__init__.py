@@ -68,6 +68,7 @@ from ._values.events import (
     ToolResult,
     UsageUpdate,
 )
+from ._values.images import Image
 from ._values.outcomes import BackendResult, Cancelled, Failed, Outcome, Success, Usage
 from ._values.requests import (
     Allow,
@@ -126,6 +127,7 @@ __all__ = [
     "Flow",
     "Git",
     "GitHub",
+    "Image",
     "Issue",
     "Limits",
     "Loop",

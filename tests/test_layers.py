@@ -38,6 +38,10 @@ WIRE_HELPERS = {
     "_tasks": {"in_thread", "open_plain_nursery"},
     "_values.errors": {"FileSystemError"},
     "_values.sandbox": {"Sandbox"},
+    "_values.json_schemas": {
+        *("DEFINITIONS", "SchemaNode", "map_schemas", "put_in_words", "type_of_choices"),
+        "without_tuple",
+    },
     "_values.schemas": {"answer_json"},
     "_values.shapes": {"UNREADABLE"},
     "_wire.decoding": {"EventStream", "MessageDecoder", "Stray", "encode_message"},
@@ -184,6 +188,7 @@ def loaded_by(statement):
 
 def test_the_package_loads_nothing_that_most_programs_do_not_need():
     heavy = {"orca_trio.testing", "hypothesis", "rich", "jsonschema", "sqlite3", "psutil", "h11"}
+    heavy |= {"pydantic", "annotated_types"}
     assert heavy & loaded_by("import orca_trio") == set()
 
 

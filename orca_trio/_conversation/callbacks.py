@@ -12,10 +12,10 @@ import trio
 from .._logs import logger
 from .._process.descriptors import nested
 from .._tasks import in_thread, without_clock_jumps
-from .._values.errors import Err, Ok
+from .._values.errors import Err
 from .._values.requests import Allow, ApprovalHandler, ApprovalRequest, Denial, Deny, Question
-from .._values.shapes import encodable, encode_json
-from .._values.tools import Tool, ToolOutput
+from .._values.shapes import encodable
+from .._values.tools import Tool, ToolOutput, output_of
 from .deadlines import Deadlines
 from .request import Request
 from .state import RunState
@@ -143,7 +143,7 @@ async def _try_tool(tool: Tool, call: Callable[[], Any]) -> ToolOutput:
         return await _run_tool(tool, call)
     except Exception as error:
         logger.info("the tool %s raised %s", tool.name, type(error).__name__)
-        return _for_the_agent(f"{type(error).__name__}: {error}", is_error=True)
+        return output_of(Err(f"{type(error).__name__}: {error}"))
 
 
 async def _run_tool(tool: Tool, call: Callable[[], Any]) -> ToolOutput:
@@ -151,12 +151,7 @@ async def _run_tool(tool: Tool, call: Callable[[], Any]) -> ToolOutput:
     [value] = [call()] if tool.is_async else await in_thread(lambda: [call()])
     if inspect.isawaitable(value):
         value = await value
-    if isinstance(value, Err):
-        return _for_the_agent(str(value.err_value), is_error=True)
-    if isinstance(value, Ok):
-        value = value.ok_value
-    return _for_the_agent(value if isinstance(value, str) else encode_json(value).decode())
-
-
-def _for_the_agent(text: str, *, is_error: bool = False) -> ToolOutput:
-    return ToolOutput(encodable(text), is_error)
+    output = output_of(value)
+    for image in output.images:
+        await in_thread(image.check, abandon_on_cancel=True)
+    return output

@@ -140,7 +140,7 @@ class SessionOptions(Options, total=False):
 class TurnOptions(SessionOptions, total=False):
     """What a run accepts beside `schema`: `SessionOptions`, and what concerns one prompt."""
 
-    images: Sequence[StrPath | bytes] | None
+    images: Sequence[StrPath | bytes | Image] | None
     """PNG, JPEG, GIF or WebP pictures to send with the prompt, as paths or as bytes."""
     signal: AbortSignal | None
     """Cancels the run when it aborts."""
@@ -364,6 +364,8 @@ def _handler(name: str, value: object) -> object:
 
 
 def _image(name: str, value: object) -> Image | str:
+    if isinstance(value, Image):
+        return value
     return Image.of(value) if isinstance(value, bytes) else _argument(name, value)
 
 

@@ -51,13 +51,9 @@ class Request:
         )
 
     async def load_images(self) -> tuple[Image, ...]:
-        """Read those that were given as paths. Raises `FileSystemError`."""
-        return tuple(
-            [
-                image if isinstance(image, Image) else await _load(resolve_directory() / image)
-                for image in self.given.get("images", ())
-            ]
-        )
+        """Read those that were given as paths, and check all. Raises `FileSystemError`."""
+        images = enumerate(self.given.get("images", ()))
+        return tuple([await _load(index, image) for index, image in images])
 
 
 def resolve_options(given: Mapping[str, Any]) -> RunOptions:
@@ -66,10 +62,18 @@ def resolve_options(given: Mapping[str, Any]) -> RunOptions:
     return RunOptions(cwd=resolve_directory(given.get("cwd")), **plain)
 
 
-async def _load(path: Path) -> Image:
+async def _load(index: int, given: Image | str) -> Image:
+    source = given if isinstance(given, Image) else resolve_directory() / given
+    place = f"images[{index}]" if isinstance(source, Image) else str(source)
     try:
-        return Image.of(await in_thread(path.read_bytes, abandon_on_cancel=True))
+        return await in_thread(_whole_image, source, abandon_on_cancel=True)
     except OSError as error:
-        raise FileSystemError(str(path), f"cannot read the image: {error.strerror}") from error
+        raise FileSystemError(place, f"cannot read the image: {error.strerror}") from error
     except ValueError as error:
-        raise FileSystemError(str(path), str(error)) from None
+        raise FileSystemError(place, str(error)) from None
+
+
+def _whole_image(source: Image | Path) -> Image:
+    image = source if isinstance(source, Image) else Image.of(source.read_bytes())
+    image.check()
+    return image

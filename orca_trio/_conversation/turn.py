@@ -26,7 +26,7 @@ from .._values.events import (
 )
 from .._values.outcomes import Reply
 from .._values.requests import Allow, ApprovalRequest, Deny, Question
-from .._values.tools import ToolOutput
+from .._values.tools import MAX_OUTPUT_BYTES, ToolOutput, within_limit
 from .callbacks import Callbacks
 from .cleanups import Cleanup
 from .deadlines import Deadlines
@@ -160,9 +160,13 @@ class Turn(Generic[TransportT]):
 
         Returns:
             What to tell the agent. An unknown name, wrong arguments and an exception in the tool
-            each give an output with `is_error`, and the run goes on.
+            each give an output with `is_error`, and the run goes on. A text of over 400,000 bytes
+            loses its middle, with a `Notice`.
         """
-        return await self._callbacks.call_tool(self.options.tools, name, arguments)
+        whole = await self._callbacks.call_tool(self.options.tools, name, arguments)
+        if (output := within_limit(whole)) is not whole:
+            self.emit(Notice(f"the result of {name} was cut to {MAX_OUTPUT_BYTES:,} bytes"))
+        return output
 
     def replace(self, prompt: str | None = None, **options: Unpack[SessionOptions]) -> Turn[Any]:
         """A copy with another prompt or other options, for a `Wrapper` to pass on.

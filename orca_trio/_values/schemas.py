@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,15 +10,18 @@ import attrs
 import msgspec
 
 from .errors import Err, Ok, Result, StructuredOutputValidationFailed
+from .json_schemas import DEFINITIONS, map_references
 from .outcomes import Reply
+from .reading.readers import MAX_ISSUES
 from .shapes import UNREADABLE, encode_json, shape_of
 
 _Check = Callable[[str], Result[Any, tuple[str, ...]]]
 
 _FENCE = re.compile(r"^[ \t]*```.*$", re.MULTILINE)
 _ENVELOPE = "value"
-_MAX_ISSUES = 20
-_QUICKLY_INTERPRETED_CHARS = 50_000
+# Model APIs refuse these at the root of a schema, or a CLI drops them there.
+_NOT_AT_THE_ROOT = frozenset({"anyOf", "oneOf", "allOf", "not", "if", "enum", "const", "$ref"})
+_QUICKLY_CHECKED_CHARS = 50_000
 
 
 @attrs.frozen
@@ -31,21 +33,18 @@ class Schema:
     """
 
     json_schema: Mapping[str, Any]
-    """Always an object at the root, as model APIs demand: anything else is under `"value"`."""
+    """One plain object at the root, as model APIs demand: anything else is under `"value"`."""
     _check: _Check = attrs.field(eq=False, repr=False)
-    _interpreted: bool = attrs.field(eq=False, repr=False)
     _enveloped: bool = attrs.field(default=False, eq=False, repr=False)
 
     @classmethod
     def of(cls, schema: object) -> Schema:
         """From a type or a JSON Schema. Raises TypeError or ValueError if it is neither."""
         described, check = _from_dict(schema) if isinstance(schema, Mapping) else _from_type(schema)
-        make = functools.partial(cls, check=check, interpreted=isinstance(schema, Mapping))
-        if described.get("type") == "object":
-            return make(described)
-        if "properties" in described and "type" not in described:
-            return make({"type": "object", **described})
-        return make(_in_envelope(described), enveloped=True)
+        kind = described.get("type", "object" if "properties" in described else None)
+        if kind == "object" and _NOT_AT_THE_ROOT.isdisjoint(described):
+            return cls({"type": "object", **described}, check)
+        return cls(_in_envelope(described), check, enveloped=True)
 
     @property
     def instructions(self) -> str:
@@ -61,11 +60,11 @@ class Schema:
         checked = self._check(self._without_envelope(answer_json(raw)))
         if isinstance(checked, Ok):
             return checked
-        return Err(StructuredOutputValidationFailed(checked.err_value[:_MAX_ISSUES], raw))
+        return Err(StructuredOutputValidationFailed(checked.err_value[:MAX_ISSUES], raw))
 
     def is_slow_to_validate(self, reply: Reply) -> bool:
-        """Whether `validate` would hold up the event loop. Only a JSON Schema dict's check can."""
-        return self._interpreted and len(_raw_answer(reply)) > _QUICKLY_INTERPRETED_CHARS
+        """Whether `validate` would hold up the event loop."""
+        return len(_raw_answer(reply)) > _QUICKLY_CHECKED_CHARS
 
     def repair_prompt(self, failure: StructuredOutputValidationFailed) -> str:
         """Ask once more, saying what was wrong."""
@@ -94,22 +93,37 @@ def answer_json(text: str) -> str:
 
 
 def _in_envelope(described: dict[str, Any]) -> dict[str, Any]:
-    at_root: dict[str, Any] = {
-        key: described[key] for key in ("$defs", "definitions") if key in described
-    }
-    inner = {key: part for key, part in described.items() if key not in (*at_root, "$schema")}
-    return {
+    at_root = {key: described[key] for key in DEFINITIONS if key in described}
+    inner = {k: part for k, part in described.items() if k not in (*at_root, "$schema", "$id")}
+    name = "Answer"
+    while name in at_root.get("$defs", ()):
+        name += "_"
+    new_root = f"#/$defs/{name}"
+
+    def repoint(reference: str) -> str:
+        """What pointed at the root, or into it, must not come to point at the envelope."""
+        reference = reference.removeprefix(described.get("$id", "").rstrip("#")) or "#"
+        head, *steps = reference.split("/")
+        moves = head == "#" and not (steps and steps[0] in DEFINITIONS)
+        return new_root + reference[1:] if moves else reference
+
+    envelope = {
         "type": "object",
         "properties": {_ENVELOPE: inner},
         "required": [_ENVELOPE],
         "additionalProperties": False,
         **at_root,
     }
+    repointed = map_references(envelope, repoint)
+    if repointed != envelope:
+        repointed.setdefault("$defs", {})[name] = repointed["properties"][_ENVELOPE]
+        repointed["properties"][_ENVELOPE] = {"$ref": new_root}
+    return repointed
 
 
 def _from_type(annotation: object) -> tuple[dict[str, Any], _Check]:
     try:
-        shape = shape_of(annotation)
+        shape = shape_of(annotation, saved=False)
         return shape.json_schema, shape.decode
     except TypeError as error:
         raise TypeError(f"schema must be a JSON Schema dict or a JSON-able type: {error}") from None

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
 from .errors import Err, Ok, Result
+from .json_schemas import map_schemas, with_items
+from .reading.annotations import reader_for
+from .reading.encoding import ENCODER
+from .reading.readers import Definitions, Misfit, Reader
 
 T = TypeVar("T")
 
@@ -16,41 +21,63 @@ UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
 class Shape(Generic[T]):
-    """Describes and checks one type: anything msgspec knows, or a pydantic model at any depth."""
+    """Describes and checks one type. Raises TypeError for one that JSON cannot hold.
 
-    def __init__(self, annotation: type[T] | Any) -> None:
+    Args:
+        annotation: The type.
+        saved: Whether it reads what a program saved, and not what a model wrote. Then msgspec reads
+            each type that it can, which is many times faster, and a bound that only pydantic or
+            annotated-types states cannot lock a program out of its own data.
+    """
+
+    def __init__(self, annotation: type[T] | Any, *, saved: bool = False) -> None:
         self._annotation = annotation
-        self._decoder = msgspec.json.Decoder(annotation, dec_hook=_decode_model)
+        self._decode = (_msgspec_decoder(annotation) if saved else None) or self._decoder()
+
+    @functools.cached_property
+    def _reader(self) -> Reader:
+        return reader_for(self._annotation)
+
+    def _decoder(self) -> Callable[[bytes | str], Any]:
+        read = self._reader.read
+        return lambda data: read(msgspec.json.decode(data))
 
     @functools.cached_property
     def json_schema(self) -> dict[str, Any]:
         """The JSON Schema, with its root spelled out. Raises TypeError if JSON cannot say it."""
-        definitions: dict[str, Any] = {}
-        describe = functools.partial(_describe_model, definitions)
-        schema = msgspec.json.schema(self._annotation, schema_hook=describe)
-        return _with_root_inlined(schema, {**definitions, **schema.pop("$defs", {})})
+        definitions = Definitions()
+        schema = _with_root_inlined(self._reader.describe(definitions), definitions.schemas)
+        return dict(map_schemas(schema, with_items))
 
     def decode(self, data: bytes | str) -> Result[T, tuple[str, ...]]:
         """Build the value from JSON text, or say what is wrong, as `$.path: problem`."""
         try:
-            return Ok(self._decoder.decode(data))
-        except UNREADABLE as error:
+            return Ok(self._decode(data))
+        except (Misfit, *UNREADABLE) as error:
             return Err(_issues(error))
         except Exception as error:  # the type's own checks may raise anything, as `assert` does
             return Err((f"$: {type(error).__name__}: {error}",))
 
 
-def shape_of(annotation: Any) -> Shape[Any]:
+def shape_of(annotation: Any, *, saved: bool = True) -> Shape[Any]:
     """The shared `Shape` of a type; building one costs far more than using it."""
-    return _cached_shape(annotation)
+    try:
+        hash(annotation)
+    except TypeError:  # `Annotated` may hold anything
+        return Shape(annotation, saved=saved)
+    # `A | B` equals `B | A`, but their order settles a tie.
+    spelling = "" if type(annotation) is type else repr(annotation)
+    return _cached_shape(annotation, spelling, saved)
 
 
-_cached_shape = functools.lru_cache(maxsize=256)(Shape[Any])
+@functools.lru_cache(maxsize=256)
+def _cached_shape(annotation: Any, spelling: str, saved: bool) -> Shape[Any]:
+    return Shape(annotation, saved=saved)
 
 
 def encode_json(value: object) -> bytes:
     """The JSON text of a typed value. Raises TypeError if it has none."""
-    return _ENCODER.encode(value)
+    return ENCODER.encode(value)
 
 
 def encodable(text: str) -> str:
@@ -58,27 +85,13 @@ def encodable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def _encode_model(value: Any) -> Any:
-    if hasattr(value, "model_dump"):
-        return value.model_dump(mode="json", by_alias=True)
-    raise TypeError(f"a {type(value).__name__} cannot be written as JSON")
-
-
-_ENCODER = msgspec.json.Encoder(enc_hook=_encode_model)
-
-
-def _decode_model(annotation: Any, data: Any) -> Any:
-    if hasattr(annotation, "model_validate_json"):
-        return annotation.model_validate_json(encode_json(data))
-    raise TypeError(f"{annotation!r} cannot be read from JSON")
-
-
-def _describe_model(definitions: dict[str, Any], annotation: Any) -> dict[str, Any]:
-    if not hasattr(annotation, "model_json_schema"):
-        raise TypeError(f"{annotation!r} has no JSON Schema")
-    schema: dict[str, Any] = annotation.model_json_schema()
-    definitions.update(schema.pop("$defs", {}))
-    return schema
+def _msgspec_decoder(annotation: Any) -> Callable[[bytes | str], Any] | None:
+    reader = functools.cache(reader_for)
+    try:
+        decoder = msgspec.json.Decoder(annotation, dec_hook=lambda cls, d: reader(cls).read(d))
+    except TypeError:
+        return None
+    return decoder.decode
 
 
 def _with_root_inlined(schema: dict[str, Any], definitions: dict[str, Any]) -> dict[str, Any]:
@@ -91,13 +104,9 @@ def _with_root_inlined(schema: dict[str, Any], definitions: dict[str, Any]) -> d
     return {**schema, "$defs": definitions} if definitions else schema
 
 
-def _issues(error: Exception) -> tuple[str, ...]:
+def _issues(error: BaseException) -> tuple[str, ...]:
     problem, found, place = str(error).rpartition(" - at `")
     problem, path = (problem, place.rstrip("`")) if found else (place, "$")
-    if details := getattr(error.__cause__, "errors", None):  # pydantic knows more than its str()
-        return tuple(f"{path}{_path(item['loc'])}: {item['msg']}" for item in details())
-    return (f"{path}: {problem}",)
-
-
-def _path(steps: tuple[int | str, ...]) -> str:
-    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)
+    misfit = error if isinstance(error, Misfit) else error.__cause__
+    inside = misfit.issues if isinstance(misfit, Misfit) else [("", problem)]
+    return tuple(f"{path}{step}: {why}" for step, why in inside)

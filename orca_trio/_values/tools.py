@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import re
@@ -10,21 +11,71 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
-import msgspec
 
 from .errors import Err, Ok, Result
-from .shapes import Shape, encode_json
+from .images import Image
+from .reading.fields import REQUIRED, Field, Layout
+from .shapes import Shape, encodable, encode_json
 
+MAX_OUTPUT_BYTES = 400_000
+"""The most text that one call gives a model. It is about half of a common context window."""
+
+_NO_IMAGES = "The tool returned an image, but this model takes no images. The rest of its result:"
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,48}")  # what model APIs accept, less room for a CLI's prefix
 _BY_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
 @attrs.frozen
 class ToolOutput:
-    """What goes back to the agent after it called a Python tool."""
+    """What goes back to the agent after it called a Python tool.
+
+    An adapter sends `text`, and then each of `images`. If its agent or the model cannot take
+    images, it sends `without_images()` in place of this.
+    """
 
     text: str
+    """The text. It has `[image 1]`, `[image 2]` and so on where the tool put its images."""
     is_error: bool = False
+    """Whether the call failed. Then `text` says why."""
+    images: tuple[Image, ...] = ()
+    """The pictures that the tool returned, in order."""
+
+    def without_images(self) -> ToolOutput:
+        """The output for a model that takes no images: an error that says so, if it has any."""
+        return ToolOutput(f"{_NO_IMAGES}\n{self.text}", is_error=True) if self.images else self
+
+
+def output_of(returned: object) -> ToolOutput:
+    """What to tell the agent of a tool's return value. Raises TypeError if it has no JSON."""
+    if isinstance(returned, Err):
+        return ToolOutput(encodable(str(returned.err_value)), is_error=True)
+    value = returned.ok_value if isinstance(returned, Ok) else returned
+    parts = value if isinstance(value, list | tuple) and any(map(_as_image, value)) else [value]
+    lines, images = list[str](), list[Image]()
+    for part in parts:
+        if (image := _as_image(part)) is not None:
+            images.append(image)
+            part = f"[image {len(images)}]"
+        lines.append(part if isinstance(part, str) else encode_json(part).decode())
+    return ToolOutput(encodable("\n".join(lines)), images=tuple(images))
+
+
+def _as_image(value: object) -> Image | None:
+    if isinstance(value, bytes | bytearray | memoryview):
+        with contextlib.suppress(ValueError):
+            return Image.of(bytes(value))
+    return value if isinstance(value, Image) else None
+
+
+def within_limit(output: ToolOutput) -> ToolOutput:
+    """The output, less the middle of a text that is over `MAX_OUTPUT_BYTES`."""
+    data = output.text.encode()
+    if len(data) <= MAX_OUTPUT_BYTES:
+        return output
+    kept = MAX_OUTPUT_BYTES // 2 - 100  # which leaves room for the remark
+    start, end = (part.decode(errors="ignore") for part in (data[:kept], data[-kept:]))
+    remark = f"[{len(data) - 2 * kept:,} bytes were left out here; ask the tool for less]"
+    return attrs.evolve(output, text=f"{start}\n{remark}\n{end}")
 
 
 @attrs.frozen
@@ -48,18 +99,16 @@ class Tool:
         name = getattr(function, "__name__", None) or getattr(defined, "__name__", "")
         if not _NAME.fullmatch(name):
             raise ValueError(f"a tool's name must be 1 to 48 letters, digits, _ or -, not {name!r}")
-        arguments: Shape[Any] = Shape(_arguments_type(name, function))
-        schema = {key: part for key, part in arguments.json_schema.items() if key != "title"}
-        return cls(name, inspect.getdoc(defined) or name, schema, function, arguments)
+        arguments: Shape[Any] = Shape(_parameters(name, function))
+        description = inspect.getdoc(defined) or name
+        return cls(name, description, arguments.json_schema, function, arguments)
 
     def bind(self, arguments: object) -> Result[Callable[[], Any], str]:
         """The call that the agent asked for, or what is wrong with its arguments."""
         decoded = self._arguments.decode(encode_json(arguments))
         if isinstance(decoded, Err):
             return Err(f"invalid arguments for {self.name}: {'; '.join(decoded.err_value)}")
-        fields = msgspec.structs.asdict(decoded.ok_value)
-        given = {name: value for name, value in fields.items() if value is not msgspec.UNSET}
-        return Ok(functools.partial(self.function, **given))
+        return Ok(functools.partial(self.function, **decoded.ok_value))
 
     @property
     def is_async(self) -> bool:
@@ -71,7 +120,7 @@ def _definition(function: Callable[..., Any]) -> Callable[..., Any]:
     return function.func if isinstance(function, functools.partial) else function
 
 
-def _arguments_type(name: str, function: Callable[..., Any]) -> type[msgspec.Struct]:
+def _parameters(name: str, function: Callable[..., Any]) -> Layout:
     hints = typing.get_type_hints(_definition(function), include_extras=True)
     # What the program bound with `partial` is not the agent's to change.
     bound = function.keywords if isinstance(function, functools.partial) else {}
@@ -80,14 +129,13 @@ def _arguments_type(name: str, function: Callable[..., Any]) -> type[msgspec.Str
         for parameter in inspect.signature(function).parameters.values()
         if parameter.name not in bound
     ]
-    return msgspec.defstruct(f"{name}_arguments", fields, kw_only=True, forbid_unknown_fields=True)
+    return Layout(fields, dict, closed=True)
 
 
-def _field(tool: str, parameter: inspect.Parameter, hints: Mapping[str, Any]) -> Any:
+def _field(tool: str, parameter: inspect.Parameter, hints: Mapping[str, Any]) -> Field:
     if parameter.kind not in _BY_KEYWORD:
         raise TypeError(f"tool {tool}: `{parameter}` cannot be passed by name")
     if parameter.name not in hints:
         raise TypeError(f"tool {tool}: parameter `{parameter.name}` needs a type annotation")
-    if parameter.default is parameter.empty:
-        return parameter.name, hints[parameter.name]
-    return parameter.name, hints[parameter.name], msgspec.UNSET  # so the function's default applies
+    default = REQUIRED if parameter.default is parameter.empty else parameter.default
+    return Field(parameter.name, hints[parameter.name], default)

@@ -10,7 +10,7 @@ import attrs
 import trio
 
 from .._tasks import open_plain_nursery
-from .._values.tools import Tool, ToolOutput
+from .._values.tools import MAX_OUTPUT_BYTES, Tool, ToolOutput
 from .decoding import MessageDecoder, dig, encode_message
 
 if TYPE_CHECKING:
@@ -119,11 +119,17 @@ def _response(request: object, tools: Sequence[Tool], output: ToolOutput) -> dic
         case "tools/list":
             return {**response, "result": {"tools": [_describe(tool) for tool in tools]}}
         case "tools/call":
-            content = [{"type": "text", "text": output.text}]
-            return {**response, "result": {"content": content, "isError": output.is_error}}
+            result = {"content": content_blocks(output), "isError": output.is_error}
+            return {**response, "result": result}
         case method if method == "ping" or response["id"] is None:
             return {**response, "result": {}}
     return {**response, "error": {"code": -32601, "message": "this server has only tools"}}
+
+
+def content_blocks(output: ToolOutput) -> list[dict[str, str]]:
+    """A tool's output, as the `content` of an MCP result."""
+    images = [{"type": "image", "data": i.base64, "mimeType": i.media_type} for i in output.images]
+    return [{"type": "text", "text": output.text}, *images]
 
 
 def _greeting(version: object) -> dict[str, Any]:
@@ -139,5 +145,8 @@ def _describe(tool: Tool) -> dict[str, Any]:
         "name": tool.name,
         "description": tool.description,
         "inputSchema": tool.input_schema,
-        "_meta": {"anthropic/alwaysLoad": True},  # else Claude hides it behind a tool search
+        "_meta": {
+            "anthropic/alwaysLoad": True,  # else Claude hides it behind a tool search
+            "anthropic/maxResultSizeChars": MAX_OUTPUT_BYTES,  # else it shows 2 kB of a long result
+        },
     }

@@ -16,10 +16,9 @@ from orca_trio import (
     UnsupportedFeature,
 )
 from orca_trio.testing import Delay, FakeBackend, Stall
+from tests.agents.helpers import PNG
 from tests.conversation.adapters import Echo
 from tests.support import result_of
-
-PNG = b"\x89PNG\r\n\x1a\n..."
 
 
 @pytest.mark.parametrize(

@@ -31,13 +31,13 @@ from orca_trio import (
     acp,
 )
 from orca_trio.testing import check_backend
+from tests.agents.helpers import PNG
 from tests.support import collect, failure_of, first, is_alive, result_of
 
 EVERYTHING = {
     "promptCapabilities": {"image": True},
     "sessionCapabilities": {"resume": {}, "fork": {}, "close": {}},
 }
-PNG = b"\x89PNG\r\n\x1a\n"
 REPORT = ["report"]
 
 

@@ -1,7 +1,7 @@
 """Schemas into Codex's strict form, and answers back."""
 
 import json
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import attrs
 import jsonschema
@@ -9,8 +9,8 @@ import msgspec
 import pytest
 
 from orca_trio import UnsupportedFeature
-from orca_trio._backends.codex.schema import strict_form, without_placeholders
-from orca_trio.adapter import Reply, Schema
+from orca_trio._backends.codex.schema import strict_form, tool_description, without_placeholders
+from orca_trio.adapter import Reply, Schema, Tool
 
 
 class Leaf(msgspec.Struct, tag=True):
@@ -74,8 +74,19 @@ def test_a_wrong_answer_is_left_for_validation(answer):
     [
         ({"const": 1}, {"type": "integer", "enum": [1]}),
         ({"oneOf": [{"type": "null"}]}, {"anyOf": [{"type": "null"}]}),
-        ({"allOf": [{"$ref": "#"}], "description": "x"}, {"$ref": "#"}),
-        ({"type": "string", "format": "uri", "pattern": "a"}, {"type": "string", "pattern": "a"}),
+        (
+            {"allOf": [{"$ref": "#"}], "description": "x"},
+            {"description": "x", "anyOf": [{"$ref": "#"}]},
+        ),
+        ({"allOf": [{"$ref": "#"}], "title": "x"}, {"$ref": "#"}),
+        (
+            {"type": "string", "format": "uri", "pattern": "a"},
+            {"type": "string", "pattern": "a", "description": "format: uri"},
+        ),
+        (
+            {"type": "array", "prefixItems": [{"type": "integer"}] * 2, "items": False},
+            {"type": "array", "items": {"type": "integer"}, "maxItems": 2},
+        ),
     ],
 )
 def test_other_spellings(field, strict):
@@ -87,15 +98,61 @@ def test_other_spellings(field, strict):
     [
         (dict[str, int], "at $, .* free keys"),
         (list[Any], r"at $.value\[\], .* any type"),
-        (tuple[int, str], "at $.value, .* a tuple"),
+        (tuple[int, Any], r"at $.value\[\], .* any type"),
         (holding({"type": "object"}), "at $.a, .* free keys"),
         (holding(True), "at $.a, .* any type"),
         (holding({"allOf": [{"type": "string"}, {"minLength": 1}]}), "allOf"),
         (holding({"$ref": "#/properties/b"}), "reference"),
         (holding({"type": "null"}, required=["a", "b"]), "at $.b, "),
-        (holding({"type": "null"}, anyOf=[{"required": ["a"]}]), "a union at the root"),
+        (holding({"type": "null"}, anyOf=[{"$ref": "#"}]), "properties beside a $ref"),
     ],
 )
 def test_what_cannot_be_said_is_refused_with_its_place(schema, reason):
     with pytest.raises(UnsupportedFeature, match=reason.replace("$", r"\$")):
         strict_form(Schema.of(schema).json_schema)
+
+
+@attrs.frozen
+class Cat:
+    name: str
+    lives: int = 9
+
+
+@attrs.frozen
+class Dog:
+    name: str
+
+
+EITHER_KEY = {
+    "type": "object",
+    "properties": {"a": {"type": "integer"}, "b": {"type": "integer"}},
+    "oneOf": [{"required": ["a"]}, {"required": ["b"]}],
+}
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "meant"),
+    [
+        (tuple[int, Cat], [1, {"name": "a", "lives": None}], (1, Cat("a"))),
+        (Dog | Cat, {"name": "a", "lives": None}, Cat("a")),
+        (Cat | Dog, {"name": "a"}, Dog("a")),
+        (EITHER_KEY, {"a": None, "b": 2}, {"b": 2}),
+    ],
+)
+def test_tuples_and_unions_at_the_root_go_out_strict_and_come_back(schema, written, meant):
+    schema, answer = Schema.of(schema), {"value": written}
+    strict = strict_form(schema.json_schema)
+    assert not any(node.keys() & {"oneOf", "prefixItems"} for node in nodes(strict))
+    jsonschema.validate(answer, strict)
+    structured = without_placeholders(json.dumps(answer), schema.json_schema)
+    assert schema.validate(Reply(json.dumps(answer), structured=structured)).unwrap() == meant
+
+
+def test_a_tools_description_holds_its_schema_only_if_codex_would_drop_some():
+    def plain(name: str, pet: Dog | None): ...
+    def bounded(days: Annotated[int, msgspec.Meta(ge=30)]): ...
+    def wordy(name: Annotated[str, msgspec.Meta(description="word " * 1000)]): ...
+
+    assert tool_description(Tool.of(plain)) == "plain"
+    for tool in map(Tool.of, (bounded, wordy)):
+        assert json.loads(tool_description(tool).splitlines()[-1]) == tool.input_schema

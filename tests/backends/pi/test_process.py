@@ -15,9 +15,8 @@ from orca_trio import (
     UnsupportedFeature,
     pi,
 )
+from tests.agents.helpers import PNG
 from tests.support import collect, failure_of, first, result_of
-
-PNG = b"\x89PNG\r\n\x1a\n"
 
 
 def fake(fault=None):
