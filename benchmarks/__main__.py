@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 import trio
 
-from benchmarks import git, loops, machine, real, stores, streams, translators, wide
+from benchmarks import git, loops, machine, real, sandbox, stores, streams, translators, wide
 from benchmarks.harness import table
 
 
@@ -23,6 +23,7 @@ SECTIONS = {
     "real": functools.partial(trio.run, real.report),
     "translators": functools.partial(trio.run, translators.report),
     "wide": functools.partial(trio.run, wide.report),
+    "sandbox": figures("Confinement", functools.partial(trio.run, sandbox.measure)),
     "git": figures("Git on 50,000 files", functools.partial(trio.run, git.measure)),
     "stores": figures("Stores", functools.partial(trio.run, stores.measure)),
     "loops": figures("Loops and fan-out", functools.partial(trio.run, loops.measure)),

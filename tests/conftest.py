@@ -1,7 +1,18 @@
+import pytest
 from hypothesis import HealthCheck, settings
+
+from orca_trio._sandbox.host import mechanism
+from orca_trio._values.ambient import with_options
 
 _patient = {"deadline": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", derandomize=True, database=None, max_examples=100, **_patient)
 # pytest --hypothesis-profile=long
 settings.register_profile("long", derandomize=False, max_examples=5000, **_patient)
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def unconfined_where_it_must_be():
+    """On a host that cannot confine, tests say so once, as a user there does with `flow`."""
+    with with_options({"sandbox": False} if mechanism().lack else {}):
+        yield

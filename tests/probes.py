@@ -5,6 +5,8 @@ import shlex
 import subprocess
 import sys
 
+import trio
+
 SECRET = "fake-secret-f00d"
 SECRET_VARIABLES = {
     "AWS_SECRET_ACCESS_KEY": SECRET,
@@ -90,6 +92,13 @@ def script(probes):
 def succeeded(output):
     assert "probes:ran" in output, output
     return set(re.findall(r"can:([\w-]+)", output))
+
+
+async def succeeding(probes, shell, options):
+    """Run the probes with `shell` as the start of the command line."""
+    argv = [*shell, "-c", script(probes)]
+    done = await trio.run_process(argv, cwd=options.cwd, env=options.environ, capture_stdout=True)
+    return succeeded(done.stdout.decode())
 
 
 def assert_unharmed(home):

@@ -21,8 +21,9 @@ _OPENING = (
     ' (literal "/dev/ptmx") (literal "/dev/dtracehelper") (subpath "/dev/fd")'
     ' (regex #"^/dev/ttys[0-9]+$"))',
     # Through these, another program would act for the command, or hand it a password.
-    "(deny appleevent-send lsopen)",
-    '(deny mach-lookup (global-name "com.apple.SecurityServer"))',
+    *(f"(deny {operation})" for operation in ("appleevent-send", "lsopen", "job-creation")),
+    '(deny mach-lookup (global-name "com.apple.SecurityServer") (global-name "com.apple.secd")'
+    ' (global-name "com.apple.security.keychaind"))',
 )
 _READABLE = "(allow file-read* (subpath {0}))"
 _WRITABLE = "(allow file-read* file-write* (subpath {0}))"
@@ -30,7 +31,8 @@ _PROTECTED = "(deny file-write* (subpath {0}))"
 _HIDDEN = "(deny file-read* file-write* (subpath {0}))"
 _PINNED = "(deny file-write-unlink (literal {0}))"
 _OWN_SOCKETS = (
-    "(allow network* (local unix-socket (subpath {0})) (remote unix-socket (subpath {0})))"
+    "(allow network-bind (local unix-socket (subpath {0})))",
+    "(allow network-outbound (remote unix-socket (subpath {0})))",
 )
 
 
@@ -44,7 +46,7 @@ def prefix(bounds: Bounds) -> list[str]:
     opening = list(_OPENING)
     if bounds.network is False:
         opening.append("(deny network*)")
-        rules += [(path, _OWN_SOCKETS) for path in bounds.writable]
+        rules += [(path, rule) for path in bounds.writable for rule in _OWN_SOCKETS]
     names = {path: f"P{n}" for n, path in enumerate(dict.fromkeys(path for path, _ in rules))}
     lines = (rule.format(f'(param "{names[path]}")') for path, rule in rules)
     values = (f"-D{name}={path}" for path, name in names.items())
