@@ -19,6 +19,7 @@ from ._conversation.backend import Backend, Session
 from ._conversation.conversation import Conversation
 from ._conversation.options import Access, Limits, Options, SessionOptions, Timeouts, TurnOptions
 from ._conversation.records import StopReason
+from ._conversation.recovery import fallback, retry
 from ._conversation.signal import AbortController, AbortSignal
 from ._display import show_progress
 from ._flows import Flow, fan_out, flow, stage
@@ -174,6 +175,7 @@ __all__ = [
     "codex",
     "command",
     "err",
+    "fallback",
     "fan_out",
     "flow",
     "fs",
@@ -187,6 +189,7 @@ __all__ = [
     "opencode",
     "or_throw",
     "pi",
+    "retry",
     "review_and_fix",
     "select_backend",
     "show_progress",

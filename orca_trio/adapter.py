@@ -3,6 +3,7 @@
 from ._conversation.adapter import StaleTransport, Transport
 from ._conversation.backend import Backend, Wrapper
 from ._conversation.options import Limits, Options, RunOptions, all_but
+from ._conversation.sink import RunSoFar
 from ._conversation.turn import Turn
 from ._process.descendants import CONVERSATION_VARIABLE
 from ._sandbox.bounds import Bounds
@@ -35,10 +36,11 @@ from ._values.schemas import Schema
 from ._values.tools import Tool, ToolOutput
 from ._wire.agent import AgentProcess, TranslatingBackend
 from ._wire.decoding import amount, count, dig, listed, mapping, string, text_of
-from ._wire.failures import describe_failure
+from ._wire.failures import describe_failure, seconds_until
 from ._wire.feed import Feed
 from ._wire.gate import follow_links, judge, notice_of_left_out
 from ._wire.mcp import ToolServer, answer_mcp, refuse_mcp
+from ._wire.prices import load_prices, priced
 from ._wire.program import PROCESS_OPTIONS, Program, cwd_as_text
 from ._wire.rpc import JsonRpcProcess, RpcError
 from ._wire.translator import CallFacts, Translator, tools_of_kind
@@ -75,6 +77,7 @@ __all__ = [
     "Retrying",
     "RpcError",
     "RunOptions",
+    "RunSoFar",
     "Schema",
     "StaleTransport",
     "Started",
@@ -104,10 +107,13 @@ __all__ = [
     "follow_links",
     "judge",
     "listed",
+    "load_prices",
     "mapping",
     "notice_of_left_out",
     "open_confinement",
+    "priced",
     "refuse_mcp",
+    "seconds_until",
     "string",
     "text_of",
     "tools_of_kind",

@@ -74,6 +74,10 @@ class Adapter(ABC):
     reports_cost: bool = False
     """Whether its `Usage` has a `cost_usd`, which a `cost_budget` needs."""
 
+    counts_requests: bool = False
+    """Whether it tells `Turn.note_request` of each model request, and makes none once
+    `Turn.requests_left` is 0. Otherwise `Limits.requests` is refused."""
+
     fixed_at_launch: Set[str] = all_but("images", "schema", "limits")
     """The options that `connect` bakes in: a transport serves only runs that match in these. Write
     it with `all_but`, naming what `drive` sets for each turn."""

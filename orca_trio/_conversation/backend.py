@@ -11,7 +11,7 @@ import trio
 
 from .._process.descriptors import nested, when_short
 from .._tasks import Block, open_plain_nursery
-from .._values.ambient import ambient_options, merge_options
+from .._values.ambient import merge_options
 from .._values.arguments import require_count, require_positive
 from .._values.errors import AnyError, Result
 from .._values.outcomes import Outcome, Reply
@@ -206,7 +206,7 @@ class Backend(Adapter):
                 await session.run("Find the cause of the failing test.")
                 await session.run("Now fix it.")
         """
-        given = self._laid_over(parse_options(options, SessionOptions))
+        given = merge_options(self._given, parse_options(options, SessionOptions))
         check_fork(given.get("fork"), given.get("resume"))
         return Block(self._open_session(given))
 
@@ -239,14 +239,15 @@ class Backend(Adapter):
     def _in_session(self) -> bool:
         return isinstance(self._source, SessionSource)
 
-    def _laid_over(self, nearest: Mapping[str, Any]) -> dict[str, Any]:
-        """A call's options over the backend's own, and those over the flow's."""
-        return merge_options(merge_options(ambient_options(), self._given), nearest)
+    @property
+    def _usual_given(self) -> Mapping[str, Any]:
+        """The options that a run has unless it falls back."""
+        return self._given
 
     def _request(
         self, prompt: str, schema: object, options: Mapping[str, object], **handlers: object
     ) -> Request:
-        given = self._laid_over(parse_options(options, TurnOptions))
+        given = merge_options(self._given, parse_options(options, TurnOptions))
         if not self._in_session:
             check_fork(given.get("fork"), given.get("resume"))
         return Request(prompt, schema, given | handlers)
@@ -337,12 +338,17 @@ class Wrapper(Backend):
     inner: Backend
     """The backend that it wraps."""
 
+    handles_timeouts: bool = False
+    """True has `Timeouts.startup` and `idle` end only the call of `super().drive` that they expire
+    in, with an `Err`, so that the wrapper can try again. `Timeouts.total` always ends the run."""
+
     _is_wrapper = True
 
     if not TYPE_CHECKING:  # to a type checker, these are the plain attributes of any backend
         tag = _OfInner()
         supports = _OfInner()
         reports_cost = _OfInner()
+        counts_requests = _OfInner()
         fixed_at_launch = _OfInner()
         shares_transport = _OfInner()
         _connects = _OfInner()
@@ -356,8 +362,7 @@ class Wrapper(Backend):
             raise TypeError("a Wrapper cannot have a connect: the transport is its inner backend's")
 
     def __init__(self, inner: Backend, **options: Unpack[Options]) -> None:
-        if not isinstance(inner, Backend):
-            raise TypeError(f"expected a backend, such as claude(), not {type(inner).__name__}")
+        check_backend(inner)
         self.inner = inner
         self._given = merge_options(inner._given, parse_options(options, Options))
 
@@ -375,6 +380,16 @@ class Wrapper(Backend):
             of the reply that the override returns.
         """
         return await turn._pass_to(self.inner, turn)
+
+    @property
+    def _usual_given(self) -> Mapping[str, Any]:
+        return merge_options(self.inner._usual_given, self._given)
+
+
+def check_backend(backend: object) -> None:
+    """Raise unless this can run a prompt."""
+    if not isinstance(backend, Backend):
+        raise TypeError(f"expected a backend, such as claude(), not {type(backend).__name__}")
 
 
 class _Warm(Wrapper):

@@ -39,9 +39,11 @@ class Callbacks:
         self._nursery = nursery
         self._context = contextvars.copy_context()
 
-    async def approve(self, request: ApprovalRequest) -> Allow | Deny:
+    async def approve(
+        self, request: ApprovalRequest, handler: ApprovalHandler | None
+    ) -> Allow | Deny:
         """The handler's decision; a refusal if there is no handler, or it fails."""
-        if (handler := self._request.given.get("on_approval")) is None:
+        if handler is None:
             await trio.lowlevel.checkpoint()
             decision: Allow | Deny = Deny(NOBODY_TO_ASK)
         else:

@@ -22,7 +22,7 @@ class Cleanups:
         self, state: RunState, seconds: float, on_interrupt: Callable[[BaseException], None]
     ) -> None:
         self._state = state
-        self._seconds = seconds
+        self.seconds = seconds
         self._on_interrupt = on_interrupt
         self._waiting: list[tuple[Cleanup, bool]] = []
 
@@ -55,7 +55,7 @@ class Cleanups:
     @trio.lowlevel.enable_ki_protection
     async def _keep_time(self, timer: trio.CancelScope, time_is_up: AbortSignal) -> None:
         with timer:
-            await outlast(self._seconds)
+            await outlast(self.seconds)
             time_is_up._abort(None)
 
     async def _call_one(self, cleanup: Cleanup, time_is_up: AbortSignal) -> None:
@@ -67,5 +67,5 @@ class Cleanups:
         except BaseException as error:  # noqa: ASYNC103  # it is raised again after cleanup
             self._on_interrupt(error)
         if time_is_up.aborted and not self._state.cleanup_failed:
-            message = f"cleanup took longer than Timeouts.cleanup ({self._seconds:g} s)"
+            message = f"cleanup took longer than Timeouts.cleanup ({self.seconds:g} s)"
             self._state.fail_cleanup(trio.TooSlowError(message))

@@ -47,7 +47,7 @@ class Conversation(Generic[T_co]):
 
     @property
     def backend(self) -> str:
-        """The backend's tag."""
+        """The backend's tag. Under `fallback`, that of the one which has the run."""
         return self._state.tag
 
     @property

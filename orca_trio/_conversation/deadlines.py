@@ -5,6 +5,9 @@ really passed, so a busy stream never touches Trio's deadline heap.
 
 A timeout blames the agent, so time that is the host's doing is left out: a wait for descriptors,
 and a pause of the whole host, during which the agent's answer may have arrived unread.
+
+Beneath a wrapper that handles timeouts, `startup` and `idle` belong to an attempt: they rest once
+it has failed, and start afresh with the next.
 """
 
 from __future__ import annotations
@@ -32,7 +35,10 @@ class Deadlines:
     def __init__(self, timeouts: Timeouts) -> None:
         self._timeouts = timeouts
         self._began: float | None = None
+        self._attempt_began = 0.0
         self._progressed: float | None = None
+        self._resting = False
+        self._suspended = False
         self._latest = "none"
         self._pauses: set[Hashable] = set()
         self._alarm = trio.CancelScope()
@@ -40,8 +46,30 @@ class Deadlines:
 
     def start(self) -> None:
         """Start the clock."""
-        self._began = trio.current_time()
+        self._began = self._attempt_began = trio.current_time()
         self._rearm()
+
+    def use(self, timeouts: Timeouts) -> None:
+        """Go by those of another backend."""
+        self._timeouts = timeouts
+        self._rearm()
+
+    def rest(self) -> None:
+        """Leave only `total` in force, until `begin_attempt`."""
+        self._resting = True
+        self._rearm()
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Leave the time that this block takes out of every timeout."""
+        since, self._suspended = trio.current_time(), True
+        self._rearm()
+        try:
+            yield
+        finally:
+            self._suspended = False
+            self._postpone(trio.current_time() - since)
+            self._rearm()
 
     def stop(self) -> None:
         """Stop it for good: only `cleanup` bounds what follows."""
@@ -67,10 +95,15 @@ class Deadlines:
         self.note_progress(None)
         self._rearm()
 
-    def forget_tool_calls(self) -> None:
-        """A new attempt begins, so calls that an earlier one left open will never end."""
+    def begin_attempt(self) -> None:
+        """Calls that an earlier attempt left open will never end, and a rest is over."""
         for call_id in [key for key in self._pauses if isinstance(key, str)]:
             self.resume_idle(call_id)
+        if self._resting:
+            self._excuse_queue_time()
+            self._resting, self._progressed, self._latest = False, None, "none"
+            self._attempt_began = trio.current_time()
+            self._rearm()
 
     @contextmanager
     def excusing(self, queue: QueueTime) -> Iterator[None]:
@@ -82,8 +115,8 @@ class Deadlines:
             self._excuse_queue_time()
             del self._excused[queue]
 
-    async def expired(self) -> str:
-        """Sleep until a deadline passes, and say which."""
+    async def expired(self) -> tuple[str, str]:
+        """Sleep until a deadline passes, and give its name and a message."""
         while True:
             nap = _Nap()
             with trio.CancelScope(deadline=self._next()[0]) as self._alarm:
@@ -92,7 +125,7 @@ class Deadlines:
                 continue
             await nap.catch_up(self._next()[0])
             if (name := self._overdue()) is not None:
-                return self._describe(name)
+                return name, self._describe(name)
 
     def _overdue(self) -> str | None:
         self._excuse_queue_time()
@@ -105,21 +138,26 @@ class Deadlines:
         totals = {queue: queue.seconds for queue in self._excused}
         gained = sum(totals.values()) - sum(self._excused.values())
         self._excused = totals
-        self._began += gained
+        self._postpone(gained)
+
+    def _postpone(self, seconds: float) -> None:
+        if self._began is not None:
+            self._began += seconds
+        self._attempt_began += seconds
         if self._progressed is not None:
-            self._progressed += gained
+            self._progressed += seconds
 
     def _rearm(self) -> None:
         self._alarm.deadline = self._next()[0]
 
     def _next(self) -> tuple[float, str]:
-        if self._began is None:
+        if self._began is None or self._suspended:
             return math.inf, "none"
         total = self._began + self._timeouts.total, "total"
-        if self._pauses:
+        if self._pauses or self._resting:
             return total
         if self._progressed is None:
-            return min((self._began + self._timeouts.startup, "startup"), total)
+            return min((self._attempt_began + self._timeouts.startup, "startup"), total)
         return min((self._progressed + self._timeouts.idle, "idle"), total)
 
     def _describe(self, name: str) -> str:

@@ -11,8 +11,9 @@ from typing import Any, Literal, TypeAlias, TypedDict, get_args
 
 import attrs
 
-from .._values.ambient import StrPath, absolute
-from .._values.arguments import require_positive
+from .._values.ambient import StrPath, absolute, ambient_options
+from .._values.arguments import require_count, require_positive
+from .._values.errors import BackendFailed
 from .._values.images import Image
 from .._values.requests import ApprovalHandler, QuestionHandler
 from .._values.sandbox import Sandbox, parse_sandbox
@@ -37,12 +38,18 @@ def _positive(_: object, field: attrs.Attribute[Any], value: object) -> None:
     require_positive(field.name, value)
 
 
+def optional_count(_: object, field: attrs.Attribute[Any], value: int | None) -> None:
+    """An attrs validator for a whole number above zero, or None."""
+    if value is not None:
+        require_count(field.name, value)
+
+
 @attrs.frozen
 class Timeouts:
     """How long a run may take, in seconds on Trio's clock. `math.inf` turns one off.
 
     A timeout fails the run with `kind="timeout"`, and never aborts its signal. Time spent waiting
-    for a place in a warm backend, or for file descriptors, does not count.
+    for a place in a warm backend, for file descriptors, or by `retry`, does not count.
 
     Raises:
         ValueError: If one is not above zero.
@@ -63,10 +70,10 @@ class Timeouts:
 
 @attrs.frozen
 class Limits:
-    """How much a run may produce. Past either size, it fails with `kind="limit"`.
+    """How much a run may produce. Past a size or `requests`, it fails with `kind="limit"`.
 
     Raises:
-        ValueError: If a size is not above zero, or `retries` is below it.
+        ValueError: If a size or `requests` is not above zero, or `retries` is below it.
     """
 
     line_bytes: int = attrs.field(default=128 * _MIB, validator=_positive)
@@ -77,6 +84,16 @@ class Limits:
         default=5, validator=[attrs.validators.instance_of(int), attrs.validators.ge(0)]
     )
     """Repeats of one failing model request, after which the run fails with that cause."""
+    requests: int | None = attrs.field(default=None, validator=optional_count)
+    """The model requests of the run, which other tools call turns. Those of subagents and of every
+    attempt count, and the repeat of one that failed does not. The tools that the last one calls
+    still run, and the session can be resumed."""
+
+
+def out_of_requests(tag: str, limits: Limits) -> BackendFailed:
+    """The failure of a run that needs another model request, and may make none."""
+    message = f"the run has used up Limits.requests ({limits.requests}); resume it to carry on"
+    return BackendFailed(tag, message, "limit")
 
 
 Access: TypeAlias = Literal["read-only", "write", "full"]
@@ -197,12 +214,12 @@ class RunOptions:
 
     def differences(self, other: RunOptions, names: Iterable[str]) -> list[str]:
         """Which of the named options have another value in `other`, in alphabetical order."""
-        fields = {name: _HANDLER_FIELDS.get(name, name) for name in names}
-        return sorted(
-            name
-            for name, field in fields.items()
-            if getattr(self, field, None) != getattr(other, field, None)
-        )
+        return sorted(name for name in names if self._fixed(name) != other._fixed(name))
+
+    def _fixed(self, name: str) -> object:
+        if name == "limits":  # an adapter learns of `requests` from each turn
+            return self.limits.line_bytes, self.limits.event_bytes, self.limits.retries
+        return getattr(self, _HANDLER_FIELDS.get(name, name), None)
 
 
 _HANDLER_FIELDS = {"on_approval": "approvals", "on_question": "questions"}
@@ -265,7 +282,8 @@ def check_fork(fork: object, resume: object) -> None:
 
 
 def unhonoured(given: Mapping[str, Any], supports: Iterable[str]) -> list[str]:
-    """The options that ask for something which the adapter does not offer."""
+    """The options that ask for something which the adapter does not offer, the flow's too."""
+    given = {**ambient_options(), **given}
     unnamed = (given.keys() - _HONOURED_BY_THE_RUNTIME).difference(supports)
     return sorted(name for name in unnamed if given[name] != _ASKS_FOR_NOTHING.get(name))
 

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from .._tasks import in_thread
-from .._values.ambient import resolve_directory
+from .._values.ambient import ambient_options, merge_options, resolve_directory
 from .._values.errors import FileSystemError
 from .._values.images import Image
 from .._values.schemas import Schema
@@ -43,12 +43,7 @@ class Request:
 
     def resolve(self) -> RunOptions:
         """The options as an adapter sees them, but for the images."""
-        return attrs.evolve(
-            resolve_options(self.given),
-            schema=self.schema,
-            approvals="on_approval" in self.given,
-            questions="on_question" in self.given,
-        )
+        return resolve_options(self.given, schema=self.schema)
 
     async def load_images(self) -> tuple[Image, ...]:
         """Read those that were given as paths, and check all. Raises `FileSystemError`."""
@@ -56,10 +51,16 @@ class Request:
         return tuple([await _load(index, image) for index, image in images])
 
 
-def resolve_options(given: Mapping[str, Any]) -> RunOptions:
-    """Fill in the defaults and the ambient directory."""
+def resolve_options(given: Mapping[str, Any], **others: Any) -> RunOptions:
+    """Fill in the flow's options, and the defaults. `others` are fields to set outright."""
+    given = merge_options(ambient_options(), given)
     plain = {name: value for name, value in given.items() if name in _TAKEN_AS_GIVEN}
-    return RunOptions(cwd=resolve_directory(given.get("cwd")), **plain)
+    return RunOptions(
+        cwd=resolve_directory(given.get("cwd")),
+        approvals="on_approval" in given,
+        questions="on_question" in given,
+        **(plain | others),
+    )
 
 
 async def _load(index: int, given: Image | str) -> Image:

@@ -9,14 +9,15 @@ A turn goes down through the backend's wrappers, if it has any, to the adapter. 
 begins: a transport is leased and `drive` is called. There is usually one attempt. A stale
 transport, a repair or a wrapper can bring on another, which first cleans up after the one before,
 except that a repair keeps its transport. A wrapper may wait before it tries again, so beneath one,
-an attempt that fails is cleaned up at once.
+an attempt that fails is cleaned up at once. If that wrapper handles timeouts, the supervisor ends
+just the attempt for `startup` or `idle`.
 """
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any, get_args
 
 import attrs
@@ -25,7 +26,7 @@ import trio
 from .._logs import logger
 from .._process.descriptors import keep_rank, nested
 from .._tasks import QueueTime, in_thread, open_plain_nursery
-from .._values.errors import AnyError, BackendFailed, Err, Ok, Result
+from .._values.errors import AnyError, BackendFailed, Err, Ok, Result, UnsupportedFeature, failed_as
 from .._values.events import Event, Notice
 from .._values.outcomes import BackendResult, Reply, Usage
 from .._values.requests import Denial
@@ -34,30 +35,26 @@ from .callbacks import Callbacks
 from .cleanups import Cleanups
 from .conversation import Conversation
 from .deadlines import Deadlines
-from .link import Link
+from .leases import Leases
 from .log import EventLog
-from .options import RunOptions, unhonoured
+from .options import RunOptions, out_of_requests, unhonoured
 from .records import RunEnded, RunEvents, RunMessages, RunStarted, current_reporter
-from .request import Request
+from .request import Request, resolve_options
+from .sink import EventSink
 from .sources import Source
 from .state import RunState
-from .turn import EventSink, Turn
+from .turn import Turn
 
 _ERROR_VALUES: tuple[type[AnyError], ...] = get_args(AnyError)
-_MOST_NEW_TRANSPORTS = 3
 
 
 @attrs.define
-class _Lease:
-    """A run's hold on a link, and how its latest attempt there went."""
+class _Attempt:
+    """One call of an adapter's `drive`, while it lasts."""
 
-    link: Link
-    began: float = attrs.Factory(trio.current_time)
-    silent_for: float | None = None
-    """How long the attempt lasted, if it was cut short with no sign of life from the agent."""
-    stale: bool = False
-    session_id: str | None = None
-    """The context in which the agent answered, if it did."""
+    scope: trio.CancelScope | None
+    """What a timeout cancels, if it is to end only this attempt."""
+    timeout: BackendFailed | None = None
 
 
 class Run:
@@ -83,15 +80,14 @@ class Run:
         )
         self._nursery: trio.Nursery | None = None
         self._stop_listening: Callable[[], object] | None = None
-        self._leave_place: Callable[[], None] | None = None
-        self._lease: _Lease | None = None
+        self._leases = Leases(source, state, self._deadlines, self._sink)
         self._at_own_rank = keep_rank()
-        self._attempting = False
-        self._wrappers_waiting = 0
+        self._attempt: _Attempt | None = None
+        self._wrappers_waiting: list[Adapter] = []
+        self._handed_to: Adapter = backend
         self._usage_noted = False
         self._cleanups = Cleanups(state, options.timeouts.cleanup, self._note_exception)
         self._reported_denials: list[Denial] = []
-        self._timed_out = False
         self._interrupt: BaseException | None = None
 
     def announce(self) -> None:
@@ -128,14 +124,25 @@ class Run:
             name = f"orca_trio driver ({self._state.tag})"
             nursery.start_soon(self._drive_to_the_end, until_driver_ends, name=name)
             try:
-                message = await self._deadlines.expired()
-                self._timed_out = True
-                self._state.fail(BackendFailed(self._state.tag, message, "timeout"))
+                while self._time_out(*await self._deadlines.expired()):
+                    pass
                 await trio.sleep_forever()
             except BaseException as error:
                 if not until_driver_ends.cancel_called:
                     self._state.request_cancel(owner_reason(error))
                 raise
+
+    def _time_out(self, name: str, message: str) -> bool:
+        """End the attempt or the run, and tell whether the run goes on."""
+        error = BackendFailed(self._state.tag, message, "timeout")
+        self._leases.note_timeout()
+        if name == "total" or (attempt := self._attempt) is None or attempt.scope is None:
+            self._state.fail(error)
+            return False
+        attempt.timeout = error
+        attempt.scope.cancel()
+        self._deadlines.rest()
+        return True
 
     def _settle(self) -> None:
         state = self._state
@@ -144,7 +151,7 @@ class Run:
         self._nursery = None
         state.publish()
         self._log.close()
-        self._source.withdraw(state)
+        self._leases.withdraw()
         logger.debug("%s: run %s ended: %r", state.tag, state.run_id, self.conversation)
         self._reporter.report(RunEnded(self.conversation), state.run_id)
 
@@ -160,8 +167,7 @@ class Run:
         except BaseException as error:  # noqa: ASYNC103  # from a task in the turn's nursery
             self._note_exception(error)
         finally:
-            if self._leave_place is not None:
-                self._leave_place()
+            self._leases.leave_places()
             supervisor.cancel()
         if self._interrupt is not None:
             raise self._interrupt
@@ -181,14 +187,14 @@ class Run:
 
     async def _converse(self, nursery: trio.Nursery) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
-        self._leave_place = await self._source.admit()
+        await self._leases.admit()
         self._deadlines.start()
         callbacks = Callbacks(self._request, self._state, self._deadlines, nursery)
         turn = self._first_turn(await self._adapted_options(), nursery, callbacks)
         if turn.options.sandbox and not turn.options.confined:
             turn.emit(Notice('the Sandbox that was given does not apply to access="full"'))
         reply = await self._pass_to(self._backend, turn)
-        if _failed_as(reply, "session_not_found") and self._source.start_over():
+        if failed_as(reply, "session_not_found") and self._source.start_over():
             turn.emit(Notice("the agent had not saved this session's first turn; starting afresh"))
             turn = attrs.evolve(turn, options=await self._adapted_options())
             reply = await self._pass_to(self._backend, turn)
@@ -213,11 +219,18 @@ class Run:
             backend=self._state.tag,
             nursery=nursery,
             signal=self._state.signal,
+            so_far=self._sink.so_far,
+            memory=self._source.memory(),
             given=self._request.given,
             sink=self._sink,
             callbacks=callbacks,
-            add_cleanup=lambda cleanup: self._cleanups.add(cleanup, of_attempt=self._attempting),
+            add_cleanup=lambda cleanup: self._cleanups.add(
+                cleanup, of_attempt=self._attempt is not None
+            ),
             pass_to=self._pass_to,
+            as_turn_of=self._as_turn_of,
+            wait=self._wait,
+            id_of=self._sink.id_of,
             report_messages=self._report_messages if self._reporter.observers else None,
         )
 
@@ -237,12 +250,12 @@ class Run:
             return Ok((reply.ok_value.output, checked.ok_value))
         # Without the context, a repair would have to do the work again, or make an answer up.
         session_id = self._state.session_id
-        if turn.is_repair or session_id is None or "resume" not in self._backend.supports:
+        if turn.is_repair or session_id is None or "resume" not in self._handed_to.supports:
             return checked
         options = attrs.evolve(turn.options, resume=session_id, fork=False, images=())
         prompt = schema.repair_prompt(checked.err_value)
         repair = attrs.evolve(turn, prompt=prompt, options=options, is_repair=True)
-        self._sink.begin_turn(options.cwd)
+        self._sink.begin_turn(options)
         return await self._validate(repair, await self._pass_to(self._backend, repair))
 
     def _succeed(self, output: str, structured: Any, our_denials: Sequence[Denial]) -> None:
@@ -258,115 +271,80 @@ class Run:
     @trio.lowlevel.enable_ki_protection
     async def _pass_to(self, backend: Adapter, turn: Turn[Any]) -> Result[Reply, AnyError]:
         """Have a wrapper or an adapter answer a turn."""
-        if names := unhonoured(turn._given, backend.supports):
+        if (refusal := _refusal(backend, turn)) is not None:
             await trio.lowlevel.checkpoint()
-            return Err(unsupported(backend, names[0]))
+            return Err(refusal)
         if not backend._is_wrapper:
-            return await self._attempt(backend, turn)
+            return await self._make_attempt(backend, turn)
         if backend._only_passes_on:
             return await _drive(backend, turn)
         self._state.begin_next_turn()
         self._usage_noted = False
-        self._wrappers_waiting += 1
+        self._wrappers_waiting.append(backend)
         try:
             with nested():  # it may start other runs, while this one holds its transport
                 reply = await _drive(backend, turn)
         finally:
-            self._wrappers_waiting -= 1
+            self._wrappers_waiting.pop()
         self._note_reply(reply, from_wrapper=True)
         return reply
 
-    async def _attempt(self, adapter: Adapter, turn: Turn[Any]) -> Result[Reply, AnyError]:
-        if self._attempting:
+    async def _as_turn_of(self, backend: Adapter, source: Source, turn: Turn[Any]) -> Turn[Any]:
+        """Hand the run to a backend that has a source and options of its own."""
+        if backend is not self._handed_to:
+            await self._end_attempt()
+            await self._leases.move_to(source)
+            self._handed_to = backend
+            self._state.note_backend(backend.tag)
+            self._sink.so_far.session_id = None
+        kept = {
+            name: getattr(turn.options, name) for name in ("schema", "images", "resume", "fork")
+        }
+        options = resolve_options(turn._given, **kept)
+        options = options if options.resume else self._leases.adapt(options)
+        self._deadlines.use(options.timeouts)
+        self._cleanups.seconds = options.timeouts.cleanup
+        return attrs.evolve(turn, options=options)
+
+    async def _wait(self, seconds: float) -> None:
+        with self._deadlines.suspended():
+            await trio.sleep(seconds)
+
+    async def _make_attempt(self, adapter: Adapter, turn: Turn[Any]) -> Result[Reply, AnyError]:
+        if self._attempt is not None:
             raise trio.BusyResourceError("a wrapper must pass on one turn at a time")
-        self._attempting, reply = True, None
+        handled = any(getattr(each, "handles_timeouts", False) for each in self._wrappers_waiting)
+        self._attempt = attempt = _Attempt(trio.CancelScope() if handled else None)
+        reply = None
         if turn.options.env is not self._options.env:
             self._state.note_environ(turn.options.environ)
         try:
-            with self._at_own_rank():
-                if not self._can_keep_lease(adapter, turn):
-                    await self._end_attempt()
-                self._sink.begin_turn(turn.options.cwd)
-                reply = await self._drive_on_a_sound_transport(adapter, turn)
+            with self._at_own_rank(), attempt.scope or nullcontext():
+                reply = await self._drive_afresh(adapter, turn)
+            if reply is None:
+                assert attempt.timeout is not None
+                reply = Err(attempt.timeout)
         except Exception as error:  # from `connect`, or from a transport that has gone
             reply = _as_failure(error)
         finally:
             self._usage_noted = True
             gave_up = not isinstance(reply, Ok) and not self._state.stopping.aborted
+            if gave_up and handled:
+                self._deadlines.rest()
             if gave_up and self._wrappers_waiting:
                 await self._clean_up(of_attempt_only=True)  # noqa: ASYNC102  # it shields itself
-            self._attempting = False
+            self._attempt = None
         self._note_reply(reply, from_wrapper=False)
-        if self._lease is not None and isinstance(reply, Ok):
-            self._lease.session_id = self._state.session_id
+        if isinstance(reply, Ok):
+            self._leases.note_answer()
         return reply.map(lambda answer: attrs.evolve(answer, session_id=self._state.session_id))
 
-    def _can_keep_lease(self, adapter: Adapter, turn: Turn[Any]) -> bool:
-        if (lease := self._lease) is None or not turn.is_repair:
-            return turn.is_repair
-        same_context = lease.session_id == turn.options.resume and not turn.options.fork
-        return same_context and lease.link.usable and lease.link.fits(adapter, turn.options)
-
-    async def _drive_on_a_sound_transport(
-        self, adapter: Adapter, turn: Turn[Any]
-    ) -> Result[Reply, AnyError]:
-        new_transports = 0
-        while True:
-            lease = await self._lease_for(adapter, turn.options) if adapter._connects else None
-            is_new = lease is not None and lease.link.turns == 1
-            new_transports += is_new
-            try:
-                return await self._drive_once(adapter, turn, lease, is_new=is_new)
-            except StaleTransport as stale:
-                if lease is None or self._sink.agent_has_spoken:
-                    misuse = "StaleTransport is valid only on a transport, and before any event"
-                    raise RuntimeError(misuse) from stale
-                lease.stale = True
-                if new_transports == _MOST_NEW_TRANSPORTS:
-                    message = f"even a new transport is stale: {stale}"
-                    raise BackendFailed(adapter.tag, message, "launch") from stale
-                logger.debug("%s: replacing a transport: %s", adapter.tag, stale)
-            await self._end_attempt()
-
-    async def _lease_for(self, adapter: Adapter, options: RunOptions) -> _Lease:
+    async def _drive_afresh(self, adapter: Adapter, turn: Turn[Any]) -> Result[Reply, AnyError]:
         assert self._nursery is not None
-        if self._lease is None:
-            link = await self._source.lease(adapter, options, self._nursery)
-            link.enter()
-        else:
-            link = self._lease.link
-        link.turns += 1
-        self._lease = _Lease(link)
-        return self._lease
-
-    async def _drive_once(
-        self, adapter: Adapter, turn: Turn[Any], lease: _Lease | None, *, is_new: bool
-    ) -> Result[Reply, AnyError]:
-        if lease is None:
-            await trio.lowlevel.checkpoint_if_cancelled()
-            return await _drive(adapter, attrs.evolve(turn, backend=adapter.tag))
-        link = lease.link
-        try:
-            await self._wait_until_ready(link, turn.options, is_new=is_new)
-            turn = attrs.evolve(
-                turn, backend=adapter.tag, transport=link.transport, transport_is_new=is_new
-            )
-            with link.serving():
-                await trio.lowlevel.checkpoint_if_cancelled()
-                return await _drive(adapter, turn)
-        finally:
-            cut_short = trio.current_effective_deadline() == -math.inf
-            if cut_short and not self._sink.agent_has_spoken:
-                lease.silent_for = trio.current_time() - lease.began
-
-    async def _wait_until_ready(self, link: Link, options: RunOptions, *, is_new: bool) -> None:
-        try:
-            with self._deadlines.excusing(link.queue_time):
-                await link.wait_until_ready()
-        except Exception as error:
-            if is_new or link.would_fail_alike(options):
-                raise
-            raise StaleTransport("it closed before the turn") from error
+        if not self._leases.can_keep(adapter, turn):
+            await self._end_attempt()
+        self._sink.begin_turn(turn.options)
+        return await self._leases.drive(adapter, turn, self._nursery, _drive, self._end_attempt)
 
     def _note_reply(self, reply: Result[Reply, AnyError], *, from_wrapper: bool) -> None:
         if (answer := reply.ok()) is None:
@@ -387,25 +365,8 @@ class Run:
 
     async def _clean_up(self, *, of_attempt_only: bool) -> None:
         assert self._nursery is not None
-        release = None if self._lease is None else self._release_lease
+        release = self._leases.release if self._leases.held else None
         await self._cleanups.call(self._nursery, release, of_attempt_only=of_attempt_only)
-
-    async def _release_lease(self) -> None:
-        lease, self._lease = self._lease, None
-        assert lease is not None
-        troubled = self._seems_frozen(lease) or lease.stale or self._state.cleanup_failed
-        lease.link.leave()
-        session_id = lease.session_id or self._state.session_id
-        await self._source.release(lease.link, session_id, healthy=not troubled)
-
-    def _seems_frozen(self, lease: _Lease) -> bool:
-        """Whether the transport has had its time to start on a prompt, and shown no sign of life.
-
-        Callers with deadlines of their own may each give up sooner, so their waits are added up.
-        """
-        seconds = lease.link.note_silence(lease.silent_for)
-        timed_out = self._timed_out and lease.silent_for is not None
-        return timed_out or seconds >= self._options.timeouts.startup
 
     def _note_exception(self, raised: BaseException) -> None:
         error = _without_cancellations(raised)
@@ -422,7 +383,7 @@ class Run:
     # For the conversation and the observers
 
     def _report_events(self, events: Sequence[Event]) -> None:
-        from_wrapper = self._wrappers_waiting > 0 and not self._attempting
+        from_wrapper = bool(self._wrappers_waiting) and self._attempt is None
         self._reporter.report(
             RunEvents(self.conversation, events, from_wrapper), self._state.run_id
         )
@@ -443,6 +404,17 @@ def owner_reason(error: BaseException) -> str:
     if isinstance(error, trio.Cancelled):
         return "its owner was cancelled"
     return f"interrupted by {type(error).__name__}"
+
+
+def _refusal(backend: Adapter, turn: Turn[Any]) -> AnyError | None:
+    """Why the backend must not be given this turn, if there is a reason."""
+    if names := unhonoured(turn._given, backend.supports):
+        return unsupported(backend, names[0])
+    if turn.requests_left is not None and not backend.counts_requests:
+        return UnsupportedFeature("limits", f"the {backend.tag} backend cannot bound its requests")
+    if turn.requests_left == 0:
+        return out_of_requests(backend.tag, turn.options.limits)
+    return None
 
 
 @trio.lowlevel.disable_ki_protection
@@ -474,10 +446,6 @@ def _without_cancellations(error: BaseException) -> BaseException | None:
     while isinstance(left, BaseExceptionGroup) and len(left.exceptions) == 1:
         left = left.exceptions[0]  # type: ignore[assignment]
     return left
-
-
-def _failed_as(reply: Result[Reply, AnyError], kind: str) -> bool:
-    return isinstance(error := reply.err(), BackendFailed) and error.kind == kind
 
 
 def _without_echoes(ours: Sequence[Denial], reported: Iterable[Denial]) -> tuple[Denial, ...]:

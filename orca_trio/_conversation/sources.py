@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import attrs
 import trio
@@ -41,6 +41,14 @@ class Source:
     def check_available(self) -> None:
         """Raise if starting a run now would be misuse."""
         self.check_open()
+
+    def memory(self) -> dict[object, Any]:
+        """What a run's turns get as `Turn.memory`."""
+        return {}
+
+    def draws_on(self, other: Source) -> bool:
+        """Whether that source is in this one's chain."""
+        return other is self
 
     def enrol(self, run: RunState) -> None:
         """A run has been started."""
@@ -84,6 +92,9 @@ class BlockSource(Source):
         if self._closed:
             raise trio.ClosedResourceError(f"this {self.name}'s block has ended")
         self._parent.check_open()
+
+    def draws_on(self, other: Source) -> bool:
+        return other is self or self._parent.draws_on(other)
 
     def enrol(self, run: RunState) -> None:
         self._runs[run] = None
@@ -140,6 +151,7 @@ class SessionSource(BlockSource):
         self._link: Link | None = None
         self._id_on_link: str | None = None  # a wrapper may have taken it to another context
         self._outside_the_block = keep_rank()
+        self._memory: dict[object, Any] = {}
         fixed = _FIXED_BY_A_SESSION | ({"model", "effort"} & adapter.fixed_at_launch)
         self._fixed = fixed if adapter._connects else frozenset()
 
@@ -152,6 +164,9 @@ class SessionSource(BlockSource):
         super().check_available()
         if self._runs:
             raise trio.BusyResourceError("another turn is running on this session")
+
+    def memory(self) -> dict[object, Any]:
+        return self._memory
 
     def withdraw(self, run: RunState) -> None:
         self._id = self.id
@@ -200,7 +215,7 @@ class SessionSource(BlockSource):
             await self._parent.release(link, self._id_on_link, healthy=healthy)
 
     def _can_keep(self, link: Link, adapter: Adapter, options: RunOptions) -> bool:
-        if not link.usable:
+        if not link.usable or link.adapter is not adapter:
             return False
         if "resume" in adapter.supports:
             same_context = options.resume == self._id_on_link and not options.fork

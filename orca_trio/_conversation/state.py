@@ -35,7 +35,7 @@ class RunState:
     """The facts about one run, and the outcome that follows from them."""
 
     def __init__(self, tag: str, options: RunOptions) -> None:
-        self.tag: Final = tag
+        self._tag = tag
         self.run_id: Final = os.urandom(8).hex()
         self.signal: Final = AbortSignal()
         self.stopping: Final = AbortSignal()
@@ -50,6 +50,11 @@ class RunState:
         self._failure: AnyError | None = None
         self._cleanup_error: Exception | None = None
         self._cancellers = 0
+
+    @property
+    def tag(self) -> str:
+        """That of the backend which has the run at present."""
+        return self._tag
 
     @property
     def outcome(self) -> Outcome[Any] | None:
@@ -79,6 +84,10 @@ class RunState:
     def note_session(self, session_id: str | None) -> None:
         """Record the context that the agent is in, if it has named one."""
         self._session_id = session_id or self._session_id
+
+    def note_backend(self, tag: str) -> None:
+        """Record that the run has been handed to another backend, where it has no context yet."""
+        self._tag, self._session_id = tag, None
 
     def note_usage(self, of_this_turn: Usage) -> Usage:
         """Record the current turn's total, and return the run's."""

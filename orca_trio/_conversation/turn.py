@@ -1,36 +1,23 @@
-"""An adapter's view of the run that it drives, and what becomes of the events that it emits."""
+"""An adapter's view of the run that it drives."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Unpack, final, overload
 
 import attrs
 import trio
 
-from .._logs import logger, redact
 from .._values.ambient import merge_options
-from .._values.errors import AnyError, BackendFailed, Result
+from .._values.errors import AnyError, Result
 from .._values.events import (
     Event,
-    Notice,
-    Retrying,
-    Started,
-    TextDelta,
-    ThinkingDelta,
-    ToolCall,
-    ToolResult,
-    UsageUpdate,
 )
 from .._values.outcomes import Reply
 from .._values.requests import Allow, ApprovalRequest, Deny, Question
 from .._values.tools import MAX_OUTPUT_BYTES, ToolOutput, within_limit
 from .callbacks import Callbacks
 from .cleanups import Cleanup
-from .deadlines import Deadlines
-from .log import EventLog
 from .options import (
     RunOptions,
     SessionOptions,
@@ -40,7 +27,7 @@ from .options import (
 )
 from .request import resolve_options
 from .signal import AbortSignal
-from .state import RunState
+from .sink import EventSink, RunSoFar, with_absolute_paths
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -50,11 +37,6 @@ else:
     from typing import TypeVar
 
     TransportT = TypeVar("TransportT", covariant=True)
-
-_CallT = TypeVar("_CallT", ToolCall, ApprovalRequest)
-
-_bytes_held = str.__sizeof__  # unlike encoding the text, this costs nothing
-_SMALL_EVENT_BYTES = 64
 
 
 @final
@@ -83,11 +65,19 @@ class Turn(Generic[TransportT]):
     """For tasks that must outlive a cancelled `drive`. It is cancelled when cleanup ends."""
     signal: AbortSignal
     """The signal of its `Conversation`, which aborts on a request to cancel."""
+    so_far: RunSoFar
+    """What the run has done, for a `Wrapper` that carries on after a failure."""
+    memory: dict[object, Any]
+    """For a `Wrapper` to keep things in, under a key such as itself. It lasts as long as the
+    session, or without one, the run."""
     _given: Mapping[str, Any]
     _sink: EventSink
     _callbacks: Callbacks
     _add_cleanup: Callable[[Cleanup], None]
     _pass_to: Callable[[Any, Turn[Any]], Awaitable[Result[Reply, AnyError]]]
+    _as_turn_of: Callable[[Any, Any, Turn[Any]], Awaitable[Turn[Any]]]
+    _wait: Callable[[float], Awaitable[None]]
+    _id_of: Callable[[str], str]
     _report_messages: Callable[[Turn[Any], Sequence[Any]], None] | None
     """None if nobody observes the run, so that its wire messages need not be collected."""
 
@@ -109,6 +99,20 @@ class Turn(Generic[TransportT]):
     def note_progress(self) -> None:
         """Restart `Timeouts.idle`, for real work that has no event. Not for heartbeats."""
         self._sink.note_progress()
+
+    @property
+    def requests_left(self) -> int | None:
+        """How many more model requests `Limits.requests` allows, or None if it is not set."""
+        most = self.options.limits.requests
+        return None if most is None else max(0, most - self.so_far.requests)
+
+    def note_request(self) -> None:
+        """Count a model request against `Limits.requests`. Not the repeat of one that failed."""
+        self.so_far.requests += 1
+
+    async def wait(self, seconds: float) -> None:
+        """Sleep, for a time that counts against no timeout. This is for a `Wrapper`."""
+        await self._wait(seconds)
 
     def on_cleanup(self, cleanup: Cleanup) -> None:
         """Have `cleanup()` awaited when the run ends, however it ends.
@@ -138,7 +142,9 @@ class Turn(Generic[TransportT]):
             `denials`.
         """
         if isinstance(request, ApprovalRequest):
-            return await self._callbacks.approve(_with_absolute_paths(request, self.options.cwd))
+            call_id = request.call_id and self._id_of(request.call_id)
+            request = attrs.evolve(with_absolute_paths(request, self.options.cwd), call_id=call_id)
+            return await self._callbacks.approve(request, self._given.get("on_approval"))
         if isinstance(request, Question):
             return await self._callbacks.answer(request)
         raise TypeError(f"ask takes an ApprovalRequest or a Question, not {type(request).__name__}")
@@ -177,123 +183,16 @@ class Turn(Generic[TransportT]):
                 wrapped backend cannot honour gives `UnsupportedFeature` when the turn is passed on.
 
         Raises:
-            TypeError: For an unknown option, or for `timeouts`, `limits` or `on_approval`, which
-                are the run's.
+            TypeError: For an unknown option, or for `timeouts` or `limits`, which are the run's.
             ValueError: For a value that a run would refuse too.
         """
         changes = parse_options(options, SessionOptions)
-        if changes.keys() & {"timeouts", "limits", "on_approval"}:
-            raise TypeError(
-                "timeouts, limits and on_approval belong to the whole run; give them to the wrapper"
-            )
+        if changes.keys() & {"timeouts", "limits"}:
+            raise TypeError("timeouts and limits belong to the whole run; give them to the wrapper")
         given = merge_options(self._given, changes)
         resolved = resolve_options(given)
         changed = {name: getattr(resolved, name) for name in changes if hasattr(resolved, name)}
-        new_options = attrs.evolve(self.options, **changed)
+        new_options = attrs.evolve(self.options, approvals=resolved.approvals, **changed)
         check_fork(new_options.fork, new_options.resume)
         new_prompt = self.prompt if prompt is None else parse_text("prompt", prompt)
         return attrs.evolve(self, prompt=new_prompt, options=new_options, given=given)
-
-
-class EventSink:
-    """Takes a run's events: logs them, and tells the state and the timeouts what follows."""
-
-    def __init__(
-        self,
-        state: RunState,
-        log: EventLog,
-        deadlines: Deadlines,
-        options: RunOptions,
-        report: Callable[[Sequence[Event]], None] | None,
-    ) -> None:
-        self.agent_has_spoken = False
-        """Whether there has been an event that is no `Notice` since `begin_turn`."""
-        self._state = state
-        self._log = log
-        self._deadlines = deadlines
-        self._options = options
-        self._cwd = options.cwd
-        self._report = report
-        self._bytes_left = options.limits.event_bytes
-        self._started = False
-        self._started_in_an_earlier_turn = False
-
-    def begin_turn(self, cwd: Path) -> None:
-        """What follows comes from another turn, or another attempt at one, in this directory."""
-        self._cwd = cwd
-        self.agent_has_spoken = False
-        self._started_in_an_earlier_turn = self._started
-        self._state.begin_next_turn()
-        self._deadlines.forget_tool_calls()
-
-    def take(self, events: Iterable[Event]) -> None:
-        """Take a batch. This is on the path of every token, so deltas get the short way."""
-        if self._log.closed:
-            logger.warning("%s emitted events after its outcome; they are lost", self._state.tag)
-            return
-        batch: list[Event] = []
-        size = 0
-        latest: Event | None = None
-        for event in events:
-            if type(event) is TextDelta or type(event) is ThinkingDelta:
-                size += _bytes_held(event.text)
-                batch.append(event)
-                latest = event
-            elif (kept := self._account_for(event)) is not None:
-                size += _size(kept)
-                batch.append(kept)
-                latest = latest if isinstance(kept, Notice) else kept
-        if latest is not None:
-            self.agent_has_spoken = True
-            self._deadlines.note_progress(type(latest).__name__)
-        self._bytes_left -= size
-        if self._bytes_left < 0:
-            self._overflow()
-        elif batch:
-            self._log.extend(batch)
-            if self._report is not None:
-                self._report(batch)
-
-    def note_progress(self) -> None:
-        """Take a sign of work that has no event."""
-        self._deadlines.note_progress(None)
-
-    def _overflow(self) -> None:
-        limit = self._options.limits.event_bytes
-        message = f"the run's events passed Limits.event_bytes ({limit} bytes)"
-        self._state.fail(BackendFailed(self._state.tag, message, "limit"))
-
-    def _account_for(self, event: Event) -> Event | None:
-        """The event as it is to be logged, or None if it is to be left out."""
-        match event:
-            case Started(session_id, parent_id=None):
-                self._state.note_session(session_id)
-                self._started = self.agent_has_spoken = True
-                return None if self._started_in_an_earlier_turn else event  # a run starts once
-            case ToolCall():
-                self._deadlines.pause_idle(event.id)
-                return _with_absolute_paths(event, self._cwd)
-            case ToolResult():
-                self._deadlines.resume_idle(event.id)
-            case UsageUpdate(usage):
-                return attrs.evolve(event, usage=self._state.note_usage(usage))
-            case Notice() | Retrying():
-                return attrs.evolve(event, message=redact(event.message, self._state.secrets))
-            case _ if not isinstance(event, Event):
-                raise TypeError(f"emit() takes an event, not {type(event).__name__}")
-        return event
-
-
-def _with_absolute_paths(call: _CallT, cwd: Path) -> _CallT:
-    if not call.paths:
-        return call
-    return attrs.evolve(call, paths=[os.path.normpath(cwd / path) for path in call.paths])
-
-
-def _size(event: Event) -> int:
-    match event:
-        case ToolResult(output=text) | Notice(message=text) | Retrying(message=text):
-            return _bytes_held(text)
-        case ToolCall():
-            return sum(_bytes_held(str(value)) for value in (event.name, *event.input.values()))
-    return _SMALL_EVENT_BYTES

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeAlias, Unpack, final, overlo
 import attrs
 import trio
 
-from .._conversation.backend import Backend
+from .._conversation.backend import Backend, check_backend
 from .._conversation.options import TurnOptions, parse_options, parse_text
 from .._conversation.signal import AbortSignal
 from .._stores.store import StateStore, check_store
@@ -236,12 +236,6 @@ def loop(name: str, state_type: type[S] | None = None) -> Loop[S]:
     """
     require_text("name", name)
     return Loop(LoopPlan(name))
-
-
-def check_backend(backend: object) -> None:
-    """Raise unless this can run a prompt."""
-    if not isinstance(backend, Backend):
-        raise TypeError(f"expected a backend, such as claude(), not {type(backend).__name__}")
 
 
 def check_run_options(store: object, signal: AbortSignal | None, on_cycle: object) -> None:

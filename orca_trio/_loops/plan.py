@@ -13,11 +13,10 @@ import attrs
 import msgspec
 
 from .._conversation.backend import Backend
-from .._conversation.options import TurnOptions, parse_options
+from .._conversation.options import TurnOptions, optional_count, parse_options
 from .._flows.meter import optional_bound
 from .._flows.results import as_result, call_or_halt, or_halt
 from .._values.ambient import StrPath, ambient_options, resolve_directory
-from .._values.arguments import require_count
 from .._values.errors import AnyError, BackendFailed, Err, Result
 from .._values.outcomes import Success, Usage
 from .._values.sandbox import Sandbox
@@ -74,9 +73,14 @@ class AgentStep(msgspec.Struct, frozen=True):
     options: Mapping[str, Any]
 
     @property
+    def given(self) -> Mapping[str, Any]:
+        """The step's options, over its backend's."""
+        return {**self.backend._usual_given, **parse_options(self.options, TurnOptions)}
+
+    @property
     def cwd(self) -> StrPath | None:
         """Where the agent works, if not in the flow's directory."""
-        return self.options.get("cwd") or cwd_of(self.backend)
+        return self.given.get("cwd")
 
     async def take(self, cycle: Cycle[Any]) -> Any:
         prompt = await self._prompt_for(cycle)
@@ -97,11 +101,6 @@ def _next_state(answer: object, cycle: Cycle[Any]) -> object:
     return cycle.state if done_for_its_effect else answer
 
 
-def _optional_count(_: object, field: attrs.Attribute[Any], value: object) -> None:
-    if value is not None:
-        require_count(field.name, value)
-
-
 @attrs.frozen
 class LoopPlan:
     """All that a `Loop` has been told."""
@@ -109,7 +108,7 @@ class LoopPlan:
     name: str
     steps: tuple[FunctionStep | AgentStep, ...] = ()
     rule: Rule | None = None
-    max_iterations: int | None = attrs.field(default=None, validator=_optional_count)
+    max_iterations: int | None = attrs.field(default=None, validator=optional_count)
     wall_clock: float | None = attrs.field(default=None, validator=optional_bound)
     token_budget: int | None = attrs.field(default=None, validator=optional_bound)
 
@@ -120,10 +119,10 @@ class LoopPlan:
     @property
     def sandbox_of_gates(self) -> Sandbox | bool:
         """That of the first agent that can write, since gates run what it wrote."""
-        each = (
-            s.backend._laid_over(parse_options(s.options, TurnOptions)) for s in self.agent_steps
+        writers = (
+            step.given for step in self.agent_steps if step.given.get("access") != "read-only"
         )
-        given = next((g for g in each if g.get("access") != "read-only"), ambient_options())
+        given = {**ambient_options(), **next(writers, {})}
         sandbox = given.get("sandbox", Sandbox())
         if not sandbox or given.get("access") == "full":
             return False
@@ -152,7 +151,7 @@ def _with_paths_from(cwd: Path, sandbox: Sandbox) -> Sandbox:
 
 def cwd_of(backend: Backend) -> StrPath | None:
     """The directory that a backend was made with, if any."""
-    return backend._given.get("cwd")
+    return backend._usual_given.get("cwd")
 
 
 async def with_warm(

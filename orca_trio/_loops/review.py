@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import attrs
 import msgspec
 
-from .._conversation.backend import Backend
+from .._conversation.backend import Backend, check_backend
 from .._conversation.options import TurnOptions, parse_text
 from .._conversation.signal import AbortSignal
 from .._flows.fanning import fan_out
@@ -23,7 +23,7 @@ from .._values.outcomes import Outcome
 from .._workspace import git
 from .._workspace.changes import EMPTY_TREE
 from .._workspace.commands import DEFAULT_TIMEOUT
-from .builder import check_backend, check_run_options, loop
+from .builder import check_run_options, loop
 from .engine import LoopOutcome
 from .plan import Cycle, WarmForm, cwd_of, with_warm
 from .rules import Gates, Reading, Rule

@@ -159,7 +159,7 @@ def _opened_for_work(
 ) -> Bounds:
     cwd = bounds.cwd
     for_git, protected = places.for_commits(cwd)
-    guarded = [*hide, *filter(lexists, bounds.hidden), *places.homes(environ)]
+    guarded = [*hide, *filter(lexists, bounds.hidden), places.homes(environ)[0]]
     shared = [
         folder
         for folder in (*places.temp_folders(environ), *places.caches(environ))

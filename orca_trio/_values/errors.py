@@ -32,8 +32,8 @@ FailureKind: TypeAlias = Literal[
 """Why a run failed, for programs.
 
 - `launch`: the CLI is missing or too old, refused its flags, or has no directory to work in.
-- `auth`: there are no credentials, or the API refused them.
-- `rate_limited`: the API answered 429 until the retries ran out.
+- `auth`: there are no credentials, the API refused them, or the account has no credit.
+- `rate_limited`: the API throttled until the retries ran out, or a plan's usage limit is reached.
 - `model`: any other failure of the API or the model.
 - `timeout`: one of the `Timeouts`, which the message names.
 - `crashed`: the process ended without an answer.
@@ -104,10 +104,14 @@ class BackendFailed(OrcaError):
     """The seconds that the model's API asked us to wait, if it said."""
     status: int | None = None
     """The HTTP status of the model's API, where that was the cause."""
+    permanent: bool = attrs.field(default=False, repr=False)
+    """Whether the cause is known to last, as a refusal or an unknown model does."""
 
     @property
     def retryable(self) -> bool:
         """Whether the same run, unchanged, could succeed later."""
+        if self.permanent:
+            return False
         if self.kind == "model":
             return self.status is None or self.status >= 500 or self.status == 408
         return self.kind in _RETRYABLE_KINDS
@@ -257,3 +261,8 @@ def match_result(result: Result[T, E], on_ok: Callable[[T], A], on_err: Callable
         line = match_result(await git().head(), lambda commit: commit[:7], str)
     """
     return on_ok(result.ok_value) if isinstance(result, Ok) else on_err(result.err_value)
+
+
+def failed_as(result: Result[Any, Any], kind: FailureKind) -> bool:
+    """Whether this is an `Err` of a `BackendFailed` of that kind."""
+    return isinstance(error := result.err(), BackendFailed) and error.kind == kind

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, ClassVar, NamedTuple, Self
 
-from .._conversation.options import Limits
+from .._conversation.options import Limits, out_of_requests
 from .._conversation.turn import Turn
 from .._sandbox.bounds import ADVICE, seems_refused
 from .._values.errors import AnyError, Err, FailureKind, Ok, Result
@@ -14,6 +15,9 @@ from .._values.events import Event, Notice, Retrying, Started, ToolCall, ToolRes
 from .._values.outcomes import Reply, Usage
 from .._values.requests import Denial, ToolKind
 from .failures import describe_failure
+
+_LONGEST_WAIT_SECONDS = 300.0
+"""A CLI that is asked to wait this long is stopped, so that the caller can choose what to do."""
 
 
 class CallFacts(NamedTuple):
@@ -84,7 +88,9 @@ class Translator(ABC):
         self._retries = retries
         self._advises = False
         self._commands: set[str] = set()
-        self._attempt = 0
+        self._attempts: Counter[str | None] = Counter()
+        self._longest_wait = _LONGEST_WAIT_SECONDS
+        self._turn: Turn[Any] | None = None
         self._announced: Usage | None = None
         self._open_calls: dict[str, str | None] = {}
         self._seen_calls: set[str] = set()
@@ -95,6 +101,8 @@ class Translator(ABC):
         translator = cls(turn.backend, turn.options.limits.retries)
         translator.python_tools = {tool.name for tool in turn.options.tools}
         translator._advises = cls.confines and turn.options.confined
+        translator._longest_wait = min(_LONGEST_WAIT_SECONDS, turn.options.timeouts.idle)
+        translator._turn = turn
         return translator
 
     @abstractmethod
@@ -127,6 +135,7 @@ class Translator(ABC):
         parent_id: str | None = None,
         *,
         facts: CallFacts | None = None,
+        is_new: bool = False,
     ) -> None:
         """Emit a `ToolCall`, unless one with this id has been emitted before.
 
@@ -136,8 +145,10 @@ class Translator(ABC):
             input: Its arguments, with a shell's command line under `"command"`.
             parent_id: If a subagent makes the call, the id of the call that started the subagent.
             facts: What it does, if the CLI says so itself. By default `describe` works that out.
+            is_new: True if this is surely no second report of a call. It is then emitted even if a
+                call that has ended had the same id, and the runtime makes the id unique.
         """
-        if id not in self._seen_calls:
+        if id not in (self._open_calls if is_new else self._seen_calls):
             self._seen_calls.add(id)
             self._open_calls[id] = parent_id
             kind, command, paths = facts or self.describe(name, input)
@@ -160,6 +171,27 @@ class Translator(ABC):
             if parent_id not in self._open_calls.values():
                 self.announce_usage()
 
+    @property
+    def may_request(self) -> bool:
+        """Whether `Limits.requests` allows another model request."""
+        return self._turn is None or self._turn.requests_left != 0
+
+    def begin_request(self) -> None:
+        """Count a model request that is not the repeat of one that failed.
+
+        One too many fails the turn, before any of its tools can be allowed. It is better not to
+        make it: check `may_request` once the tools of the one before have ended.
+        """
+        if not self.may_request:
+            self.fail_out_of_requests()
+        elif self._turn is not None:
+            self._turn.note_request()
+
+    def fail_out_of_requests(self) -> None:
+        """End a turn that needs another model request, when `may_request` is false."""
+        limits = Limits() if self._turn is None else self._turn.options.limits
+        self._finish(Err(out_of_requests(self.tag, limits)))
+
     def report_usage(self, total: Usage, parent_id: str | None = None) -> None:
         """Set the turn's total after a model response.
 
@@ -180,6 +212,7 @@ class Translator(ABC):
         self,
         message: str,
         *,
+        code: str | None = None,
         status: int | None = None,
         retry_after: float | None = None,
         message_id: str | None = None,
@@ -187,26 +220,33 @@ class Translator(ABC):
     ) -> None:
         """Emit `Retrying`, as the CLI is about to repeat a request. Past the bound, fail the turn.
 
+        It fails at once if the cause is permanent, or the wait is as long as `Timeouts.idle` or
+        five minutes. Each subagent has a count of its own.
+
         Args:
             message: Why the request failed.
+            code: As for `describe_failure`.
             status: Its HTTP status, if known.
             retry_after: How many seconds the API asked to be left alone.
             message_id: That of the deltas which the repeat makes void.
             parent_id: As for `call`.
         """
-        self._attempt += 1
-        error = describe_failure(self.tag, message, status=status, retry_after=retry_after)
+        self._attempts[parent_id] = attempt = self._attempts[parent_id] + 1
+        error = describe_failure(
+            self.tag, message, code=code, status=status, retry_after=retry_after
+        )
         # One repeat lets the CLI refresh an expired token; more would not help.
-        if self._attempt > (min(1, self._retries) if error.kind == "auth" else self._retries):
+        most = min(1, self._retries) if error.kind == "auth" else self._retries
+        if attempt > most or error.permanent or (error.retry_after or 0) >= self._longest_wait:
             self._finish(Err(error))
         else:
             self.events.append(
-                Retrying(self._attempt, message, message_id=message_id, parent_id=parent_id)
+                Retrying(attempt, message, message_id=message_id, parent_id=parent_id)
             )
 
-    def reset_retries(self) -> None:
-        """A model request has completed, so the next failure starts a new count."""
-        self._attempt = 0
+    def reset_retries(self, parent_id: str | None = None) -> None:
+        """A request of the agent, or of this subagent, has completed, so its count starts again."""
+        self._attempts.pop(parent_id, None)
 
     def succeed(self, output: str, structured: Any = None) -> None:
         """End the turn with its final answer.
@@ -223,12 +263,13 @@ class Translator(ABC):
         message: str,
         *,
         kind: FailureKind | None = None,
+        code: str | None = None,
         status: int | None = None,
         retry_after: float | None = None,
     ) -> None:
         """End the turn with a failure. The arguments are those of `describe_failure`."""
         error = describe_failure(
-            self.tag, message, kind=kind, status=status, retry_after=retry_after
+            self.tag, message, kind=kind, code=code, status=status, retry_after=retry_after
         )
         self._finish(Err(error))
 

@@ -6,6 +6,7 @@ from hypothesis import Phase, settings
 from hypothesis.errors import InvalidArgument
 from hypothesis.stateful import run_state_machine_as_test
 
+from orca_trio import BackendFailed, fallback, retry
 from orca_trio.testing import Delay, FakeBackend, Shell, backend_machine
 from tests.kit import adapters
 
@@ -29,6 +30,27 @@ def run(machine, share=1, phases=(Phase.generate,)):
 @pytest.mark.parametrize("make_backend", [fake(Delay(50)), *(each.make for each in adapters.SOUND)])
 def test_a_sound_backend_passes(make_backend):
     run(backend_machine(make_backend), share=0.5)
+
+
+def limited_at_first(scenario):
+    """Each run meets a usage limit that is longer than every timeout, and then the scenario."""
+    limit = BackendFailed("fake", "limit", "rate_limited", retry_after=10_500)
+    return FakeBackend(lambda call: scenario.steps if call.options.resume else [limit])
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda scenario: retry(limited_at_first(scenario)),
+        lambda scenario: fallback(
+            limited_at_first(scenario), FakeBackend(lambda _: scenario.steps)
+        ),
+        lambda scenario: fallback(*[retry(limited_at_first(scenario), attempts=2)] * 2),
+    ],
+    ids=["retry", "fallback", "both"],
+)
+def test_retry_and_fallback_pass(wrap):
+    run(backend_machine(lambda scenario: contextlib.nullcontext(wrap(scenario))), share=0.5)
 
 
 def test_real_processes_work_when_asked_for():

@@ -16,9 +16,10 @@ def judge(trace: RunTrace, scenario: Scenario, outcome: Outcome[Any] | None) -> 
     """Raise a `Violation` for the first thing that is wrong so far, however the run was stopped."""
     _nothing_comes_late(trace)
     _results_follow_calls(trace.events)
-    _text_is_the_agents(text_in(trace.events), scenario)
-    _cancellation_propagates(trace, scenario)
-    _ending_fits(trace, scenario)
+    if not trace.timed_out_attempts:  # a scenario does not say what a resumed agent does
+        _text_is_the_agents(text_in(trace.events), scenario)
+        _cancellation_propagates(trace, scenario)
+        _ending_fits(trace, scenario)
     if isinstance(outcome, Failed) and isinstance(error := outcome.error, BackendFailed):
         require(error.kind != "cleanup", f"its {error.message}")
 

@@ -10,7 +10,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import attrs
 import psutil
@@ -21,7 +21,7 @@ from ..._conversation.cleanups import Cleanup
 from ..._conversation.conversation import Conversation
 from ..._conversation.sources import BlockSource
 from ..._conversation.turn import Turn
-from ..._values.errors import AnyError, Result
+from ..._values.errors import AnyError, Result, failed_as
 from ..._values.events import Event
 from ..._values.outcomes import Reply
 from .scenario import require
@@ -30,9 +30,13 @@ from .watchdog import all_tasks
 _MARK = "ORCA_TRIO_CHECK"
 
 
+Milestone: TypeAlias = Literal["attempt began", "attempt failed", "wait began", "wait ended"]
+"""What changes the timeouts, beside progress. Attempts count beneath `handles_timeouts` only."""
+
+
 @attrs.frozen
 class Emission:
-    """One call of `emit` or `emit_all`; with no events, of `note_progress`."""
+    """One call of `emit` or `emit_all`; with no events, of `note_progress`, or a milestone."""
 
     time: float
     events: tuple[Event, ...]
@@ -40,6 +44,7 @@ class Emission:
     after_outcome: bool
     attempt: int
     """How many times the turn had been passed to the adapter."""
+    milestone: Milestone | None = None
 
 
 @attrs.define(eq=False)
@@ -58,6 +63,9 @@ class RunTrace:
     conversation: Conversation[Any] | None = None
     entered: bool = False
     attempts: int = 0
+    handles_timeouts: bool = False
+    """Whether the turn has gone through a wrapper that does."""
+    timed_out_attempts: int = 0
     resumes: bool = False
     ended_at: float | None = None
     ending: Result[Reply, AnyError] | BaseException | None = None
@@ -99,7 +107,7 @@ class Spy(Wrapper):
         try:
             with trace.ctrl_c:
                 tapped = attrs.evolve(
-                    turn, sink=tap, add_cleanup=tap.add_cleanup, pass_to=tap.pass_to
+                    turn, sink=tap, add_cleanup=tap.add_cleanup, pass_to=tap.pass_to, wait=tap.wait
                 )
                 trace.ending = reply = await super().drive(tapped)
                 return reply
@@ -114,7 +122,7 @@ class Spy(Wrapper):
 
 @attrs.frozen
 class _Tap:
-    """Takes the place of a `Turn`'s event sink, and its ways to add a cleanup and to pass on."""
+    """Takes the place of a `Turn`'s event sink, and its ways to add a cleanup, pass on and wait."""
 
     _turn: Turn[Any]
     _trace: RunTrace
@@ -122,14 +130,29 @@ class _Tap:
     """Set for the adapter's turn, whose cleanup may emit after the next attempt is counted."""
 
     async def pass_to(self, backend: Backend, turn: Turn[Any]) -> Result[Reply, AnyError]:
+        trace = self._trace
+        trace.handles_timeouts |= getattr(backend, "handles_timeouts", False)
+        is_timed = trace.handles_timeouts and not backend._is_wrapper
         if not backend._is_wrapper:
-            self._trace.attempts += 1
-            tap: Any = _Tap(self._turn, self._trace, self._trace.attempts)
+            trace.attempts += 1
+            tap: Any = _Tap(self._turn, trace, trace.attempts)
             turn = attrs.evolve(turn, sink=tap)
+        if is_timed:
+            self._note((), "attempt began")
         reply = await self._turn._pass_to(backend, turn)
         # This is noted at each layer, since a wrapper's next checkpoint would hide it.
-        self._trace.returned_though_cancelled |= trio.current_effective_deadline() < 0
+        trace.returned_though_cancelled |= trio.current_effective_deadline() < 0
+        if is_timed and reply.is_err():
+            trace.timed_out_attempts += failed_as(reply, "timeout")
+            self._note((), "attempt failed")
         return reply
+
+    async def wait(self, seconds: float) -> None:
+        self._note((), "wait began")
+        try:
+            await self._turn.wait(seconds)
+        finally:
+            self._note((), "wait ended")
 
     @property
     def agent_has_spoken(self) -> bool:
@@ -159,11 +182,13 @@ class _Tap:
         self._trace.cleanups.append(record := CleanupRecord())
         self._turn.on_cleanup(recorded)
 
-    def _note(self, events: tuple[Event, ...]) -> None:
+    def _note(self, events: tuple[Event, ...], milestone: Milestone | None = None) -> None:
         trace = self._trace
         settled = trace.conversation is not None and trace.conversation.outcome is not None
         attempt = self._attempt or trace.attempts
-        emission = Emission(trio.current_time(), events, not trace.driving, settled, attempt)
+        emission = Emission(
+            trio.current_time(), events, not trace.driving, settled, attempt, milestone
+        )
         trace.emissions.append(emission)
 
 

@@ -265,7 +265,9 @@ class ConversationMachine(TrioMachine):
     def _none_is_stopping(self) -> bool:
         for run in self.runs:
             run.note_rest()
-        return all(run.conversation.outcome or not run.stopping for run in self.runs)
+        return all(
+            run.conversation.outcome or not (run.stopping or run.overdue) for run in self.runs
+        )
 
     def _refuse_the_outside_world(self) -> None:
         self.settle()
@@ -315,7 +317,7 @@ class ConversationMachine(TrioMachine):
 
 def _has_acted(run: TrackedRun) -> bool:
     if run.scenario is not None and run.scenario.kind == "stall":
-        ended = run.conversation.outcome is not None
+        ended = run.conversation.outcome is not None or run.trace.timed_out_attempts > 0
         return ended or text_in(run.trace.events) == run.scenario.text
     return run.conversation.outcome is not None
 

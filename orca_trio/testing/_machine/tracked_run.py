@@ -133,8 +133,8 @@ class TrackedRun:
         if self.conversation.outcome is None:
             self.surely_cancelled |= bool(self.reasons)
             now = trio.current_time()
-            if self.trace.ended_at is None and min(self.deadlines().values()) <= now:
-                self.surely_timed_out = True
+            ending = {"total"} if self.trace.handles_timeouts else {"total", "startup", "idle"}
+            self.surely_timed_out |= bool(self.overdue & ending)
             if self.stopping:
                 self.stopping_since = min(self.stopping_since, now)
 
@@ -184,6 +184,15 @@ class TrackedRun:
         """Whether anything has happened that should end the run."""
         failed = self.surely_timed_out or self.over_limit or bool(self.side_errors)
         return self.surely_cancelled or failed or self.trace.ended_at is not None
+
+    @property
+    def overdue(self) -> set[str]:
+        """The timeouts that have expired, and have yet to stop `drive` or one of its attempts."""
+        now, deadlines = (
+            trio.current_time(),
+            self.deadlines() if self.trace.ended_at is None else {},
+        )
+        return {name for name, deadline in deadlines.items() if deadline <= now}
 
     @property
     def over_limit(self) -> bool:
@@ -237,18 +246,13 @@ class TrackedRun:
             raise
 
     def _deadline_history(self) -> Iterator[tuple[float, dict[str, float]]]:
-        total = {"total": self.began + TIMEOUTS.total}
-        current = {**total, "startup": self.began + TIMEOUTS.startup}
-        open_calls: set[str] = set()
+        model = _TimeoutModel(self.began)
         for emission in self.trace.emissions:
-            real = [event for event in emission.events if not isinstance(event, Notice)]
-            is_progress = real or (not emission.events and "startup" not in current)
-            if is_progress and not emission.after_drive:
-                yield emission.time, current
-                _track_calls(open_calls, real)
-                current = total if open_calls else {**total, "idle": emission.time + TIMEOUTS.idle}
+            if not emission.after_drive:
+                yield emission.time, model.deadlines
+                model.take(emission)
         ended_at = self.trace.ended_at
-        yield trio.current_time() if ended_at is None else ended_at, current
+        yield trio.current_time() if ended_at is None else ended_at, model.deadlines
 
     def _in_time(self) -> Iterator[Emission]:
         return (emission for emission in self.trace.emissions if not emission.after_outcome)
@@ -260,6 +264,41 @@ class TrackedRun:
             self.note_request(OWNERS_REASON, arrives_at_once=leaving_cancels)
         if self.owner_end == "raises":
             raise OwnersError
+
+
+class _TimeoutModel:
+    """When each timeout is due, from what the backend has done."""
+
+    def __init__(self, began: float) -> None:
+        self._due = {"total": began + TIMEOUTS.total, "startup": began + TIMEOUTS.startup}
+        self._open_calls: set[str] = set()
+        self._resting = False
+        self._waiting_since: float | None = None
+
+    @property
+    def deadlines(self) -> dict[str, float]:
+        if self._waiting_since is not None:
+            return {}
+        only_total = self._resting or self._open_calls
+        return {"total": self._due["total"]} if only_total else self._due
+
+    def take(self, emission: Emission) -> None:
+        now, total = emission.time, self._due["total"]
+        real = [event for event in emission.events if not isinstance(event, Notice)]
+        match emission.milestone:
+            case "attempt failed":
+                self._resting = True
+            case "attempt began" if self._resting:
+                self._resting, self._open_calls = False, set()
+                self._due = {"total": total, "startup": now + TIMEOUTS.startup}
+            case "wait began":
+                self._waiting_since = now
+            case "wait ended" if (since := self._waiting_since) is not None:
+                self._waiting_since = None
+                self._due = {name: due + now - since for name, due in self._due.items()}
+            case None if real or (not emission.events and "startup" not in self._due):
+                _track_calls(self._open_calls, real)
+                self._due = {"total": total, "idle": now + TIMEOUTS.idle}
 
 
 def _out_of_nursery(error: BaseException) -> BaseException:
