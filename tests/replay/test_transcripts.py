@@ -8,6 +8,7 @@ import pytest
 from orca_trio import (
     Notice,
     Retrying,
+    Sandbox,
     Started,
     TextDelta,
     ThinkingDelta,
@@ -43,6 +44,7 @@ async def test_thinking_a_command_and_an_answer(name, tmp_path):
     assert "".join(event.text for event in of_kind(events, ThinkingDelta)) == "Let me see."
     [call], [result] = of_kind(events, ToolCall), of_kind(events, ToolResult)
     assert call.input["command"] == "echo orca; pwd"
+    assert (call.kind, call.command, call.paths) == ("shell", "echo orca; pwd", ())
     assert (result.id, result.is_error) == (call.id, False)
     assert result.output.split() == ["orca", str(tmp_path)]
     said = "".join(event.text for event in of_kind(events, TextDelta))
@@ -54,6 +56,7 @@ async def test_an_edit_is_reported_and_not_made_again(name, tmp_path):
     events, outcome = await play(name, scenes.EDIT, cwd=tmp_path)
     [call], [result] = of_kind(events, ToolCall), of_kind(events, ToolResult)
     assert str(tmp_path / "notes.txt") in str(call.input)
+    assert (call.kind, call.command, call.paths) == ("edit", None, (tmp_path / "notes.txt",))
     assert (result.is_error, result_of(outcome).output) == (False, "written")
     assert list(tmp_path.iterdir()) == []
     assert_usage(name, outcome, 2)
@@ -66,6 +69,15 @@ async def test_a_subagent(name):
     inner = [call.input["command"] for call in of_kind(events, ToolCall) if call.parent_id]
     assert inner == ([] if name in ("pi", "acp") else ["echo inner"])
     assert_usage(name, outcome, {"pi": 2, "codex": 5}.get(name, 4))
+
+
+async def test_the_safety_options_are_taken_but_not_compared_and_no_handler_is_called(name):
+    asked = []
+    confines = {} if name == "acp" else {"sandbox": Sandbox(hide=["x"]), "trust_project": True}
+    usual = await play(name, scenes.SHELL)
+    for options in ({"sandbox": False}, {"on_approval": asked.append, **confines}):
+        assert await play(name, scenes.SHELL, **options) == usual
+    assert asked == []
 
 
 async def test_a_retry(name):
