@@ -135,6 +135,7 @@ def run_a_fake(monkeypatch, tmp_path):
     def run(script, *flags):
         fake = FakeBackend(script)
         (tmp_path / ".git").mkdir(exist_ok=True)
+        (tmp_path / ".git/HEAD").touch()
         monkeypatch.chdir(tmp_path)
         monkeypatch.setattr(run_module, "_choose_backend", lambda named: (fake, None))
         main(["run", *flags, "go"])

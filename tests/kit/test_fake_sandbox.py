@@ -83,7 +83,7 @@ async def test_an_async_policy_waits_on_the_mock_clock(run, autojump_clock):
 
 @confining
 async def test_both_tools_are_confined_until_the_sandbox_is_widened(run, home, autojump_clock):
-    look = Shell("cat ~/.ssh/id; echo $MY_TOKEN")
+    look = Shell("cat ~/.ssh/id 2>&1; echo $MY_TOKEN")
     steps = [WriteFile(home / "a", ""), Shell("touch ~/b"), look]
     events, outcome = await run(*steps)
     assert [path.name for path in home.glob("?")] == []
