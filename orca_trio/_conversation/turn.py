@@ -10,9 +10,7 @@ import trio
 
 from .._values.ambient import merge_options
 from .._values.errors import AnyError, Result
-from .._values.events import (
-    Event,
-)
+from .._values.events import Event, Notice
 from .._values.outcomes import Reply
 from .._values.requests import Allow, ApprovalRequest, Deny, Question
 from .._values.tools import MAX_OUTPUT_BYTES, ToolOutput, within_limit
