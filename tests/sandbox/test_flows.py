@@ -33,7 +33,11 @@ from tests.support import collect, result_of
 
 
 def gate(world):
-    tried = {"shared": "echo x > ~/shared/x", "token": "printenv NPM_TOKEN", **probes.harm(world.home)}
+    tried = {
+        "shared": "echo x > ~/shared/x",
+        "token": "printenv NPM_TOKEN",
+        **probes.harm(world.home),
+    }
     del tried["read-hidden"]
     return ["bash", "-c", f"{probes.script(tried)}; exit 1"]
 
