@@ -158,7 +158,10 @@ class TurnOptions(SessionOptions, total=False):
     """What a run accepts beside `schema`: `SessionOptions`, and what concerns one prompt."""
 
     images: Sequence[StrPath | bytes | Image] | None
-    """PNG, JPEG, GIF or WebP pictures to send with the prompt, as paths or as bytes."""
+    """PNG, JPEG, GIF or WebP pictures to send with the prompt, as paths, bytes or `Image`s.
+
+    One that is cut short or damaged fails the run with `FileSystemError`.
+    """
     signal: AbortSignal | None
     """Cancels the run when it aborts."""
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
 import trio
 
 from .._tasks import open_plain_nursery
+from .._values.images import Image
 from .._values.tools import MAX_OUTPUT_BYTES, Tool, ToolOutput
 from .decoding import MessageDecoder, dig, encode_message
 
@@ -119,17 +120,16 @@ def _response(request: object, tools: Sequence[Tool], output: ToolOutput) -> dic
         case "tools/list":
             return {**response, "result": {"tools": [_describe(tool) for tool in tools]}}
         case "tools/call":
-            result = {"content": content_blocks(output), "isError": output.is_error}
-            return {**response, "result": result}
+            content = [{"type": "text", "text": output.text}, *image_blocks(output.images)]
+            return {**response, "result": {"content": content, "isError": output.is_error}}
         case method if method == "ping" or response["id"] is None:
             return {**response, "result": {}}
     return {**response, "error": {"code": -32601, "message": "this server has only tools"}}
 
 
-def content_blocks(output: ToolOutput) -> list[dict[str, str]]:
-    """A tool's output, as the `content` of an MCP result."""
-    images = [{"type": "image", "data": i.base64, "mimeType": i.media_type} for i in output.images]
-    return [{"type": "text", "text": output.text}, *images]
+def image_blocks(images: Iterable[Image]) -> list[dict[str, str]]:
+    """Images in MCP's form, which Pi and ACP have adopted too."""
+    return [{"type": "image", "data": each.base64, "mimeType": each.media_type} for each in images]
 
 
 def _greeting(version: object) -> dict[str, Any]:

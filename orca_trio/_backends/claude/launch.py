@@ -41,6 +41,8 @@ BEFORE_A_SUBAGENT = "SubagentStart"
 INSTEAD_OF_A_WORKTREE = "WorktreeCreate"
 
 _PREFIX_VARIABLE = "CLAUDE_CODE_SHELL_PREFIX"
+_DESCRIPTION_VARIABLE = "CLAUDE_CODE_MAX_MCP_DESCRIPTION_LENGTH"
+_UNCUT_DESCRIPTION = 4096
 _ENVIRONMENT = {
     "CLAUDECODE": None,  # inherited from a Claude that runs the host, it would refuse to nest
     # Work that outlives its turn would start turns of its own, which nobody asked for.
@@ -112,7 +114,7 @@ def prepare(
         FileSystemError: If a file cannot be written.
     """
     flags = [*_PROTOCOL, *_flags_for_access(options, bounds), *_flags_for_session(options)]
-    env: dict[str, str | None] = dict(_ENVIRONMENT)
+    env: dict[str, str | None] = {**_ENVIRONMENT, **_room_for_tools(options)}
     # Hooks and MCP servers run commands, and nothing confines those.
     settings: dict[str, Any] = {"disableAllHooks": True} if bounds.read_only else {}
     if bounds.confined:
@@ -176,6 +178,12 @@ def with_claudes_own_sandbox(options: RunOptions, settings: object) -> RunOption
     ours = options.sandbox or Sandbox()
     tighter = attrs.evolve(ours, hide=(*ours.hide, *hide), network=bool(ours.network))
     return attrs.evolve(options, sandbox=tighter)
+
+
+def _room_for_tools(options: RunOptions) -> dict[str, str]:
+    """Claude cuts the description of an MCP tool, unless it is given a higher limit."""
+    longest = max((len(tool.description.encode()) for tool in options.tools), default=0)
+    return {_DESCRIPTION_VARIABLE: str(longest)} if longest > _UNCUT_DESCRIPTION else {}
 
 
 def _flags_for_access(options: RunOptions, bounds: Bounds) -> list[str]:

@@ -6,8 +6,10 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ..._values.tools import MAX_OUTPUT_BYTES
 from ..._wire.mcp import SERVER_NAME
 from ...adapter import RunOptions, Tool, ToolKind, UnsupportedFeature, dig, listed, mapping, string
+from .schema import tool_description
 
 SHELL = "exec_command"
 EDIT = "apply_patch"
@@ -140,14 +142,19 @@ def default_choice(models: list[Any], settings: object, chosen: str | None) -> d
 def require_capable(models: list[Any], name: str, options: RunOptions) -> None:
     """Refuse what a model lacks. Of one that Codex does not list, only its provider can judge."""
     model = _described(models, name)
-    inputs = listed(dig(model, "inputModalities"))
     offered = listed(dig(model, "supportedReasoningEfforts"))
     levels = [string(dig(level, "reasoningEffort")) for level in offered]
     if levels and options.effort not in (None, *levels):
         reason = f"{name} has these levels: {', '.join(levels)}; {options.effort!r} is not one"
         raise UnsupportedFeature("effort", reason)
-    if inputs and options.images and "image" not in inputs:
+    if options.images and not takes_images(models, name):
         raise UnsupportedFeature("images", f"Codex lists {name} as a model that takes none")
+
+
+def takes_images(models: list[Any], name: str) -> bool:
+    """False only for a model that Codex lists as one that takes none."""
+    inputs = listed(dig(_described(models, name), "inputModalities"))
+    return not inputs or "image" in inputs
 
 
 def _described(models: list[Any], name: object) -> object:
@@ -171,6 +178,8 @@ def _config(options: RunOptions) -> dict[str, Any]:
         config["features.code_mode.direct_only_tool_namespaces"] = ["functions"]
     if options.approvals:  # else commands could be typed into a shell that was approved once
         config["features.unified_exec_tty"] = False
+    if options.tools:  # else it cuts their results; it takes four bytes for a token
+        config["tool_output_token_limit"] = MAX_OUTPUT_BYTES // 4
     if options.questions:
         config["features.default_mode_request_user_input"] = True
         config["suppress_unstable_features_warning"] = True
@@ -198,6 +207,6 @@ def _dynamic_tool(tool: Tool) -> dict[str, Any]:
     return {
         "type": "function",
         "name": tool.name,
-        "description": tool.description,
+        "description": tool_description(tool),
         "inputSchema": tool.input_schema,
     }

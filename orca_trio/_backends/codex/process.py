@@ -91,7 +91,9 @@ class Router(JsonRpcProcess):
         async def decide(feed: Feed[CodexTranslator]) -> RpcResult:
             assert thread is not None
             approvals, ask = self.threads.approvals(thread, feed), self.threads.ask
-            return await CodexRequest(method, message["params"], feed, approvals, ask).answer()
+            call_tool = functools.partial(self.threads.call_tool, thread)
+            request = CodexRequest(method, message["params"], feed, approvals, ask, call_tool)
+            return await request.answer()
 
         respond = functools.partial(self.respond, message)
         self.answer(None if thread is None else thread.feed, decide, respond, REFUSALS[method])

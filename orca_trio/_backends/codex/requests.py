@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from ..._wire.feed import ask_questions
-from ...adapter import Feed, OrcaError, dig, listed, mapping, string
+from ...adapter import Feed, OrcaError, ToolOutput, dig, listed, mapping, string
 from . import launch
 from .approvals import Approvals
 from .settings import AskServer
@@ -45,6 +45,7 @@ class CodexRequest:
     _feed: Feed[CodexTranslator]
     _approvals: Approvals
     _ask: AskServer
+    _call_tool: Callable[[str, object], Awaitable[ToolOutput]]
 
     async def answer(self) -> RpcResult:
         """The response to send."""
@@ -94,8 +95,9 @@ class CodexRequest:
 
     async def _tool(self) -> RpcResult:
         name, arguments = string(self._params.get("tool")), self._params.get("arguments")
-        output = await self._feed.turn.call_tool(name, arguments or {})
+        output = await self._call_tool(name, arguments or {})
         content = [{"type": "inputText", "text": output.text}]
+        content += [{"type": "inputImage", "imageUrl": image.data_url} for image in output.images]
         return {"success": not output.is_error, "contentItems": content}
 
     async def _explain(self, tool: str, reason: str) -> RpcResult:

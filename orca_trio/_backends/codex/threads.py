@@ -49,6 +49,7 @@ from ...adapter import (
 from . import hooks, items, launch
 from .approvals import Approvals
 from .policy import PolicyMaker, ThreadPolicy, current_bounds
+from .schema import tool_description
 from .translator import CodexTranslator, explain_refusal
 
 _FIXED_AT_LOAD = ("cwd", "access", "sandbox", "trust_project", "system_prompt", "tools")
@@ -104,12 +105,6 @@ class CodexThread:
     loaded: trio.Event = attrs.Factory(trio.Event)
     closing: trio.Event = attrs.Factory(trio.Event)
     closed: trio.Event = attrs.Factory(trio.Event)
-
-    async def call_tool(self, name: str, arguments: object) -> ToolOutput:
-        """Run a Python tool for the current turn."""
-        if self.feed is None:
-            return ToolOutput("the run is over", is_error=True)
-        return await self.feed.turn.call_tool(name, arguments)
 
     def suits(self, options: RunOptions) -> bool:
         """Whether it can take a turn with these options without being loaded again."""
@@ -214,13 +209,26 @@ class CodexThreads:
         lapsed = thread.lineage.overridden - choice.keys()
         if not (lapsed or options.effort or options.images):
             return choice
-        models = listed(dig(await self.ask("model/list", {"includeHidden": True}), "data"))
+        models = await self._models()
         if lapsed:
             settings = (await self._policies.settings.read(options)).in_force(options)
             defaults = launch.default_choice(models, settings, options.model)
             choice |= {name: defaults[name] for name in lapsed}
         launch.require_capable(models, choice.get("model") or thread.model, options)
         return choice
+
+    async def _models(self) -> list[Any]:
+        return listed(dig(await self.ask("model/list", {"includeHidden": True}), "data"))
+
+    async def call_tool(self, thread: CodexThread, name: str, arguments: object) -> ToolOutput:
+        """Run a Python tool for the thread's current turn."""
+        if thread.feed is None:
+            return ToolOutput("the run is over", is_error=True)
+        output = await thread.feed.turn.call_tool(name, arguments)
+        with suppress(OrcaError):  # without the list, the provider judges
+            if output.images and not launch.takes_images(await self._models(), thread.model):
+                return output.without_images()
+        return output
 
     async def skills_in_reach(self, thread: CodexThread, prompt: str) -> list[str]:
         """The names of the skills that Codex would inline, if the prompt could name any."""
@@ -378,7 +386,8 @@ class CodexThreads:
         if not (tools := await in_thread(items.tools_missing_from, path, options.tools)):
             return None
         launch.refuse_tools_if_proxied(options.environ)
-        server = ToolServer(tools, thread.call_tool)
+        described = [attrs.evolve(tool, description=tool_description(tool)) for tool in tools]
+        server = ToolServer(described, functools.partial(self.call_tool, thread))
         return launch.for_tool_server(await nursery.start(server.run), server.headers)
 
     async def _unload(self, thread: CodexThread) -> None:

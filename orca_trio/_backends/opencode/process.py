@@ -61,7 +61,7 @@ from .instances import ApiResponse, Instance, Instances, ServerApi, look_at_dire
 from .launch import TAG, PluginPlan, Survey
 from .requests import BLOCKING, FROM_THE_PLUGIN, NO_RUN, BlockingRequest, Resolution
 from .routing import owner_of, route
-from .sessions import PromptRequest, choose_model, compose, open_session
+from .sessions import PromptRequest, call_tool, choose_model, compose, open_session
 from .tenants import Tenant
 from .tools import ToolServers
 from .translator import OpenCodeTranslator
@@ -166,7 +166,8 @@ class OpenCodeServer(AgentProcess):
         bounds = await tenant.confine(options)
         self._require_shell_out_of_reach(turn, bounds)
         instructions = await gather_instructions(options, bounds, found.project, instance)
-        tool_server = await self._tool_servers.offer(turn, instance, session.id)
+        call = functools.partial(call_tool, turn, instance)
+        tool_server = await self._tool_servers.offer(turn, instance, session.id, call)
         body = await compose(turn, instance, session, bounds, tool_server, instructions)
         await trio.lowlevel.checkpoint_if_cancelled()
         prompt = PromptRequest(instance, session.id)

@@ -18,6 +18,7 @@ from ...adapter import (
     Feed,
     OrcaError,
     RunOptions,
+    ToolOutput,
     Turn,
     UnsupportedFeature,
     describe_failure,
@@ -182,6 +183,21 @@ async def choose_model(instance: Instance, options: RunOptions) -> dict[str, Any
         raise UnsupportedFeature("images", f"OpenCode knows {name} as a model that takes none")
     variant = {} if options.effort is None else {"variant": options.effort}
     return {"model": {"providerID": provider, "modelID": id}, **variant}
+
+
+async def call_tool(
+    turn: Turn[Any], instance: Instance, name: str, arguments: object
+) -> ToolOutput:
+    """Run a Python tool. An image for a model that takes none makes the call fail."""
+    output = await turn.call_tool(name, arguments)
+    try:
+        if output.images:
+            await choose_model(instance, attrs.evolve(turn.options, images=output.images))
+    except UnsupportedFeature:
+        return output.without_images()
+    except OrcaError:
+        pass  # OpenCode cannot say, so the provider judges
+    return output
 
 
 async def _default(instance: Instance, options: RunOptions) -> str | None:

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import re
 import zlib
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
@@ -24,6 +25,7 @@ from ...adapter import (
     Bounds,
     OrcaError,
     RunOptions,
+    ToolOutput,
     ToolServer,
     Turn,
     dig,
@@ -97,14 +99,20 @@ class ToolServers:
     def __init__(self) -> None:
         self._in_use: list[tuple[str, str]] = []  # twice over during a schema repair
 
-    async def offer(self, turn: Turn[Any], instance: Instance, session_id: str) -> str | None:
+    async def offer(
+        self,
+        turn: Turn[Any],
+        instance: Instance,
+        session_id: str,
+        call: Callable[[str, object], Awaitable[ToolOutput]],
+    ) -> str | None:
         """Serve the turn's tools, if it has any, until its cleanup. Gives the server's name."""
         if not turn.options.tools:
             return None
         name = self._free_name(session_id)
         self._in_use.append((name, session_id))
         turn.on_cleanup(lambda: self._withdraw(instance, name, session_id))
-        server = ToolServer(turn.options.tools, turn.call_tool)
+        server = ToolServer(turn.options.tools, call)
         config = {
             "type": "remote",
             "url": await turn.nursery.start(server.run),

@@ -269,6 +269,9 @@ class OpenCodeTranslator(Translator):
         # A command that timed out or was killed has no exit code.
         failed = failed or (tool == "bash" and dig(state, "metadata", "exit") != 0)
         self.end_call(call.id, output, is_error=failed or tool == "invalid")
+        if self.is_python_tool(tool) and dig(state, "metadata", "truncated") is True:
+            notice = f"OpenCode cut the result of {call.name} to its tool_output limits"
+            self.events.append(Notice(notice, parent_id=call.parent_id))
 
     def _try_to_end(self, reply: dict[str, Any], *, patient: bool) -> None:
         info = dig(reply, "body", "info")

@@ -181,12 +181,17 @@ function offerTools(pi, previous, next) {
 }
 
 function hostTool({ name, description, parameters, final }) {
-  const says = (text) => ({ content: [{ type: "text", text }], details: {} });
+  const says = (text, images = []) => ({
+    content: [{ type: "text", text }, ...images],
+    details: {},
+  });
   async function execute(_id, input, signal, _onUpdate, ctx) {
     if (final) return { ...says("Received."), terminate: true };
-    const { ok, text } = await askHost(ctx, { action: "call", name, input }, signal);
+    const takesImages = ctx.model?.input?.includes("image");
+    const request = { action: "call", name, input, takesImages };
+    const { ok, text, images } = await askHost(ctx, request, signal);
     if (!ok) throw new Error(text);
-    return says(text);
+    return says(text, images);
   }
   return { name, label: name, description, parameters, execute };
 }

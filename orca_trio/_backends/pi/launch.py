@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..._values.json_schemas import map_schemas, put_in_words
 from ...adapter import Bounds, RunOptions, ToolKind, UnsupportedFeature, listed, tools_of_kind
 
 EXTENSION = "extension.mjs"
@@ -106,4 +107,6 @@ def _our_tools(options: RunOptions) -> list[dict[str, Any]]:
 def _tool(
     name: str, description: str, parameters: Mapping[str, Any], *, final: bool = False
 ) -> dict[str, Any]:
+    # Pi checks formats itself, and more narrowly than their types: it refuses a time with no zone.
+    parameters = map_schemas(parameters, lambda node: put_in_words(node, ["format"]))
     return {"name": name, "description": description, "parameters": parameters, "final": final}

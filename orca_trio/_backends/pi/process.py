@@ -18,6 +18,7 @@ import trio
 
 from ..._tasks import in_thread
 from ..._wire.decoding import encode_message
+from ..._wire.mcp import image_blocks
 from ..._wire.program import data_file
 from ...adapter import (
     AgentProcess,
@@ -157,10 +158,7 @@ class PiProcess(AgentProcess):
 
     async def _prompt(self, feed: Feed[PiTranslator]) -> None:
         text = feed.turn.prompt
-        images = [
-            {"type": "image", "data": image.base64, "mimeType": image.media_type}
-            for image in feed.turn.options.images
-        ]
+        images = image_blocks(feed.turn.options.images)
         await trio.lowlevel.checkpoint_if_cancelled()
         self._prompted = feed
         if text.startswith("/"):
@@ -241,10 +239,10 @@ class PiProcess(AgentProcess):
         if feed := self.newest_feed:
             feed.notice(f"refused a dialog from an extension: {text_of(dialog.title)}")
 
-    async def _decide(self, request: dict[str, Any], feed: Feed[Any]) -> tuple[bool, str]:
+    async def _decide(self, request: dict[str, Any], feed: Feed[Any]) -> requests.Decision:
         return await requests.decide(request, self._bounds, feed)
 
-    def _send_decision(self, id: object, decision: tuple[bool, str]) -> None:
+    def _send_decision(self, id: object, decision: requests.Decision) -> None:
         self.send({"type": "extension_ui_response", "id": id, "value": requests.pack(decision)})
 
 

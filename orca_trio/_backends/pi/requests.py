@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias
 
 from ..._tasks import in_thread
 from ..._wire.decoding import MessageDecoder, encode_message
-from ...adapter import ApprovalRequest, Bounds, Deny, Feed, Question, judge, listed, text_of
+from ..._wire.mcp import image_blocks
+from ...adapter import (
+    ApprovalRequest,
+    Bounds,
+    Deny,
+    Feed,
+    Question,
+    ToolOutput,
+    judge,
+    listed,
+    text_of,
+)
 from .launch import QUESTION_TOOL
 from .paths import absolute_path, existing_spelling
 
-REFUSAL = False, "no conversation is running"
+Decision: TypeAlias = tuple[bool, str] | ToolOutput
+"""Whether a request is granted, with the answer or the reason why not; or a tool's output."""
+
+REFUSAL: Decision = False, "no conversation is running"
 
 _NOT_TEXT = "Pi cannot name a file whose path is not UTF-8"
 _decoder = MessageDecoder()
@@ -22,14 +36,17 @@ def unpack(text: object) -> dict[str, Any] | None:
     return decoded if isinstance(decoded, dict) else None
 
 
-def pack(decision: tuple[bool, str]) -> str:
+def pack(decision: Decision) -> str:
     """A decision, as the text that the extension reads."""
+    if isinstance(decision, ToolOutput):
+        fields = {"ok": not decision.is_error, "text": decision.text}
+        return encode_message({**fields, "images": image_blocks(decision.images)}).decode()
     ok, text = decision
     return encode_message({"ok": ok, "text": text}).decode()
 
 
-async def decide(request: dict[str, Any], bounds: Bounds, feed: Feed[Any]) -> tuple[bool, str]:
-    """Whether a request is granted, and the answer, the tool's output or the reason why not."""
+async def decide(request: dict[str, Any], bounds: Bounds, feed: Feed[Any]) -> Decision:
+    """Answer one request of the extension."""
     turn = feed.turn
     name, input = request.get("name"), request.get("input")
     if not isinstance(name, str) or not isinstance(input, dict):
@@ -43,7 +60,7 @@ async def decide(request: dict[str, Any], bounds: Bounds, feed: Feed[Any]) -> tu
         said = await turn.ask(Question(text_of(input.get("question")), options))
         return (False, "there is nobody to ask") if said is None else (True, said)
     output = await turn.call_tool(name, input)
-    return not output.is_error, output.text
+    return output.without_images() if request.get("takesImages") is False else output
 
 
 async def _judge_call(
