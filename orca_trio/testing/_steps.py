@@ -146,6 +146,7 @@ class Answer:
     """A step: the agent gives a structured answer, for a run that has a `schema`.
 
     It uses the `StructuredOutput` tool if that is offered, and otherwise says the value as JSON.
+    Where that tool takes the answer as `{"value": ...}`, a `ScriptedModel` wraps it so.
 
     Args:
         value: JSON data. `FakeBackend` and `FakeClaude` take typed values too.

@@ -161,7 +161,7 @@ async def test_answers(agent, model, name):
     async with agent.warm() as warm:
         for schema, written, meant in cases:
             before = len(turns(model))
-            outcome = await warm.run(model.prompt(Answer({"value": written})), schema=schema)
+            outcome = await warm.run(model.prompt(Answer(written)), schema=schema)
             assert result_of(outcome).structured == meant
             [request] = turns(model)[before:]
             if name == "opencode":  # which has it in the system prompt

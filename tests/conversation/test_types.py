@@ -35,6 +35,7 @@ from msgspec import Meta
 from pydantic import Field
 from typing_extensions import Doc, TypeAliasType
 
+from orca_trio import BackendResult, Usage
 from orca_trio._values.shapes import encode_json, shape_of
 from orca_trio.adapter import Reply, Schema, Tool
 
@@ -414,6 +415,7 @@ def test_a_wrapped_root_means_what_it_did(schema, good, bad):
     [
         (dict[Path, Edit], {Path("a"): Edit(Path("b"))}),
         (list[Edit | Move | Fixed], [Move(Path("a"), Path("b")), Edit(), Fixed(commit="a")]),
+        (BackendResult[Edit | Move], BackendResult("fake", "id", "", Edit(), Usage(1), ())),
         (Edit, Edit(lines=0)),  # a bound does not lock a program out of what it saved
     ],
 )

@@ -168,7 +168,9 @@ def _patch(step: WriteFile) -> str:
 def _answer(step: Answer, request: ModelRequest) -> Say | ModelCall:
     for tool in offered_tools(request):
         if tool.name.lower().replace("_", "").endswith("structuredoutput"):
-            return _call(tool, step.value)
+            has_value = isinstance(step.value, dict) and "value" in step.value
+            needs_wrapping = tool.parameters == ("value",) and not has_value
+            return _call(tool, {"value": step.value} if needs_wrapping else step.value)
     return Say(json.dumps(step.value))
 
 
