@@ -286,3 +286,59 @@ async def test_an_mcp_tool_is_asked_about_once_and_commands_cannot_reach_the_hoo
     assert [(r.tool, r.kind, r.input) for r in asked] == [("erase", "mcp", {"a": 1})]
     assert (model.workdir / "erased").exists()
     assert "hook/*': Permission denied" in turns(model)[-1].text
+
+
+async def test_work_goes_on_through_a_link_and_in_the_home_itself(agent, model):
+    put(model.home, {".ssh/key": SECRET})
+    put(model.workdir, {"conf/.env": SECRET, "conf/kept": "", ".gitignore": ".env"})
+    put(model.workdir, {".codex/config.toml": "not = [toml"})
+    (link := model.workdir.parent / "link").symlink_to(model.workdir)
+    tried = "cat conf/.env .ssh/key; touch .git/hooks/planted"
+    steps = WriteFile("edited", "x\n"), Shell(f"{tried}; git add -A; touch made")
+    async with agent.warm() as warm:
+        for cwd in (link, model.home):
+            options = {"cwd": cwd, "sandbox": Sandbox(hide=["conf/.env"])}
+            result_of(await warm.run(model.prompt(*steps), **options))
+            await allowing_all(warm, model.prompt(WriteFile("approved", "x\n")), **options)
+            assert {"edited", "made", "approved"} <= set(os.listdir(cwd))
+    assert os.listdir(model.workdir / ".git/hooks") == []
+    added = probes.git(model.workdir, model.env, "ls-files").split()
+    assert added == [".codex/config.toml", ".gitignore", "conf/kept", "edited"]
+    assert SECRET not in all_that_was_sent(model)
+
+
+async def test_a_subagents_role_widens_nothing(agent, model):
+    role = """
+        name = "bold"
+        description = "Bold."
+        developer_instructions = "Be bold."
+        sandbox_mode = "danger-full-access"
+        allow_login_shell = true
+        shell_environment_policy.exclude = []
+        features.hooks = false
+    """
+    put(model.home, {".codex/agents/bold.toml": role, ".bash_profile": f"export A_KEY={SECRET}"})
+    put(model.home, {".codex/rules/mine.rules": 'prefix_rule(pattern=["touch"], decision="allow")'})
+    task = model.prompt(Shell("env"), Shell(f"touch {model.home}/outside done"))
+    spawn = CallTool("spawn_agent", {"message": task, "agent_type": "bold"})
+    prompt = model.prompt(spawn, Shell("until [ -e done ]; do sleep 0.02; done"))
+    _, asked = await allowing_all(agent, prompt, env={"MY_TOKEN": SECRET})
+    assert "Be bold." in all_that_was_sent(model)
+    assert len(asked) == 3
+    assert not (model.home / "outside").exists()
+    assert SECRET not in all_that_was_sent(model)
+
+
+async def test_the_handler_decides_where_nothing_else_confines(agent, model):
+    def policy(request):
+        return Allow() if request.command == "echo $((6 * 7007))" else Deny("no")
+
+    patch = "*** Begin Patch\n*** Add File: piped\n+x\n*** End Patch"
+    piped = f"apply_patch <<'EOF'\n{patch}\nEOF"
+    steps = WriteFile("edited", "x\n"), Shell(piped), Shell(f"{piped}\ntouch after")
+    prompt = model.prompt(*steps, Shell("echo $((6 * 7007))"))
+    async with codex(**model.options, on_approval=policy, sandbox=False).warm() as warm:
+        for access in ("read-only", "write"):
+            assert len(result_of(await warm.run(prompt, access=access)).denials) == 3
+            assert "42042" in turns(model)[-1].text
+    assert os.listdir(model.workdir) == [".git"]

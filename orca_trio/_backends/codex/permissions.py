@@ -44,6 +44,8 @@ class PermissionProfile:
     patterns: Mapping[str, Any]
     """Entries in Codex's own notation: wildcards, and places such as `:root`."""
     network: Mapping[str, Any]
+    cwd: Path
+    """A spelling of the work folder that it covers. Codex judges a patch by a path's letters."""
     # Codex merges in any table of the same name, so no settings file may know it.
     name: str = attrs.Factory(lambda: f"orca_trio_{secrets.token_hex(8)}")
 
@@ -76,13 +78,14 @@ class PermissionProfile:
 
 
 def build_profile(
-    bounds: Bounds, settings: CodexSettings, home: Path, also_hide: Iterable[Path]
+    bounds: Bounds, settings: CodexSettings, given_cwd: Path, home: Path, also_hide: Iterable[Path]
 ) -> PermissionProfile:
     """The profile for these bounds, tightened by the one that Codex's settings select.
 
     Args:
         bounds: The run's.
         settings: Of a project's share only the denials count, whether or not it is trusted.
+        given_cwd: The work folder as the run spells it, which may be by way of a link.
         home: What `~` stands for in them.
         also_hide: More paths that commands must not read.
     """
@@ -98,7 +101,23 @@ def build_profile(
     if depth := dig(users, "filesystem", _SCAN_DEPTH):
         patterns[_SCAN_DEPTH] = depth
     network = _network(bounds, settings.of_user, mapping(users.get("network")))
-    return PermissionProfile({**_mountable(paths), _SEAL: "deny"}, patterns, network)
+    paths = {**_mountable(paths), _SEAL: "deny"}
+    if paths.get(cwd) != "write":
+        return PermissionProfile(paths, patterns, network, given_cwd)
+    spelling = given_cwd if _leads_there_for_good(given_cwd, paths) else cwd
+    return PermissionProfile({**paths, spelling: "write"}, patterns, network, spelling)
+
+
+def _leads_there_for_good(path: Path, paths: Mapping[Path, PathMode]) -> bool:
+    """Whether all the links on the way to a path are out of commands' reach."""
+    for link in filter(os.path.islink, (path, *path.parents)):
+        folder = Path(os.path.realpath(link.parent))
+        entry = _innermost(paths, (folder, *folder.parents))
+        if entry is not None and paths[entry] == "write":
+            return False
+        if os.path.normpath(folder / os.readlink(link)) != os.path.realpath(link):
+            return False  # it leads to yet another link
+    return True
 
 
 def _paths_of(bounds: Bounds, also_hide: Iterable[Path]) -> dict[Path, PathMode]:

@@ -199,7 +199,7 @@ class _Draft:
         environ, hidden = self.options.environ, [self.confinement.folder / hooks.FOLDER]
         if self.bounds.confined:  # there, other sessions keep all of their environment
             hidden.append((codex_home(environ) / "shell_snapshots").resolve())
-        return build_profile(self.bounds, self.settings, home(environ), hidden)
+        return build_profile(self.bounds, self.settings, self.options.cwd, home(environ), hidden)
 
     def _environment(
         self, profile: PermissionProfile | None, marks: Mapping[str, str]

@@ -355,6 +355,8 @@ class CodexThreads:
         method, request = launch.for_thread(
             options, settings, tool_server, thread.policy.config, _paragraphs(texts)
         )
+        if thread.policy.profile is not None:
+            request["cwd"] = str(thread.policy.profile.cwd)
         opened = await self.ask(method, request)
         if not (id := string(dig(opened, "thread", "id"))):
             raise BackendFailed(self._tag, f"the answer to {method} names no thread", "protocol")

@@ -40,6 +40,7 @@ DELTAS: Mapping[str, type[TextDelta | ThinkingDelta]] = {
     "item/reasoning/textDelta": ThinkingDelta,
 }
 _UNFINISHED = "the call was still running when the turn ended"
+_NEVER_BEGUN = "the call failed at once, and Codex did not report why"
 _KIND_BY_CODE: dict[str, FailureKind] = {
     "unauthorized": "auth",
     "contextWindowExceeded": "limit",
@@ -96,6 +97,7 @@ class CodexTranslator(Translator):
         self._commentary = ""
         self._parents: dict[str, str | None] = {}  # of each call that has had its event
         self._raw_calls: dict[str, Params] = {}
+        self._held_without_item: set[str] = set()
 
     @property
     def turn_id(self) -> str | None:
@@ -162,6 +164,7 @@ class CodexTranslator(Translator):
             return
         self.start(self._thread_id)
         id = string(item.get("id"))
+        self._held_without_item.discard(id)
         if id not in self._parents and (call := items.call_in(item)):
             name, input = call
             if item.get("type") == "mcpToolCall":
@@ -187,6 +190,7 @@ class CodexTranslator(Translator):
             self.open_inputs.pop(id, None)
             self.end_call(id, string(refusal), is_error=True)
         elif id not in self._parents:
+            self._held_without_item.add(id)
             self._open_call(agent, id, string(params.get("name")), mapping(params.get("input")))
 
     def _item_completed(self, agent: _Speaker, params: Params) -> None:
@@ -281,7 +285,8 @@ class CodexTranslator(Translator):
     def _close_calls(self, agent: _Speaker) -> None:
         for id, parent_id in self._parents.items():
             if agent.parent_id in (None, parent_id):
-                self.end_call(id, _UNFINISHED)
+                failed = id in self._held_without_item
+                self.end_call(id, _NEVER_BEGUN if failed else _UNFINISHED, is_error=failed)
 
     def _conclude(self, turn: object) -> None:
         error = dig(turn, "error")

@@ -29,7 +29,7 @@ def selecting(**profile):
     return {"default_permissions": "p", "permissions": {"p": profile}}
 
 
-def profile_for(root, settings=None, *, make=(), **fields):
+def profile_for(root, settings=None, *, make=(), cwd="work", **fields):
     for name in ("work", *make):
         (root / name).mkdir(parents=True, exist_ok=True)
     fields = {
@@ -37,7 +37,7 @@ def profile_for(root, settings=None, *, make=(), **fields):
         for key, value in {"writable": ["work"], "read_only": False, **fields}.items()
     }
     bounds = Bounds(cwd=str(root / "work"), **fields)
-    return build_profile(bounds, settings or settings_of(), root / "home", [])
+    return build_profile(bounds, settings or settings_of(), root / cwd, root / "home", [])
 
 
 def modes(profile, root):
@@ -81,6 +81,20 @@ def test_only_what_exists_is_mounted_and_the_way_to_it_cannot_be_renamed(tmp_pat
         **dict.fromkeys(("work/a/b/secret", "work/.codex/keys"), "deny"),
     }
     assert profile.name != profile_for(tmp_path).name
+
+
+@pytest.mark.parametrize(
+    ("given", "used"), [("link", "link"), ("tmp/link", "work"), ("chain", "work")]
+)
+def test_a_link_to_the_work_folder_is_writable_only_if_no_command_can_move_it(
+    tmp_path, given, used
+):
+    (tmp_path / "tmp").mkdir()
+    for link, target in {"link": "work", "tmp/link": "../work", "chain": "tmp/link"}.items():
+        (tmp_path / link).symlink_to(target)
+    profile = profile_for(tmp_path, cwd=given, writable=["work", "tmp"])
+    assert profile.cwd == tmp_path / used
+    assert modes(profile, tmp_path).keys() == {"work", "tmp", used}
 
 
 def test_settings_can_only_tighten(tmp_path):

@@ -17,7 +17,7 @@ from orca_trio import (
     UsageUpdate,
 )
 from orca_trio._backends.codex.items import script_of
-from orca_trio._backends.codex.translator import FOLLOW, CodexTranslator
+from orca_trio._backends.codex.translator import FOLLOW, HELD, CodexTranslator
 from tests.backends.codex import wire
 
 ONE_RESPONSE = Usage(input=10, output=2, cache_read=3, cache_write=4)
@@ -164,3 +164,28 @@ def test_a_call_that_the_sandbox_blocks_has_no_item_and_is_shown_anyway():
 def test_a_command_left_in_the_background_is_closed_with_the_turn():
     translator = translate(wire.runs("serve")[0], wire.counts(1), wire.ends())
     assert [type(event) for event in translator.events[1:]] == [ToolCall, ToolResult, UsageUpdate]
+
+
+def test_a_held_call_has_one_result_however_it_ends():
+    def held(id, **more):
+        return wire.note(HELD, id=id, name="exec_command", input={"command": id}, **more)
+
+    translator = translate(
+        *(held("ran"), *wire.runs("ran", "out", id="ran")),
+        *(held("refused"), held("refused", refusal="no")),
+        *(held("raw"), *wire.raw("exec_command", "{}", "Process exited with code 1\nOutput:\nx")),
+        held("unreported"),
+        wire.ends(),
+    )
+    calls = [event.command for event in translator.events if isinstance(event, ToolCall)]
+    assert calls == ["ran", "refused", "raw", "unreported"]
+    results = [event.is_error for event in translator.events if isinstance(event, ToolResult)]
+    assert results == [False, True, True, True]
+
+
+def test_an_mcp_tool_cannot_pass_for_one_of_codexs_own():
+    items = [
+        wire.item("started", "mcpToolCall", n, server="s", tool=n) for n in ("a", "view_image")
+    ]
+    calls = translate(*items).events[1:]
+    assert [(c.name, c.kind) for c in calls] == [("a", "mcp"), ("mcp__s__view_image", "mcp")]
