@@ -385,7 +385,7 @@ async def test_call_ids_repeat_only_on_request(path, repeat, different_ids):
 async def test_a_deferred_tool_is_looked_up_and_then_called():
     listing = '<system-reminder>\nThese are reachable through `tool_search`:\n- "mcp__orca__add"'
     tools = [{"type": "function", "function": {"name": "tool_call"}}]
-    async with ScriptedModel(CallTool("add", {"a": 1}), Say("added")) as model:
+    async with ScriptedModel(Think("hm"), CallTool("add", {"a": 1}), Say("added")) as model:
         history = [user(listing), user("go")]
         for _ in range(3):
             response = await post(model, *history, path=CHAT, stream=False, tools=tools)
@@ -394,6 +394,7 @@ async def test_a_deferred_tool_is_looked_up_and_then_called():
     assert search["tool_calls"][0]["function"]["arguments"] == '{"query": "select:mcp__orca__add"}'
     arguments = json.loads(call["tool_calls"][0]["function"]["arguments"])
     assert arguments == {"name": "mcp__orca__add", "arguments": {"a": 1}}
+    assert ("reasoning_content" in search, call["reasoning_content"]) == (False, "hm")
     assert answer["content"] == "added"
 
 

@@ -34,7 +34,7 @@ from .request import (
     counts_tokens,
     wants_stream,
 )
-from .scripts import ModelScripts
+from .scripts import UNSCRIPTED_CALL, ModelScripts
 from .tool_calls import content_for, wait_for_subagent
 
 _BATCH_BYTES = 1 << 16
@@ -91,6 +91,8 @@ class Responder:
         else:
             assert isinstance(step, Say | ToolStep), "a script folds thoughts into the next step"
             content = step if isinstance(step, Say) else content_for(step, self._request)
+            if isinstance(content, ModelCall) and content.id_prefix == UNSCRIPTED_CALL:
+                thoughts = ()  # the step is still to come, and they belong to its response
             await self._send(self._reply(content, thoughts))
 
     def _reply(self, content: Say | ModelCall, thoughts: tuple[Thought, ...] = ()) -> ModelReply:

@@ -180,8 +180,10 @@ class ModelRequest:
         if any(marker in prompt for marker in _COMPACTION_PROMPTS):
             return True
         # Having no tools is not enough to tell: a real turn may have them all turned off.
-        messages = [item for item in items_of(self.body)[:1] if item.get("role") in _SYSTEM_ROLES]
-        texts = self._system_texts() + [t for m in messages for t in texts_of(m.get("content"))]
+        texts = self._system_texts()
+        if self.path.endswith("/chat/completions"):  # its system prompt is its first message
+            first = [item for item in items_of(self.body)[:1] if item.get("role") in _SYSTEM_ROLES]
+            texts = [text for item in first for text in texts_of(item.get("content"))]
         openings = (text[:_OPENING] for text in texts)
         return not self.body.get("tools") and any(map(_SIDE_JOB.search, openings))
 
