@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 from .._steps import ProviderReason, Think, ThinkSilently, UsageLimit
-from .reply import USAGE, Frames, ModelCall, ModelReply, Rejection, chunk
+from .reply import USAGE, Frames, ModelCall, ModelReply, Rejection, chunk, look_up_rejection
 from .request import ModelRequest
 
 _STATUS_NAMES = {
@@ -47,11 +48,7 @@ def error(status: int, message: str, **fields: Any) -> dict[str, Any]:
     return {"error": {"code": status, "message": message, "status": name, **fields}}
 
 
-def rejection(reason: ProviderReason, request: ModelRequest) -> Rejection | None:
-    if reason not in _FAILURES:
-        return None
-    status, message = _FAILURES[reason]
-    return Rejection(status, error(status, message.format(model=request.model)))
+rejection = partial(look_up_rejection, _FAILURES, error)
 
 
 def usage_limit(limit: UsageLimit, request: ModelRequest) -> Rejection:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from functools import partial
 from typing import Any
 
 from .._steps import ProviderReason, ThinkSilently, Thought, UsageLimit
@@ -13,6 +14,7 @@ from .reply import (
     ModelReply,
     Rejection,
     event,
+    look_up_rejection,
     reset_time,
     retry_after_header,
     shown_text,
@@ -56,11 +58,7 @@ def error(status: int, message: str) -> dict[str, Any]:
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
-def rejection(reason: ProviderReason, request: ModelRequest) -> Rejection | None:
-    if reason not in _FAILURES:
-        return None
-    status, message = _FAILURES[reason]
-    return Rejection(status, error(status, message.format(model=request.model)))
+rejection = partial(look_up_rejection, _FAILURES, error)
 
 
 def usage_limit(limit: UsageLimit, request: ModelRequest) -> Rejection:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from ..._values.outcomes import Usage
 from .._steps import ProviderReason, Say, ThinkSilently, Thought, UsageLimit
+from .request import ModelRequest
 
 USAGE = Usage(input=100, output=7, cache_read=40)
 
@@ -62,6 +63,19 @@ class Rejection:
     status: int
     body: Mapping[str, Any]
     headers: Mapping[str, str] = attrs.Factory(dict)
+
+
+def look_up_rejection(
+    failures: Mapping[str, tuple[int, str]],
+    error: Callable[[int, str], Mapping[str, Any]],
+    reason: ProviderReason,
+    request: ModelRequest,
+) -> Rejection | None:
+    """Make a rejection from an API's table of statuses and messages, and its form of error."""
+    if reason not in failures:
+        return None
+    status, message = failures[reason]
+    return Rejection(status, error(status, message.format(model=request.model)))
 
 
 def shown_text(thought: Thought) -> str:
