@@ -63,15 +63,14 @@ _FakeReply: TypeAlias = _TurnScript | Callable[["FakeCall"], _TurnScript | Await
 
 _USAGE = Usage(input=100, output=10, cost_usd=0.001)
 _PROGRESS_SECONDS = 10.0  # between the signs of work during `ThinkSilently`
+# The message, the code and the status that each reason is classified by.
 _PROVIDER_FAILURES = {
-    "no_credit": BackendFailed("", "the account has no credit left", "model", status=400),
-    "overflow": BackendFailed("", "the prompt is too long for the model", "limit", status=400),
-    "unknown_model": BackendFailed("", "there is no such model", "model", status=404),
-    "refusal": BackendFailed("", "the model refused the request", "model", status=400),
-    "overloaded": BackendFailed("", "the model is overloaded", "model", status=529),
-    "missing_tool_call": BackendFailed(
-        "", "the model announced a tool call and sent none", "model"
-    ),
+    "no_credit": ("the account has no credit left", "billing_error", 400),
+    "overflow": ("the prompt is too long for the model", "prompt_too_long", 400),
+    "unknown_model": ("there is no such model", "model_not_found", 404),
+    "refusal": ("the model refused the request", "refusal", None),
+    "overloaded": ("the model is overloaded", "overloaded_error", 529),
+    "missing_tool_call": ("the model announced a tool call and sent none", None, None),
 }
 
 
@@ -385,7 +384,8 @@ def _failure_for(step: FailingStep, tag: str) -> BackendFailed:
         case UsageLimit(wait):
             return describe_failure(tag, "the usage limit is reached", status=429, retry_after=wait)
         case ProviderError(reason):
-            return attrs.evolve(_PROVIDER_FAILURES[reason], backend=tag)
+            message, code, http_status = _PROVIDER_FAILURES[reason]
+            return describe_failure(tag, message, code=code, status=http_status)
         case Cut():
             return describe_failure(tag, "the model's stream was cut")
         case _:

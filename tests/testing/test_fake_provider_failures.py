@@ -12,7 +12,7 @@ from tests.support import collect, failure_of, result_of
     ("step", "kind", "retryable", "retry_after", "retries"),
     [
         (UsageLimit(7200), "rate_limited", True, 7200, 0),
-        (ProviderError("no_credit"), "model", False, None, 0),
+        (ProviderError("no_credit"), "auth", False, None, 0),
         (ProviderError("overflow"), "limit", False, None, 0),
         (ProviderError("unknown_model"), "model", False, None, 0),
         (ProviderError("refusal"), "model", False, None, 0),
