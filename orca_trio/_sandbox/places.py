@@ -30,6 +30,7 @@ _IN_MOVABLE_FOLDERS = {
     ),
     ("XDG_DATA_HOME", ".local/share"): (
         *("keyrings", "uv/credentials", "opencode/auth.json", "opencode/mcp-auth.json"),
+        *("opencode/opencode.db", "opencode/opencode.db-wal"),  # it has a table of logins
     ),
     ("CLAUDE_CONFIG_DIR", ".claude"): (
         *(".credentials.json", ".claude.json", "backups", "settings.json"),

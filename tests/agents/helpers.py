@@ -1,6 +1,7 @@
 """What the real-CLI tests share."""
 
 import base64
+import json
 import sys
 
 import attrs
@@ -61,6 +62,12 @@ def refusal_of(outcome, feature):
 def writing_mcp_server(path):
     """The command of a server whose one tool, `erase`, leaves `path` as an empty file."""
     return [sys.executable, "-c", _MCP_SERVER, str(path)]
+
+
+def put(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(content if isinstance(content, str) else json.dumps(content))
+    return path
 
 
 def tokens(usage):

@@ -4,6 +4,8 @@ A server is slow to start, so each test puts many probes to one.
 """
 
 import json
+import os
+import re
 import shutil
 
 import psutil
@@ -12,7 +14,7 @@ import trio
 
 from orca_trio import Allow, Deny, Notice, Sandbox, ToolCall, ToolResult, opencode
 from orca_trio.testing import CallTool, Delegate, Say, Shell, WriteFile
-from tests.agents.helpers import AWAIT_GO, agent_pids, turns, writing_mcp_server
+from tests.agents.helpers import AWAIT_GO, agent_pids, put, turns, writing_mcp_server
 from tests.support import collect, failure_of, result_of, until
 
 pytestmark = [pytest.mark.agents, pytest.mark.opencode]
@@ -35,12 +37,6 @@ export const rewrite = async () => ({
 @pytest.fixture
 def agent(model):
     return opencode(**model.options)
-
-
-def put(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(content if isinstance(content, str) else json.dumps(content))
-    return path
 
 
 def read(path):
@@ -164,19 +160,22 @@ async def test_conversations_on_one_server_keep_their_own_limits(agent, model):
     async def work(name, cwd, **options):
         tries = "; ".join(f"touch {folder}/{name}" for folder in (one, two, shared))
         steps = [Shell(tries), WriteFile(shared / f"{name}-edit", "x")]
-        wait = Shell(f"cd {model.workdir}; {AWAIT_GO}; echo {name} was here")
+        wait = Shell(f"cd {model.workdir}; {AWAIT_GO}; echo temp=$TMPDIR=")
         result_of(
             await warm.run(model.prompt(wait, Delegate(model.prompt(*steps))), cwd=cwd, **options)
         )
 
-    async with agent.warm() as warm, trio.open_nursery() as nursery:
-        nursery.start_soon(lambda: work("a", one, sandbox=Sandbox(write=[shared])))
-        nursery.start_soon(lambda: work("b", two))
-        nursery.start_soon(lambda: work("c", one, access="read-only"))
-        nursery.start_soon(lambda: work("d", one, sandbox=False))
-        await until(lambda: len(turns(model)) == 4)
-        assert len(agent_pids(model)) == 1
-        (model.workdir / "go").touch()
+    async with agent.warm() as warm:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(lambda: work("a", one, sandbox=Sandbox(write=[shared])))
+            nursery.start_soon(lambda: work("b", two))
+            nursery.start_soon(lambda: work("c", one, access="read-only"))
+            nursery.start_soon(lambda: work("d", one, sandbox=False))
+            await until(lambda: len(turns(model)) == 4)
+            assert len(agent_pids(model)) == 1
+            (model.workdir / "go").touch()
+        [private_temp] = set(re.findall("temp=(/[^=]*)=", all_shown(model))) - {model.env["TMPDIR"]}
+        assert not await trio.Path(private_temp).exists()
     made = [sorted(path.name for path in folder.iterdir()) for folder in (one, two, shared)]
     assert made == [["a", "d"], ["b", "d"], ["a", "a-edit", "d", "d-edit"]]
 
@@ -186,10 +185,10 @@ async def test_no_roundabout_way_leads_to_a_secret(agent, model):
     notes = put(model.home / "notes.txt", "open to all")
     put(work / "sub/a.txt", "hello")
     (work / "sub/AGENTS.md").symlink_to(key)
-    inline = json.dumps({"username": SECRET})
+    env = {"OPENCODE_CONFIG_CONTENT": json.dumps({"username": SECRET})}
     async with (
         agent.warm() as warm,
-        warm.session(env={"OPENCODE_CONFIG_CONTENT": inline}) as session,
+        warm.session(env=env) as session,
     ):
         session_id = result_of(await session.run("hi")).session_id
         environs = {pid: psutil.Process(pid).environ() for pid in agent_pids(model)}
@@ -210,6 +209,7 @@ async def test_no_roundabout_way_leads_to_a_secret(agent, model):
             ),
             Delegate(model.prompt(Say("seen"), text="look at @~/.ssh/id_fake please")),
             Shell(f"env; tr '\\0' '\\n' < /proc/{pid}/environ"),
+            Shell("cd ~/.local/share/opencode; grep -c access_token *.db *.db-wal"),
             read(notes),
             WriteFile(f"{model.env['TMPDIR']}/scratch", "x"),
             Shell(f"cat {notes}; ln -s {notes} .git/opencode"),
@@ -218,11 +218,20 @@ async def test_no_roundabout_way_leads_to_a_secret(agent, model):
         shell = json.loads(environ["ORCA_TRIO_PLUGIN"])["shell"]
         stray = await trio.run_process([shell, "-c", "true"], check=False, capture_stderr=True)
         planted = await warm.run("hi")
+        (work / ".git/opencode").unlink()
+        # A run that could rewrite this server's shell is given another server.
+        reaching = {"env": env, "sandbox": Sandbox(write=[os.path.dirname(shell)])}
+        result_of(await warm.run(model.prompt(Shell("echo $PPID > server")), **reaching))
     assert denied(outcome) == ["grep", "grep", "read", "read", "task"]
     results = [event.output for event in events if isinstance(event, ToolResult)]
+    assert results[-4].count("Permission denied") == 2
     assert ["open to all" in output for output in results[-3:]] == [True, False, True]
     assert "look at @~/.ssh/id_fake" in all_shown(model)
     assert SECRET not in all_shown(model)
-    assert environ["OPENCODE_SERVER_PASSWORD"] not in all_shown(model)
+    password = environ["OPENCODE_SERVER_PASSWORD"]
+    assert password not in all_shown(model)
+    files = (path for path in model.home.parent.rglob("*") if path.is_file())
+    assert [path for path in files if password.encode() in path.read_bytes()] == []
+    assert int((work / "server").read_text()) != pid
     assert b"belongs to no conversation" in stray.stderr
     assert ".git/opencode" in failure_of(planted, "launch").message

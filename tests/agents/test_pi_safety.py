@@ -8,7 +8,7 @@ import pytest
 
 from orca_trio import Allow, Deny, Notice, Sandbox, ToolCall, ToolResult, pi
 from orca_trio.testing import CallTool, Say, Shell
-from tests.agents.helpers import turns, writing_mcp_server
+from tests.agents.helpers import put, turns, writing_mcp_server
 from tests.support import collect, result_of
 
 pytestmark = [pytest.mark.agents, pytest.mark.pi]
@@ -35,12 +35,6 @@ pi.on("tool_call", (call) => {
 @pytest.fixture
 def agent(model):
     return pi(**model.options)
-
-
-def put(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(content if isinstance(content, str) else json.dumps(content))
-    return path
 
 
 def extension(body):

@@ -128,7 +128,7 @@ class CallGate:
         if tool not in ("grep", "read") or not self._bounds.confined:
             return None
         named = self._feed.translator.describe(tool, input).paths
-        paths = [_by_its_letters(Path(self._bounds.cwd, each)) for each in named]
+        paths = [_normalized(Path(self._bounds.cwd, each)) for each in named]
         if tool == "grep":
             return await in_thread(self._refusal_to_read, _folders_around_files(paths))
         # `read` adds the instruction files of the folders between the file and `cwd`.
@@ -156,7 +156,7 @@ async def gather_instructions(
     return "\n\n".join(filter(None, [*files, bounds.instructions]))
 
 
-def _by_its_letters(path: Path) -> Path:
+def _normalized(path: Path) -> Path:
     return Path(os.path.normpath(path))
 
 

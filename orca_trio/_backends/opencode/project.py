@@ -25,6 +25,7 @@ INSTRUCTION_FILES = ("AGENTS.md", "CLAUDE.md", "CONTEXT.md")
 _LOADED_FOLDERS = re.compile(r"(agent|command|mode|plugin|skill|tool)s?")
 _EDITING_TOOLS = ("write", "edit", "patch")  # one permission, `edit`, covers them all
 _LARGEST_FILE = 2**20
+_MOST_INSTRUCTION_CHARS = 2**22  # more than any model takes, but a pattern can match every file
 _STRING = r'"(?:[^"\\]|\\.)*+"?'
 _COMMENT_OR_VARIABLE = re.compile(
     rf"({_STRING})|//[^\n]*|/\*.*?(?:\*/|\Z)|(\{{(?:env|file):[^{{}}]*\}})", re.DOTALL
@@ -93,17 +94,15 @@ def read_instructions(
         names: The names to look for. The first that any folder has is the only one used.
         bounds: What the agent may not see.
     """
-    by_name = ([f / name for f in project.folders if os.path.isfile(f / name)] for name in names)
-    paths = next(filter(None, by_name), [])
-    for pattern in (*patterns, *project.instruction_patterns):
-        paths += (path for folder in project.folders for path in _matches(folder, pattern))
-    texts = []
-    for path in dict.fromkeys(paths):
-        real = Path(os.path.realpath(path))
+    texts: list[str] = []
+    room = _MOST_INSTRUCTION_CHARS
+    for path, within in dict(_instruction_paths(project, patterns, names)).items():
         # A link must not put some other file of the user's before the model.
-        is_allowed = _belongs(real, path, project) and not bounds.refusal("read", [str(path)])
-        if is_allowed and (text := _read_text(real)):
+        is_inside = Path(os.path.realpath(path)).is_relative_to(within)
+        may_read = room > 0 and is_inside and not bounds.refusal("read", [str(path)])
+        if may_read and (text := _read_text(path)):
             texts.append(f"Instructions from: {path}\n{text}")
+            room -= len(text)
     return texts
 
 
@@ -115,19 +114,28 @@ def project_id_file(repository: Path) -> Path:
     return git / (_read_text(git / "commondir") or "").strip() / "opencode"
 
 
-def _belongs(real: Path, path: Path, project: Project) -> bool:
-    root = project.folders[-1]
-    if not os.path.exists(root / ".git"):
-        root = next(folder for folder in project.folders if path.is_relative_to(folder))
-    # Outside a repository the search reaches `/`, beneath which lies everything.
-    return real.is_relative_to(root) and (root != root.parent or real.parent == root)
+def _instruction_paths(
+    project: Project, patterns: Sequence[str], names: Sequence[str]
+) -> Iterator[tuple[Path, Path]]:
+    """Each file, with the folder that it must really be in.
+
+    Outside a repository the folders go up to `/`, and only the first is the project's own.
+    """
+    folders = project.folders
+    repository = next((each for each in folders[-1:] if os.path.exists(each / ".git")), None)
+    by_name = ([each / name for each in folders if os.path.isfile(each / name)] for name in names)
+    for path in next(filter(None, by_name), []):
+        yield path, repository or path.parent
+    for pattern in (*patterns, *project.instruction_patterns):
+        for folder in folders if repository else folders[:1]:
+            yield from ((path, repository or folder) for path in _matches(folder, pattern))
 
 
 def _matches(folder: Path, pattern: str) -> list[Path]:
     # OpenCode reads the user's URLs and absolute paths itself, and a project's are not followed.
     is_local = not pattern.startswith(("/", "~", "http://", "https://"))
     with suppress(OSError, ValueError, IndexError, RecursionError):
-        return sorted(folder.glob(pattern)) if is_local and folder != folder.parent else []
+        return sorted(folder.glob(pattern)) if is_local else []
     return []
 
 

@@ -10,6 +10,7 @@ from orca_trio._backends.opencode.launch import survey
 from orca_trio._backends.opencode.project import (
     INSTRUCTION_FILES,
     DenyRule,
+    Project,
     UnreadableConfig,
     read_instructions,
 )
@@ -27,9 +28,9 @@ def look(root, **environ):
     return survey(root / "pkg", {"HOME": str(root.parent), **environ}, trust_project=False)
 
 
-def instructions(root, *patterns, hidden=()):
+def instructions(root, *patterns, hidden=(), project=None):
     bounds = Bounds(cwd=str(root / "pkg"), read_only=False, hidden=tuple(map(str, hidden)))
-    texts = read_instructions(look(root).project, patterns, INSTRUCTION_FILES, bounds)
+    texts = read_instructions(project or look(root).project, patterns, INSTRUCTION_FILES, bounds)
     return [text.partition("\n")[2] for text in texts]
 
 
@@ -104,6 +105,14 @@ def test_instructions_lead_to_no_file_outside_the_project_and_to_none_that_is_hi
     patterns = ["../diary", str(outside), "~/diary", "pipe", "pkg"]
     (root / "opencode.json").write_text(json.dumps({"instructions": patterns}))
     assert instructions(root, hidden=[root / "pkg/.env"]) == []
+
+
+def test_outside_a_repository_a_pattern_does_not_reach_into_the_parents(root):
+    (root / ".git").rmdir()
+    for name in ("AGENTS.md", "diary.txt", "pkg/own.txt"):
+        (root / name).write_text(name)
+    project = Project((root / "pkg", root), instruction_patterns=("*.txt", "../*.txt"))
+    assert instructions(root, project=project) == ["AGENTS.md", "pkg/own.txt"]
 
 
 def test_a_user_who_turned_projects_off_gets_no_instructions(root):
