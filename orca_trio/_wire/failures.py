@@ -73,7 +73,7 @@ _BY_STATUS = {401: _NO_LOGIN, 402: _NO_CREDIT, 403: _NO_LOGIN, 413: _TOO_LONG, 4
 _BY_WORDING = {
     _NO_CREDIT: (
         r"credit balance|(insufficient|out of|no more|requires more) (credit|balance|funds|budget)"
-        r"|payment required|spend(ing)? limit"
+        r"|payment required|spend(ing)? (limit|cap)"
     ),
     _NO_LOGIN: (
         r"not logged in|please (run \S*|log ?)in|/login\b|unauthori[sz]ed|authentication"
@@ -96,6 +96,9 @@ _BY_WORDING = {
     ),
     _REFUSED: r"(usage|content|safety) polic|content filter|(blocked|flagged) (by|for|as)",
 }
+
+# Google gives this the code and the status of any throttling.
+_SPENDING_CAP = r"exceeded \w+ (monthly )?spend(ing)? cap"
 
 _LONGEST_MESSAGE = 4000
 _STATUS_IN_TEXT = r"(?i)(?:^|\b(?:status|http|error|code)\W{1,3})([45]\d\d)\b"
@@ -169,8 +172,8 @@ def seconds_until(moment: float) -> float:
 def _cause_of(message: str, code: str | None, status: int | None) -> _Cause:
     given, quoted = _BY_CODE.get(code or ""), _code_in(message)
     # A CLI may file a lack of credit under its one code for every 429.
-    if quoted is _NO_CREDIT:
-        return quoted
+    if quoted is _NO_CREDIT or re.search(_SPENDING_CAP, message):
+        return _NO_CREDIT
     by_status = _PASSING if (status or 0) >= 500 else _BY_STATUS.get(status or 0)
     return given or quoted or by_status or _wording_of(message) or _PASSING
 

@@ -20,6 +20,7 @@ QUOTA = "You exceeded your current quota, please check your plan and billing det
         ('{"type": "insufficient_quota"}', {"code": "usageLimitExceeded"}, "auth", False),
         (QUOTA, {"status": 429}, "rate_limited", True),
         ("Your credit balance is too low to access the API", {"status": 400}, "auth", False),
+        ("RESOURCE_EXHAUSTED: has exceeded its monthly spending cap", {}, "auth", False),
         ("Insufficient Balance", {"status": 402}, "auth", False),
         ("Resource has been exhausted", {}, "rate_limited", True),
         (
