@@ -94,6 +94,14 @@ class Options(TypedDict):
     depth: "NotRequired[Annotated[int, Field(le=3)]]"
 
 
+class Holding(TypedDict, Generic[T]):
+    item: T
+
+
+class HoldingAPath(Holding[Path]):
+    pass
+
+
 class Opened(msgspec.Struct, tag=True, rename="camel", forbid_unknown_fields=True):
     file_name: Path
     seen: list[int] = []
@@ -176,6 +184,7 @@ CASES = [
     (dict[Annotated[int, at.Gt(0)], Any], {"1": [None]}, {1: [None]}, {"0": 1}),
     (Point, [1], Point(1), [-1]),
     (Options, {"where": "a"}, {"where": Path("a")}, {"where": "a", "depth": 4}),
+    (HoldingAPath, {"item": "a"}, {"item": Path("a")}, {"item": 1}),
     (Edit, {}, Edit(), {"lines": 0}),
     (WithField, {}, WithField(10), {"size": 101}),
     (Checked, {"word": "a"}, Checked("A"), {"word": ""}),

@@ -131,6 +131,8 @@ def _unwrapped(annotation: Any) -> Any:
         return _unwrapped(next(iter(get_args(annotation)), Any))
     if annotation is None:
         return types.NoneType
+    if annotation is typing.LiteralString:
+        return str
     return Any if annotation is object else annotation
 
 
@@ -162,10 +164,12 @@ def _hints(annotation: Any) -> dict[str, Any]:
     if any(isinstance(hint, dataclasses.InitVar) for hint in hints.values()):
         raise TypeError(f"{cls.__name__} has an InitVar, which JSON cannot hold")
     bindings = dict(_bindings(annotation))
-    # A field's variables are those of the class that declares it.
+    # A field's variables are those of the class that declares it. A TypedDict lists the fields of
+    # its bases as its own, so there the furthest base that has a field is the one.
+    declarers = bindings if issubclass(cls, dict) else reversed(cls.__mro__)
     bound = {
         name: bindings.get(base, {})
-        for base in reversed(cls.__mro__)
+        for base in declarers
         for name in getattr(base, "__annotations__", ())
     }
     return {name: _substituted(hint, bound.get(name, {})) for name, hint in hints.items()}
