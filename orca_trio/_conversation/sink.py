@@ -68,6 +68,7 @@ class EventSink:
         self._report = report
         self._bytes = 0
         self._call_ids: set[str] = set()
+        self._open_calls: set[str] = set()
         self._renamed: dict[str, str] = {}
         self._started = False
         self._started_in_an_earlier_turn = False
@@ -76,6 +77,7 @@ class EventSink:
         """What follows comes from another turn, or another attempt at one, with these options."""
         self._options = options
         self.so_far.open_message = None
+        self._open_calls.clear()
         self._renamed.clear()
         self.agent_has_spoken = False
         self._started_in_an_earlier_turn = self._started
@@ -127,10 +129,13 @@ class EventSink:
     def _account_for_call(self, call: ToolCall) -> ToolCall:
         """Some providers number calls afresh in each response, but ids are unique in a run."""
         self.so_far.tool_calls += 1
-        if call.id in self._call_ids:
+        # A call that is still open under this id could not be told from the new one by its result.
+        if call.id in self._call_ids and call.id not in self._open_calls:
             self._renamed[call.id] = f"{call.id}#{self.so_far.tool_calls}"
-            call = attrs.evolve(call, id=self._renamed[call.id])
         self._call_ids.add(call.id)
+        self._open_calls.add(call.id)
+        if call.id in self._renamed:
+            call = attrs.evolve(call, id=self._renamed[call.id])
         self._deadlines.pause_idle(call.id)
         return with_absolute_paths(call, self._options.cwd)
 
@@ -150,6 +155,7 @@ class EventSink:
             case ToolCall():
                 return self._account_for_call(event)
             case ToolResult():
+                self._open_calls.discard(event.id)
                 self._deadlines.resume_idle(call_id := self.id_of(event.id))
                 return event if call_id == event.id else attrs.evolve(event, id=call_id)
             case UsageUpdate(usage):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any, Literal, TypeAlias
 
 import attrs
@@ -206,7 +206,7 @@ class TrackedRun:
         for emission in self._in_time():
             if (size := size + _size(emission)) <= self.limits.event_bytes:
                 kept.append(emission)
-        return list(_as_one_run(kept))
+        return list(_as_one_run(_with_unique_ids(kept)))
 
     def deadlines(self) -> dict[str, float]:
         """When each timeout that applies now will expire."""
@@ -309,7 +309,27 @@ def _out_of_nursery(error: BaseException) -> BaseException:
     return error
 
 
-def _as_one_run(emissions: list[Emission]) -> Iterator[Event]:
+def _with_unique_ids(emissions: list[Emission]) -> Iterator[Emission]:
+    """A call that takes the id of a finished one, or of another attempt's, is given its number."""
+    called: list[str] = []
+    is_open: dict[tuple[int, str], bool] = {}
+    names: dict[tuple[int, str], str] = {}
+    for emission in emissions:
+        events = []
+        for event in emission.events:
+            if isinstance(event, ToolCall | ToolResult):
+                key = emission.attempt, event.id
+                if isinstance(event, ToolCall):
+                    if event.id in called and not is_open.get(key):
+                        names[key] = f"{event.id}#{len(called) + 1}"
+                    called.append(event.id)
+                is_open[key] = isinstance(event, ToolCall)
+                event = attrs.evolve(event, id=names.get(key, event.id))
+            events.append(event)
+        yield attrs.evolve(emission, events=tuple(events))
+
+
+def _as_one_run(emissions: Iterable[Emission]) -> Iterator[Event]:
     """However many attempts a wrapper makes, the run starts once and its usage adds up."""
     started_in: int | None = None
     usage_of: dict[int, Usage] = {}
