@@ -19,7 +19,7 @@ from .translator import PiTranslator
 
 __all__ = ["pi"]
 
-PROGRAM = Program("pi", "pi", "@earendil-works/pi-coding-agent", "1.11.0")
+PROGRAM = Program("pi", "pi", "@earendil-works/pi-coding-agent", "1.12.0")
 
 
 class PiBackend(TranslatingBackend):

@@ -1,4 +1,4 @@
-"""Records as Pi 1.11.0 writes them. Only the standard library, as the fake uses them too."""
+"""Records as Pi 1.12.0 writes them. Only the standard library, as the fake uses them too."""
 
 USAGE = {"input": 10, "output": 2, "cacheRead": 3, "cacheWrite": 4, "cost": {"total": 0.5}}
 SETTLED = {"type": "agent_settled", "aborted": False}
