@@ -58,11 +58,13 @@ _CODES = {
     _NO_SUCH_MODEL: ("model_not_found", "ProviderModelNotFoundError"),
     _REFUSED: (
         *("refusal", "content_filter", "content_policy_violation", "ContentFilterError"),
-        *("cyber_policy", "cyberPolicy", "invalid_prompt"),
+        *("cyber_policy", "cyberPolicy", "invalid_prompt", "sensitive", "content_filtered"),
+        *("guardrail_intervened", "PROHIBITED_CONTENT"),
     ),
     _THROTTLED: (
         *("rate_limit", "rate_limit_error", "rate_limit_exceeded", "rateLimitExceeded"),
         *("usage_limit_reached", "usageLimitExceeded", "RESOURCE_EXHAUSTED", "ThrottlingException"),
+        *("GoUsageLimitError", "FreeUsageLimitError", "subscription_sharing_usage_limit_exceeded"),
     ),
     _PASSING: ("overloaded_error", "serverOverloaded"),
 }
@@ -73,7 +75,7 @@ _BY_STATUS = {401: _NO_LOGIN, 402: _NO_CREDIT, 403: _NO_LOGIN, 413: _TOO_LONG, 4
 _BY_WORDING = {
     _NO_CREDIT: (
         r"credit balance|(insufficient|out of|no more|requires more) (credit|balance|funds|budget)"
-        r"|payment required|spend(ing)? (limit|cap)"
+        r"|payment required|available balance|spend(ing)? (limit|cap)"
     ),
     _NO_LOGIN: (
         r"not logged in|please (run \S*|log ?)in|/login\b|unauthori[sz]ed|authentication"
@@ -89,12 +91,16 @@ _BY_WORDING = {
         r"(prompt|input) (is )?too long|context.(length|window|size)|too many tokens"
         r"|exceeds (the )?max(imum)? (length|number of tokens|allowed input)|maximum prompt length"
         r"|token count .{0,40}exceeds|token limit|reduce the length of|range of input length"
+        r"|body exceeds \d+ bytes"
     ),
     _NO_SUCH_MODEL: (
         r"(unknown|invalid|unsupported|no such) model|not a valid model"
         r"|\bmodels?\b.{0,80}(not found|does not exist|may not exist)"
     ),
-    _REFUSED: r"(usage|content|safety) polic|content filter|(blocked|flagged) (by|for|as)",
+    _REFUSED: (
+        r"(usage|content|safety) polic|content filter|(blocked|flagged) (by|for|as)"
+        r"|stopped with: (safety|recitation|blocklist|spii)"
+    ),
 }
 
 # Google gives this the code and the status of any throttling.

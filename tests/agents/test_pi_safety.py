@@ -3,12 +3,14 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
-from orca_trio import Allow, Deny, Notice, Sandbox, ToolCall, ToolResult, pi
+from orca_trio import Allow, Deny, Sandbox, ToolCall, pi
 from orca_trio.testing import CallTool, Say, Shell
 from tests.agents.helpers import put, turns, writing_mcp_server
+from tests.backends.pi.homes import extension, notices, outputs, with_settings
 from tests.support import collect, result_of
 
 pytestmark = [pytest.mark.agents, pytest.mark.pi]
@@ -37,30 +39,8 @@ def agent(model):
     return pi(**model.options)
 
 
-def extension(body):
-    return f"export default function (pi) {{ {body} }}"
-
-
-def with_settings(model, **settings):
-    """Options for a run whose user has these settings too, in a folder of Pi's own choosing."""
-    folder = model.home / "settings"
-    shutil.copytree(model.home / ".pi/agent", folder)
-    put(
-        folder / "settings.json", {**json.loads((folder / "settings.json").read_text()), **settings}
-    )
-    return {"env": {"PI_CODING_AGENT_DIR": str(folder)}}
-
-
 def script(code):
     return CallTool("codemode", {"code": code})
-
-
-def outputs(events):
-    return [event.output for event in events if isinstance(event, ToolResult)]
-
-
-def notices(events):
-    return [event.message for event in events if isinstance(event, Notice)]
 
 
 async def test_the_users_shell_settings_do_not_get_round_the_sandbox(agent, model):
@@ -77,6 +57,22 @@ async def test_the_users_shell_settings_do_not_get_round_the_sandbox(agent, mode
     assert len(list(model.home.glob("by-*"))) == 3
 
 
+async def test_no_profile_brings_a_secret_back_and_pi_keeps_no_code_where_commands_write(
+    agent, model
+):
+    profile = put(model.home / ".bashrc", f"export MY_TOKEN={SECRET}\n")
+    put(model.home / ".pi/agent/extensions/typed.ts", extension("const n: number = 1;"))
+    cache = model.home / ".pi/agent/orca-trio-cache"
+    prompt = model.prompt(Shell(f'echo "<$MY_TOKEN$NODE_COMPILE_CACHE>"; touch {cache}/planted'))
+    # Either of these makes bash read the file.
+    env = {"BASH_ENV": str(profile), "SSH_CLIENT": "127.0.0.1 1 22", "SHLVL": "0"}
+    events, _ = await collect(agent, prompt, env=env)
+    assert outputs(events)[0].startswith("<>")
+    assert (cache.is_dir(), (cache / "planted").exists()) == (True, False)
+    in_temp = {path.name for path in Path(model.env["TMPDIR"]).iterdir()}
+    assert not in_temp & {"jiti", "node-compile-cache"}
+
+
 async def test_an_extensions_own_shell_is_used_only_without_a_sandbox(agent, model):
     theirs = put(model.home / ".pi/agent/extensions/shell.js", extension(OWN_SHELL))
     prompt = model.prompt(Shell("touch inside ~/outside"))
@@ -85,8 +81,9 @@ async def test_an_extensions_own_shell_is_used_only_without_a_sandbox(agent, mod
         assert (model.workdir / "inside").exists()
         assert any("shell.js" in notice for notice in notices(events))
         # Named before ours, it is the one that Pi would run.
-        events, _ = await collect(warm, prompt, command=["pi", "--extension", theirs])
+        events, outcome = await collect(warm, prompt, command=["pi", "--extension", theirs])
         assert "cannot be confined" in outputs(events)[0]
+        assert [each.tool for each in result_of(outcome).denials] == ["bash"]
         assert not (model.home / "outside").exists()
         events, _ = await collect(warm, prompt, access="full")
     assert (outputs(events), notices(events)) == (["their shell"], [])
@@ -232,3 +229,9 @@ async def test_a_session_resumes_whether_or_not_the_project_chose_its_folder(age
     assert (model.home / "transcripts" / original.name).exists()
     result_of(await agent.run("pear", resume=id, trust_project=True, **options))
     assert all(word in turns(model)[-1].text for word in ("apple", "quince", "pear"))
+
+    # A link in the project's folder must not get a hidden file copied to where commands can read.
+    original.unlink()
+    original.symlink_to(put(model.home / ".ssh/id_fake", SECRET))
+    result_of(await agent.run("plum", resume=id, **options))
+    assert SECRET not in (model.home / "transcripts" / original.name).read_text()

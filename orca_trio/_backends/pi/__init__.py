@@ -31,6 +31,7 @@ class PiBackend(TranslatingBackend):
         *("access", "tools", "on_approval", "on_question", "sandbox", "trust_project"),
     }
     reports_cost = True
+    counts_requests = True
     translator = PiTranslator
     # Our extension is what lets most of these change from turn to turn.
     fixed_at_launch = all_but(

@@ -1,5 +1,5 @@
 // What orca_trio needs and Pi's RPC mode lacks: a gate before each call, a confined shell, host
-// tools, and resuming by id.
+// tools, a cap on model requests, and resuming by id.
 //
 // The host calls in with `/orca-trio {json}`, and hears back through a status line. We call out
 // through an input dialog. So all of it travels over Pi's own stdin and stdout.
@@ -11,6 +11,7 @@ import { basename, dirname, join } from "node:path";
 import { pathToFileURL } from "node:url";
 
 const CHANNEL = "orca-trio";
+const FACTS = "orca-trio-facts"; // the status line that goes to the turn's translator
 const LAST_CHECKS = Symbol.for("orca-trio.lastChecks");
 const SHELLS = ["bash", "powershell"];
 // Pi's own tools of these names only lead to other tools, whose calls come to the gate too.
@@ -21,6 +22,11 @@ const DISPATCHERS = ["codemode", "tool_search"];
 const { ExtensionRunner, createBashToolDefinition } = await importRunningPi().catch(
   () => import("@earendil-works/pi-coding-agent"),
 );
+
+// Node has read this by now, and commands should not fill the cache that the host chose for Pi.
+if (process.env.NODE_COMPILE_CACHE?.endsWith("/orca-trio-cache")) {
+  delete process.env.NODE_COMPILE_CACHE;
+}
 
 // Pi makes the extension anew for each session; this outlasts them. A resumed session comes back
 // with the tools of its last turn, which may have been a read-only one.
@@ -59,9 +65,18 @@ export default function (pi) {
     instruct(prompt, settings);
     if (settings.gated) await dropHiddenFiles(prompt, ctx);
   });
-  checkLast(pi, (call, tool, ctx) => {
-    const unconfined = settings.shell && SHELLS.includes(call.toolName) && tool !== confinedShell;
-    if (unconfined) return refusal("this shell cannot be confined; sandbox=False would allow it");
+  // This comes just before each model request, and an aborted request is never sent.
+  pi.on("context", async (_, ctx) => {
+    if (!settings.capped) return;
+    const { ok } = await askHost(ctx, { action: "request" }, ctx.signal);
+    if (ok !== true) ctx.abort();
+  });
+  checkLast(pi, (call, tool, verdict, ctx) => {
+    if (verdict?.block) return reportRefusal(ctx, call, verdict);
+    if (settings.shell && SHELLS.includes(call.toolName) && tool !== confinedShell) {
+      const reason = "this shell cannot be confined; sandbox=False would allow it";
+      return reportRefusal(ctx, call, refusal(reason));
+    }
     if (DISPATCHERS.includes(call.toolName) && !providerOf(pi, call.toolName)) return undefined;
     return guard(call, settings, ctx);
   });
@@ -79,7 +94,7 @@ async function importRunningPi() {
 function checkLast(pi, check) {
   pi.on("tool_call", (call, ctx) => {
     if (!call[LAST_CHECKS]) return refusal("orca_trio cannot guard this version of Pi");
-    call[LAST_CHECKS].push((tool) => check(call, tool, ctx));
+    call[LAST_CHECKS].push((tool, verdict) => check(call, tool, verdict, ctx));
     return undefined;
   });
   const runner = ExtensionRunner.prototype;
@@ -92,9 +107,7 @@ function checkLast(pi, check) {
     let verdict = await runHandlers.call(this, call);
     // Pi runs these, also if a handler has put others in their place.
     Object.assign(call, { toolName, input });
-    for (const check of checks) {
-      if (!verdict?.block) verdict = await check(this.getToolDefinition(toolName));
-    }
+    for (const check of checks) verdict = await check(this.getToolDefinition(toolName), verdict);
     return verdict;
   };
 }
@@ -105,9 +118,16 @@ function replaceShell(pi, shellPath, cwd) {
   const tool = createBashToolDefinition(cwd, {
     shellPath,
     commandPrefix: pi.getSettings().shellCommandPrefix,
+    spawnHook: (spawn) => ({ ...spawn, env: withoutProfile(spawn.env) }),
   });
   pi.registerTool(tool);
   return tool;
+}
+
+// A profile could export the secrets that the sandbox has dropped. Bash reads the file in BASH_ENV,
+// and also ~/.bashrc if it takes itself for the outermost shell of an SSH login.
+function withoutProfile({ BASH_ENV, ...env }) {
+  return { ...env, SHLVL: "1" };
 }
 
 // The file of the extension that a tool comes from, unless it is Pi's own.
@@ -120,17 +140,27 @@ function report(ctx, facts) {
   ctx.ui.setStatus(CHANNEL, JSON.stringify(facts));
 }
 
+// The host knows of the calls that it has refused itself. This is for the others.
+function reportRefusal(ctx, { toolName }, verdict) {
+  ctx.ui.setStatus(FACTS, JSON.stringify({ refused: toolName, reason: verdict.reason }));
+  return verdict;
+}
+
 async function askHost(ctx, request, signal) {
   const answer = await ctx.ui.input(CHANNEL, JSON.stringify(request), { signal });
   return answer ? JSON.parse(answer) : { ok: false, text: "the request was not answered" };
 }
 
 function describeSession(pi, ctx) {
+  const isChoiceOfModel = (entry) => entry.type === "model_change";
   return {
     sessionId: ctx.sessionManager.getSessionId(),
     cwd: ctx.cwd,
     model: ctx.model?.id,
+    earlierModel: ctx.sessionManager.getBranch().findLast(isChoiceOfModel)?.modelId,
+    unpriced: Boolean(ctx.model) && !ctx.model.cost?.input && !ctx.model.cost?.output,
     inputs: ctx.model?.input,
+    blocksImages: pi.getSettings().images?.blockImages,
     effort: pi.getThinkingLevel(),
     tools: pi.getActiveTools(),
     trusted: ctx.isProjectTrusted(),
@@ -173,21 +203,22 @@ function refusal(reason) {
 }
 
 function offerTools(pi, previous, next) {
-  for (const tool of next.tools) pi.registerTool(hostTool(tool));
+  for (const tool of next.tools) pi.registerTool(hostTool(pi, tool));
   const retired = previous.tools.map((tool) => tool.name);
   const others = [...usualTools, ...pi.getActiveTools()].filter((name) => !retired.includes(name));
   const kept = others.filter((name) => next.permitted?.includes(name) ?? true);
   pi.setActiveTools([...new Set([...kept, ...next.added])]);
 }
 
-function hostTool({ name, description, parameters, final }) {
+function hostTool(pi, { name, description, parameters, final }) {
   const says = (text, images = []) => ({
     content: [{ type: "text", text }, ...images],
     details: {},
   });
   async function execute(_id, input, signal, _onUpdate, ctx) {
     if (final) return { ...says("Received."), terminate: true };
-    const takesImages = ctx.model?.input?.includes("image");
+    const blocked = pi.getSettings().images?.blockImages;
+    const takesImages = !blocked && ctx.model?.input?.includes("image");
     const request = { action: "call", name, input, takesImages };
     const { ok, text, images } = await askHost(ctx, request, signal);
     if (!ok) throw new Error(text);
@@ -212,7 +243,9 @@ async function resume({ id, fork, elsewhere }, ctx) {
 // project's folder is never written to. Of several copies, the newest has the whole conversation.
 function fetchSession(id, folder, elsewhere) {
   const own = findSession(id, folder);
-  const files = [own, ...elsewhere.map((other) => findSession(id, other))].filter(Boolean);
+  // A command can leave a link in the project's folder, and the copy would reveal a hidden file.
+  const others = elsewhere.map((other) => findSession(id, other));
+  const files = [own, ...others.filter((file) => file && lstatSync(file).isFile())].filter(Boolean);
   const [newest] = files.sort((a, b) => statSync(b).mtimeMs - statSync(a).mtimeMs);
   if (newest === own) return own;
   const copy = own ?? join(folder, basename(newest));

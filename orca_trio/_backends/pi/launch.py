@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from ..._values.json_schemas import map_schemas, put_in_words
 from ...adapter import Bounds, RunOptions, ToolKind, UnsupportedFeature, listed, tools_of_kind
 
-EXTENSION = "extension.mjs"
+EXTENSIONS = ("extension.mjs", "provider.mjs")
 ANSWER_TOOL = "StructuredOutput"
 QUESTION_TOOL = "ask_user"
 TOOL_KINDS: Mapping[str, ToolKind] = {
@@ -33,9 +33,11 @@ _QUESTION_SCHEMA = {
 }
 
 
-def arguments(options: RunOptions, extension: Path) -> list[str]:
+def arguments(options: RunOptions, extensions: Iterable[Path]) -> list[str]:
     """Pi's flags. Unlike its commands, they outlast `new_session` and change no user's settings."""
-    flags = ["--mode", "rpc", "--extension", str(extension)]
+    flags = ["--mode", "rpc"]
+    for extension in extensions:
+        flags += ["--extension", str(extension)]
     flags.append("--approve" if options.trust_project else "--no-approve")
     if options.model is not None:
         flags += ["--model", options.model]
@@ -51,6 +53,7 @@ def turn_settings(options: RunOptions, bounds: Bounds, shell: Path) -> dict[str,
 
     `added` names tools to turn on. `permitted` names all that may run, or is None if any may.
     With `gated`, each call waits for our verdict, and with a `shell`, commands run in it.
+    With `capped`, each model request waits for our verdict too.
     """
     tools = _our_tools(options)
     added, permitted = [tool["name"] for tool in tools], None
@@ -64,6 +67,7 @@ def turn_settings(options: RunOptions, bounds: Bounds, shell: Path) -> dict[str,
         "added": added,
         "permitted": permitted,
         "gated": bounds.confined or options.approvals,
+        "capped": options.limits.requests is not None,
         "shell": str(shell) if bounds.confined and bounds.has_shell else None,
         "instructions": "\n\n".join(filter(None, instructions)),
     }
@@ -76,6 +80,8 @@ def require_capable_model(options: RunOptions, report: Mapping[str, Any]) -> Non
     model = report.get("model")
     if options.images and "image" not in inputs:
         raise UnsupportedFeature("images", f"Pi lists {model} as a model that takes no images")
+    if options.images and report.get("blocksImages"):
+        raise UnsupportedFeature("images", "Pi's setting images.blockImages withholds them")
     if options.effort not in (None, nearest := report.get("effort")):
         reason = f"{model} has no level {options.effort!r} in Pi; the nearest is {nearest!r}"
         raise UnsupportedFeature("effort", reason)

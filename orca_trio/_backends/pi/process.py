@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from typing import Any, Self
 
@@ -19,6 +19,7 @@ import trio
 from ..._tasks import in_thread
 from ..._wire.decoding import encode_message
 from ..._wire.mcp import image_blocks
+from ..._wire.prices import load_prices
 from ..._wire.program import data_file
 from ...adapter import (
     AgentProcess,
@@ -74,10 +75,14 @@ class PiProcess(AgentProcess):
         """Start it with our extension, and keep a confined shell for it."""
         await in_thread(project.require_harmless_start, self.options)
         env = await in_thread(project.environment, self.options)
-        with data_file(self.program, __package__, launch.EXTENSION) as extension:
+        with ExitStack() as files:
+            extensions = [
+                files.enter_context(data_file(self.program, __package__, name))
+                for name in launch.EXTENSIONS
+            ]
             async with (
                 open_confinement(self.options) as self._confinement,
-                self.running(launch.arguments(self.options, extension), env),
+                self.running(launch.arguments(self.options, extensions), env),
             ):
                 yield self
 
@@ -95,8 +100,10 @@ class PiProcess(AgentProcess):
         launch.require_offered_tools(settings, report)
         if enters:
             await _tell_what_is_unused(feed, report)
+        if report.get("unpriced"):
+            await load_prices()
         data = {"sessionId": self._live_id, "permitted": settings["permitted"]}
-        feed.push(PiMessage(TURN, data=data))
+        feed.push(PiMessage(TURN, data={**data, "model": report.get("model")}))
         await self._prompt(feed)
         return await feed.result()
 
@@ -252,5 +259,8 @@ async def _tell_what_is_unused(feed: Feed[PiTranslator], report: dict[str, Any])
         names := await in_thread(project.left_out, feed.turn.options)
     ):
         feed.notice(notice_of_left_out(names).message)
+    earlier, model = text_of(report.get("earlierModel")), text_of(report.get("model"))
+    if earlier and model and earlier != model and feed.turn.options.model is None:
+        feed.notice(f"this session used the model {earlier}, and Pi continues it with {model}")
     if extension := text_of(report.get("displaced")):
         feed.notice(f"the bash tool of {extension} cannot be confined; only sandbox=False uses it")

@@ -21,6 +21,7 @@ from .paths import literal_path
 
 _SESSION_FOLDER_VARIABLE = "PI_CODING_AGENT_SESSION_DIR"
 _AGENT_FOLDER_VARIABLE = "PI_CODING_AGENT_DIR"
+_CODE_CACHE_VARIABLE = "NODE_COMPILE_CACHE"
 _PROJECT_FILES = (
     *("settings.json", "mcp.json", "extensions", "skills", "prompts"),
     *("SYSTEM.md", "APPEND_SYSTEM.md"),
@@ -29,11 +30,17 @@ _SHARED_SKILLS = ".agents/skills"
 
 
 def environment(options: RunOptions) -> dict[str, str]:
-    """What to lay over the run's environment, so that the project cannot move the transcripts."""
-    has_settings = os.path.exists(options.cwd / ".pi/settings.json")
-    if options.trust_project or not has_settings or options.environ.get(_SESSION_FOLDER_VARIABLE):
-        return {}
-    return {_SESSION_FOLDER_VARIABLE: str(_users_session_folder(options))}
+    """What to lay over the run's environment, so that neither project nor command can steer Pi."""
+    # Pi runs the code in these two caches, unconfined, and would keep them in the temp folder,
+    # which commands can write. One is as safe beside the user's extensions as those are. The other,
+    # of compiled TypeScript, cannot be moved.
+    variables = {"JITI_FS_CACHE": "false"}
+    if not options.environ.get(_CODE_CACHE_VARIABLE):
+        variables[_CODE_CACHE_VARIABLE] = str(_agent_folder(options) / "orca-trio-cache")
+    is_guarded = not options.trust_project and os.path.exists(options.cwd / ".pi/settings.json")
+    if is_guarded and not options.environ.get(_SESSION_FOLDER_VARIABLE):
+        variables[_SESSION_FOLDER_VARIABLE] = str(_users_session_folder(options))
+    return variables
 
 
 def require_harmless_start(options: RunOptions) -> None:
@@ -84,8 +91,12 @@ def _moved_agent_folder(options: RunOptions) -> Path | None:
     return _as_folder(chosen, options)
 
 
+def _agent_folder(options: RunOptions) -> Path:
+    return _moved_agent_folder(options) or home(options.environ) / ".pi/agent"
+
+
 def _users_session_folder(options: RunOptions) -> Path:
-    folder = _moved_agent_folder(options) or home(options.environ) / ".pi/agent"
+    folder = _agent_folder(options)
     name = re.sub(r"[/\\:]", "-", os.path.realpath(options.cwd).removeprefix("/"))
     return _session_folder_set_in(folder, options) or folder / "sessions" / f"--{name}--"
 

@@ -48,6 +48,8 @@ def pack(decision: Decision) -> str:
 async def decide(request: dict[str, Any], bounds: Bounds, feed: Feed[Any]) -> Decision:
     """Answer one request of the extension."""
     turn = feed.turn
+    if request.get("action") == "request":  # the translator has failed a turn that is at its cap
+        return feed.live, ""
     name, input = request.get("name"), request.get("input")
     if not isinstance(name, str) or not isinstance(input, dict):
         return False, "the request could not be read"

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 import msgspec
 
 from ..._values.schemas import answer_json
 from ..._wire.decoding import encode_message
+from ..._wire.prices import priced
 from ..._wire.stamps import home
 from ...adapter import (
     CallFacts,
@@ -30,10 +31,12 @@ from ...adapter import (
 )
 from .launch import ANSWER_TOOL, TOOL_KINDS
 from .paths import literal_path
+from .requests import unpack
 
 TURN = "orca_turn"
 """The type of the one message that is ours: it tells a translator what Pi's events leave out."""
 
+_FACTS = "orca-trio-facts"  # the status line on which our extensions add to Pi's events
 _FAILED = ("error", "aborted")
 _MCP_RESOURCE_TOOLS = ("list_mcp_resources", "list_mcp_resource_templates", "read_mcp_resource")
 _IN_CWD_BY_DEFAULT = ("grep", "find", "ls")
@@ -51,6 +54,7 @@ class PiMessage(msgspec.Struct, rename="camel", omit_defaults=True, gc=False):
     aborted: Any = None
     will_retry: Any = None
     error_message: Any = None
+    entry: Any = None
     # Tool calls
     tool_call_id: Any = None
     tool_name: Any = None
@@ -72,6 +76,13 @@ class PiMessage(msgspec.Struct, rename="camel", omit_defaults=True, gc=False):
     status_text: Any = None
 
 
+class _HttpRefusal(TypedDict, total=False):
+    """What the provider said beside the words of an error, which are all that Pi passes on."""
+
+    status: int
+    retry_after: float | None
+
+
 class PiTranslator(Translator):
     """Only `agent_settled` ends a turn: retries and compaction come after `agent_end`."""
 
@@ -89,6 +100,9 @@ class PiTranslator(Translator):
         self._message_id: str | None = None
         self._last: dict[str, Any] = {}
         self._structured: Any = None
+        self._model = ""
+        self._stand_in = ""  # the last model that answered in place of the one that was asked
+        self._refusal: _HttpRefusal = {}  # of the newest request
 
     @classmethod
     def for_turn(cls, turn: Turn[Any]) -> Self:
@@ -133,6 +147,7 @@ class PiTranslator(Translator):
         session_id, permitted = dig(message.data, "sessionId"), dig(message.data, "permitted")
         self._known_id = session_id if isinstance(session_id, str) else None
         self._permitted = permitted if isinstance(permitted, list) else None
+        self._model = text_of(dig(message.data, "model"))
 
     def _on_response(self, message: PiMessage) -> None:
         if message.command != "prompt":
@@ -152,6 +167,21 @@ class PiTranslator(Translator):
     def _on_ui_request(self, message: PiMessage) -> None:
         if message.method == "notify" and (text := text_of(message.message)):
             self.events.append(Notice(text))
+        elif message.status_key == _FACTS and (facts := unpack(message.status_text)):
+            self._on_facts(facts)
+
+    def _on_facts(self, facts: dict[str, Any]) -> None:
+        if facts.get("alive"):
+            self.progressed = True
+        elif status := count(facts.get("status")):
+            wait = amount(facts.get("retryAfter"))
+            self._refusal = {"status": status, "retry_after": wait} if status >= 400 else {}
+        elif (name := text_of(facts.get("refused"))) and not self._is_withheld(name):
+            reason = text_of(facts.get("reason")) or "one of Pi's extensions blocked it"
+            self.denials.append(Denial(name, reason))
+
+    def _is_withheld(self, tool: str) -> bool:
+        return self._permitted is not None and tool not in self._permitted
 
     def _refused(self, reason: str) -> None:
         self.ended = True
@@ -159,6 +189,11 @@ class PiTranslator(Translator):
 
     def _on_agent_start(self, _: PiMessage) -> None:
         self.running = True
+
+    def _before_request(self, _: PiMessage) -> None:
+        self._refusal = {}
+        if not self.may_request:
+            self.fail_out_of_requests()
 
     def _on_message_start(self, message: PiMessage) -> None:
         if dig(message.message, "role") == "assistant":
@@ -174,7 +209,7 @@ class PiTranslator(Translator):
             case "assistant":
                 self._on_model_response(message.message)
             case "toolResult":  # a tool may have called a model itself
-                self._add_usage(message.message.get("usage"))
+                self._add_usage(message.message.get("usage"), model=None)
 
     def _announce_session(self) -> None:
         self.running = True
@@ -185,10 +220,21 @@ class PiTranslator(Translator):
         self._last = response
         if response.get("stopReason") not in _FAILED:
             self.reset_retries()
+            self.begin_request()  # only now is it known not to be one that will be repeated
             # Opened here, before Pi runs them, so that the usage waits for their results.
             for block in _blocks(response, "toolCall"):
                 self._open_call(block.get("id"), block.get("name"), block.get("arguments"))
-        self._add_usage(response.get("usage"))
+        self._model = text_of(response.get("model")) or self._model
+        self._notice_stand_in(response)
+        self._add_usage(response.get("usage"), self._model)
+
+    def _notice_stand_in(self, response: dict[str, Any]) -> None:
+        # Only this API falls back by itself. On others the name differs for harmless reasons.
+        actual = text_of(response.get("responseModel"))
+        is_another = actual not in self._model and self._model not in actual  # and no mere alias
+        if response.get("api") == "anthropic-messages" and is_another and actual != self._stand_in:
+            self._stand_in = actual
+            self.events.append(Notice(f"{actual} answered in place of {self._model}"))
 
     def _on_tool_start(self, message: PiMessage) -> None:
         self._open_call(message.tool_call_id, message.tool_name, message.args)
@@ -197,18 +243,26 @@ class PiTranslator(Translator):
         if name == ANSWER_TOOL:
             self._structured = arguments
         elif isinstance(id, str) and isinstance(name, str):
-            self.call(id, name, mapping(arguments))
+            self.call(id, name, mapping(arguments), is_new=True)  # providers reuse ids
 
     def _on_tool_end(self, message: PiMessage) -> None:
         name, failed = message.tool_name, message.is_error is True
         if isinstance(message.tool_call_id, str):
             output = text_of(dig(message.result, "content"))
             self.end_call(message.tool_call_id, output, is_error=failed)
-        if failed and self._permitted and isinstance(name, str) and name not in self._permitted:
+        if failed and isinstance(name, str) and self._is_withheld(name):
             self.denials.append(Denial(name, "this run is read-only"))
 
     def _on_retry(self, message: PiMessage) -> None:
-        self.retry(text_of(message.error_message), message_id=self._message_id)
+        self.retry(text_of(message.error_message), message_id=self._message_id, **self._refusal)
+
+    def _on_summary_retry(self, message: PiMessage) -> None:
+        self.progressed = True
+        self.events.append(Notice(f"Pi retries its summary: {text_of(message.error_message)}"))
+
+    def _on_entry(self, message: PiMessage) -> None:
+        if dig(message.entry, "type") == "usage":  # a request that keeps the provider's cache warm
+            self._add_usage(message.entry.get("usage"), text_of(message.entry.get("model")))
 
     def _on_compaction_start(self, _: PiMessage) -> None:
         self._announce_session()  # it may come before the prompt, but never in a new session
@@ -217,29 +271,35 @@ class PiTranslator(Translator):
 
     def _on_compaction_end(self, message: PiMessage) -> None:
         self.progressed = True
-        self._add_usage(dig(message.result, "usage"))
+        self._add_usage(dig(message.result, "usage"), self._model)
         if problem := text_of(message.error_message):
             self.events.append(Notice(problem))
         if message.will_retry is True and self._last:
             reason = text_of(self._last.get("errorMessage")) or "the context window was full"
             self.retry(reason, message_id=self._message_id)
 
-    def _add_usage(self, reported: object) -> None:
+    def _add_usage(self, reported: object, model: str | None) -> None:
         tokens = (count(dig(reported, k)) for k in ("input", "output", "cacheRead", "cacheWrite"))
         input, output, cache_read, cache_write = tokens
         cost = amount(dig(reported, "cost", "total")) or None  # 0 means that Pi has no price
         if (usage := Usage(input, output, cache_read, cache_write, cost)).total:
+            if cost is None and model:
+                usage = priced(usage, model)
             self.report_usage(usage if self.usage is None else self.usage + usage)
 
     def _on_settled(self, message: PiMessage) -> None:
         self.ended = True
         reason = self._last.get("stopReason")
         if reason == "error":
-            self.fail(text_of(self._last.get("errorMessage")))
+            # OpenAI's reason comes after a status, as in "incomplete.content_filter".
+            code = text_of(self._last.get("rawStopReason")).rpartition(".")[2]
+            self.fail(text_of(self._last.get("errorMessage")), code=code, **self._refusal)
         elif reason == "aborted" or message.aborted is True:
             self.fail("the turn was aborted inside Pi, perhaps by an extension", kind="internal")
         elif reason == "length":
             self.fail_truncated()
+        elif reason == "toolUse" and not _blocks(self._last, "toolCall"):
+            self.fail("the model's response announced a tool call, and held none")
         elif reason in ("stop", "toolUse"):  # a tool can end the turn, as the answer tool does
             self._answer()
         else:
@@ -265,11 +325,14 @@ _HANDLERS: dict[str, Callable[[PiTranslator, PiMessage], None]] = {
     "extension_error": PiTranslator._on_extension_error,
     "extension_ui_request": PiTranslator._on_ui_request,
     "agent_start": PiTranslator._on_agent_start,
+    "turn_start": PiTranslator._before_request,
     "message_start": PiTranslator._on_message_start,
     "message_end": PiTranslator._on_message_end,
     "tool_execution_start": PiTranslator._on_tool_start,
     "tool_execution_end": PiTranslator._on_tool_end,
     "auto_retry_start": PiTranslator._on_retry,
+    "summarization_retry_scheduled": PiTranslator._on_summary_retry,
+    "entry_appended": PiTranslator._on_entry,
     "compaction_start": PiTranslator._on_compaction_start,
     "compaction_end": PiTranslator._on_compaction_end,
     "agent_settled": PiTranslator._on_settled,

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orca_trio import Retrying, Started, TextDelta, Usage
+from orca_trio import Notice, Retrying, Started, TextDelta, Usage
 from orca_trio._backends.pi import PROGRAM
 from orca_trio._backends.pi.process import PiProcess
 from orca_trio._backends.pi.translator import TURN, PiMessage, PiTranslator
@@ -19,6 +19,7 @@ from tests.backends.pi.wire import (
     calls,
     compacts,
     delta,
+    facts,
     response,
     retries,
     says,
@@ -57,6 +58,13 @@ def test_an_unpriced_model_has_no_cost():
     assert turn(*says("hi", usage={"input": 5, "cost": {"total": 0}})).usage == Usage(5)
 
 
+def test_a_known_model_that_pi_has_no_price_for_is_priced_from_the_list():
+    usage = {"input": 1000, "cost": {"total": 0}}
+    done = turn(*says("hi", model="claude-sonnet-4-5", usage=usage))
+    assert done.usage.cost_usd == pytest.approx(0.003)
+    assert turn(*says("hi", model="homemade", usage=usage)).usage.cost_usd is None
+
+
 def test_the_id_is_given_only_once_pi_has_saved_the_prompt():
     assert translate(opening(), *BEGUN[:-1]).events == []
     assert translate(opening(), *BEGUN).events == [Started("s1")]
@@ -73,6 +81,7 @@ def test_the_id_is_given_only_once_pi_has_saved_the_prompt():
         ([*calls("bash", {}), {**SETTLED, "aborted": True}], "internal"),
         (says("hi", stop="something new"), "protocol"),
         ([], "protocol"),
+        (says("I will look.", stop="toolUse"), "model"),
     ],
 )
 def test_a_failure_settles_like_a_success_and_is_told_apart(records, kind):
@@ -112,6 +121,38 @@ def test_retries_are_bounded_and_pi_is_then_left_to_be_aborted():
     assert (done.result.unwrap_err().kind, done.ended) == ("rate_limited", False)
 
 
+@pytest.mark.parametrize("raw", ["refusal", "sensitive", "incomplete.content_filter"])
+def test_a_refusal_is_known_by_its_stop_reason_whatever_its_words(raw):
+    done = turn(*says("", stop="error", errorMessage="Sorry, no.", rawStopReason=raw))
+    error = done.result.unwrap_err()
+    assert (error.kind, error.retryable) == ("model", False)
+
+
+def test_a_long_wait_fails_at_once_and_a_status_belongs_to_its_own_request():
+    done = translate(opening(), *BEGUN, facts(status=429, retryAfter=7200), *retries("busy"))
+    error = done.result.unwrap_err()
+    assert (error.kind, error.status, error.retry_after) == ("rate_limited", 429, 7200)
+    cut = says("", stop="error", errorMessage="terminated")
+    done = turn(facts(status=429, retryAfter=1), *retries("busy"), {"type": "turn_start"}, *cut)
+    error = done.result.unwrap_err()
+    assert (error.kind, error.status, error.retry_after) == ("model", None, None)
+
+
+def test_a_call_that_repeats_an_earlier_ones_id_has_its_own_events():
+    done = turn(*calls("bash", {}), *calls("read", {}))
+    assert kinds(done) == "Started" + " ToolCall ToolResult UsageUpdate" * 2
+
+
+def test_a_model_that_stands_in_is_told_of_once_and_an_alias_is_not():
+    def notices(actual):
+        names = {"api": "anthropic-messages", "model": "opus-5", "responseModel": actual}
+        events = turn(*says("a", **names), *says("b", **names)).events
+        return [event.message for event in events if isinstance(event, Notice)]
+
+    assert notices("sonnet-5") == ["sonnet-5 answered in place of opus-5"]
+    assert notices("opus-5-20261101") == notices(None) == []
+
+
 def test_compaction_after_the_answer_is_counted_and_changes_nothing_else():
     reply = turn(*says("hi"), *compacts(will_retry=False)).result.unwrap()
     assert (reply.output, reply.usage.input) == ("hi", 20)
@@ -134,7 +175,7 @@ def test_only_tools_that_read_only_withholds_are_denials():
 
 
 @pytest.mark.parametrize(
-    ("name", "input", "facts"),
+    ("name", "input", "meaning"),
     [
         ("bash", {"command": "ls", "path": "a"}, ("shell", "ls", ())),
         ("write", {"path": "link/../a"}, ("edit", None, ["a"])),
@@ -146,8 +187,8 @@ def test_only_tools_that_read_only_withholds_are_denials():
         ("codemode", {"code": ""}, ("other", None, ())),
     ],
 )
-def test_a_call_is_described_as_pi_would_take_it(name, input, facts):
-    assert translate().describe(name, input) == facts
+def test_a_call_is_described_as_pi_would_take_it(name, input, meaning):
+    assert translate().describe(name, input) == meaning
 
 
 def test_writing_a_long_tool_call_is_progress():
@@ -163,6 +204,10 @@ REAL = [
     ui("setStatus", statusKey="orca-trio", statusText="{}"),
     {"type": "extension_error", "event": "command", "error": "oops"},
     {**BEGUN[0], "id": "orca-1"},
+    {"type": "turn_start"},
+    facts(status=500, retryAfter=1),
+    facts(refused="read", reason="no"),
+    {"type": "entry_appended", "entry": {"type": "usage", "model": "m", "usage": {"input": 1}}},
     *retries("500 oops", "half"),
     *calls("bash", {"command": "ls"}, failed=True),
     *compacts(will_retry=True),

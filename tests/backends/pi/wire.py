@@ -1,5 +1,7 @@
 """Records as Pi 1.12.0 writes them. Only the standard library, as the fake uses them too."""
 
+import json
+
 USAGE = {"input": 10, "output": 2, "cacheRead": 3, "cacheWrite": 4, "cost": {"total": 0.5}}
 SETTLED = {"type": "agent_settled", "aborted": False}
 BEGUN = [
@@ -53,6 +55,10 @@ def compacts(*, will_retry):
         {"type": "compaction_start", "reason": "overflow"},
         {"type": "compaction_end", "result": result, "aborted": False, "willRetry": will_retry},
     ]
+
+
+def facts(**told):
+    return ui("setStatus", statusKey="orca-trio-facts", statusText=json.dumps(told))
 
 
 def ui(method, **fields):
