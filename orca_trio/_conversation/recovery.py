@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
 
 from .._values.ambient import merge_options
 from .._values.arguments import require_count, require_positive
-from .._values.errors import AnyError, BackendFailed, Ok, Result, failed_as
+from .._values.errors import AnyError, BackendFailed, Err, Ok, Result, failed_as
 from .._values.events import Retrying
 from .._values.outcomes import Reply
 from .backend import Backend, Wrapper, check_backend
+from .options import out_of_requests
 from .sources import Source
 from .turn import Turn
 
@@ -63,7 +64,8 @@ def fallback(first: Backend, *others: Backend) -> Backend:
 
     That is after a failure of the kind `launch` or `auth`, which covers spent credit, or one that
     is `retryable`. To have a backend try again first, wrap it in `retry`. A limit, a refusal, the
-    total timeout and a cancel never fall back. If none can serve, the error is the last one's.
+    total timeout and a cancel never fall back. If none can serve, the error is the last one's, but
+    the `session_id` and a session stay with the last that called a tool, or else where they were.
 
     The next backend starts a context of its own. It is told that the work may be partly done, and
     in a session, what was asked and answered so far. The session then stays with it. It is all one
@@ -100,6 +102,8 @@ class _Retry(Wrapper):
         for attempt in range(1, self._attempts):
             if (wait := self._wait_after(reply.err(), attempt)) is None:
                 break
+            if turn.requests_left == 0:
+                return Err(out_of_requests(self.tag, turn.options.limits))
             _announce(turn, attempt, f"trying again in {_in_words(wait)}", reply)
             await turn.wait(wait)
             reply = await self._carry_on(turn, has_worked=turn.so_far.tool_calls > calls_before)
@@ -162,18 +166,36 @@ class _Fallback(Wrapper):
     def __repr__(self) -> str:
         return f"<fallback {', '.join(map(repr, self._backends))}>"
 
+    def _with_each_inner(self, replaced: Callable[[Backend], Backend]) -> Wrapper:
+        return _Fallback([replaced(backend) for backend in self._backends])
+
     async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
         progress: _Progress = turn.memory.setdefault(self, _Progress())
+        try:
+            reply = await self._try_in_order(turn, progress)
+        finally:  # the prompt of a cancelled turn may be the task that the next one speaks of
+            progress.remember("user", turn.prompt)
+        if isinstance(reply, Ok):
+            progress.remember("agent", reply.ok_value.output)
+        return reply
+
+    async def _try_in_order(self, turn: Turn[Any], progress: _Progress) -> Result[Reply, AnyError]:
         if turn.options.resume is not None and not (progress.index or progress.has_context):
             reply = await self._find_session(turn, progress)
         else:
             reply = await self._hand_over(turn, progress)
+        resumed = None if turn.options.fork else turn.options.resume
+        kept, session_id = attrs.evolve(progress), turn.so_far.session_id or resumed
         while _cannot_serve(reply) and progress.index + 1 < len(self._backends):
+            calls_before = turn.so_far.tool_calls
             self._move_on(turn, progress, reply)
             reply = await self._hand_over(turn, progress)
-        progress.remember("user", turn.prompt)
-        if isinstance(reply, Ok):
-            progress.remember("agent", reply.ok_value.output)
+            if turn.so_far.tool_calls > calls_before:
+                kept, session_id = attrs.evolve(progress), turn.so_far.session_id
+        # Otherwise a spare that is not even installed would keep the session for good.
+        if _cannot_serve(reply) and kept.index != progress.index:
+            progress.index, progress.has_context = kept.index, kept.has_context
+            await turn._take_back(self._backends[kept.index].tag, session_id)
         return reply
 
     async def _find_session(self, turn: Turn[Any], progress: _Progress) -> Result[Reply, AnyError]:
@@ -182,8 +204,8 @@ class _Fallback(Wrapper):
         If none does, it may be the session of one that could not serve. Then the run falls back.
         """
         unable = []
-        for index, backend in enumerate(self._backends):
-            reply = await self._ask(backend, turn, progress)
+        for index in range(len(self._backends)):
+            reply = await self._ask(index, turn, progress)
             if progress.has_context or not (_lacks_session(reply) or _cannot_serve(reply)):
                 progress.index = index
                 return reply
@@ -207,15 +229,20 @@ class _Fallback(Wrapper):
             prompt = "\n\n".join([*earlier, turn.prompt, _PARTLY_DONE])
             options = attrs.evolve(turn.options, resume=None, fork=False)
             turn = attrs.evolve(turn, prompt=prompt, options=options)
-        return await self._ask(self._backends[progress.index], turn, progress)
+        return await self._ask(progress.index, turn, progress)
 
     async def _ask(
-        self, backend: Backend, turn: Turn[Any], progress: _Progress
+        self, index: int, turn: Turn[Any], progress: _Progress
     ) -> Result[Reply, AnyError]:
+        backend, reply = self._backends[index], None
         turn = attrs.evolve(turn, given=merge_options(backend._given, turn._given))
-        reply = await turn._pass_to(backend, await turn._as_turn_of(backend, backend._source, turn))
-        progress.has_context |= isinstance(reply, Ok) or turn.so_far.session_id is not None
-        return reply
+        turn = await turn._as_turn_of(backend, backend._source, turn)
+        try:
+            reply = await turn._pass_to(backend, turn)
+            return reply
+        finally:  # a cancelled turn leaves a context too
+            if isinstance(reply, Ok) or turn.so_far.session_id is not None:
+                progress.index, progress.has_context = index, True
 
 
 def _announce(turn: Turn[Any], attempt: int, plan: str, reply: Result[Reply, AnyError]) -> None:

@@ -229,6 +229,7 @@ class Run:
             ),
             pass_to=self._pass_to,
             as_turn_of=self._as_turn_of,
+            take_back=self._take_back,
             wait=self._wait,
             id_of=self._sink.id_of,
             report_messages=self._report_messages if self._reporter.observers else None,
@@ -292,11 +293,7 @@ class Run:
     async def _as_turn_of(self, backend: Adapter, source: Source, turn: Turn[Any]) -> Turn[Any]:
         """Hand the run to a backend that has a source and options of its own."""
         if backend is not self._handed_to:
-            await self._end_attempt()
-            await self._leases.move_to(source)
-            self._handed_to = backend
-            self._state.note_backend(backend.tag)
-            self._sink.so_far.session_id = None
+            await self._hand_to(backend, source, backend.tag, session_id=None)
         kept = {
             name: getattr(turn.options, name) for name in ("schema", "images", "resume", "fork")
         }
@@ -305,6 +302,19 @@ class Run:
         self._deadlines.use(options.timeouts)
         self._cleanups.seconds = options.timeouts.cleanup
         return attrs.evolve(turn, options=options)
+
+    async def _take_back(self, tag: str, session_id: str | None) -> None:
+        """Undo a handover that came to nothing, so that the run names an earlier context again."""
+        await self._hand_to(self._backend, self._source, tag, session_id)
+
+    async def _hand_to(
+        self, backend: Adapter, source: Source, tag: str, session_id: str | None
+    ) -> None:
+        await self._end_attempt()
+        await self._leases.move_to(source)
+        self._handed_to = backend
+        self._state.note_backend(tag, session_id)
+        self._sink.so_far.session_id = session_id
 
     async def _wait(self, seconds: float) -> None:
         with self._deadlines.suspended():

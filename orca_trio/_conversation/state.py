@@ -85,9 +85,9 @@ class RunState:
         """Record the context that the agent is in, if it has named one."""
         self._session_id = session_id or self._session_id
 
-    def note_backend(self, tag: str) -> None:
-        """Record that the run has been handed to another backend, where it has no context yet."""
-        self._tag, self._session_id = tag, None
+    def note_backend(self, tag: str, session_id: str | None) -> None:
+        """Record that the run has been handed to another backend, and its context there if any."""
+        self._tag, self._session_id = tag, session_id
 
     def note_usage(self, of_this_turn: Usage) -> Usage:
         """Record the current turn's total, and return the run's."""

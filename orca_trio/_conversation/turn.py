@@ -74,6 +74,7 @@ class Turn(Generic[TransportT]):
     _add_cleanup: Callable[[Cleanup], None]
     _pass_to: Callable[[Any, Turn[Any]], Awaitable[Result[Reply, AnyError]]]
     _as_turn_of: Callable[[Any, Any, Turn[Any]], Awaitable[Turn[Any]]]
+    _take_back: Callable[[str, str | None], Awaitable[None]]
     _wait: Callable[[float], Awaitable[None]]
     _id_of: Callable[[str], str]
     _report_messages: Callable[[Turn[Any], Sequence[Any]], None] | None

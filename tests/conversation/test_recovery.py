@@ -189,6 +189,55 @@ async def test_a_session_that_has_fallen_back_stays_where_it_went(warmed, autoju
     assert result_of(await agent.run("another")).backend == "a"
 
 
+@pytest.mark.parametrize("how", [failing("auth"), LIMITED])
+async def test_a_session_does_not_go_to_a_backend_that_cannot_serve_either(how, autojump_clock):
+    a, b = fake("a", "first answer", LIMITED), fake("b", how)
+    async with fallback(a, b).session() as session:
+        own_id = result_of(await session.run("one")).session_id
+        failed = await session.run("two")
+        assert (failed.error, failed.session_id, session.id) == (how, own_id, own_id)
+        assert result_of(await session.run("three")).backend == "a"
+    assert a.calls[-1].history == ("one", "two")
+
+
+async def test_a_failure_names_the_session_that_did_the_work(autojump_clock):
+    a, b = fake("a", LIMITED), fake("b", [*WORK, LIMITED])
+    outcome = await fallback(a, b, fake("c", failing("launch"))).run("go")
+    assert (outcome.error.kind, outcome.session_id) == ("launch", b.calls[0].session_id)
+
+    a, b = fake("a", [*WORK, LIMITED]), fake("b", LIMITED)
+    async with b.session() as of_b:
+        assert result_of(await retry(fallback(a, of_b)).run("go")).backend == "a"
+        assert of_b.id == b.calls[0].session_id
+    assert a.calls[1].history == ("go",)
+
+
+async def test_a_fork_that_none_could_start_leaves_the_original_alone(autojump_clock):
+    resumed = []
+
+    class Missing(Echo):
+        supports = frozenset({"resume", "fork"})
+
+        async def drive(self, turn):
+            resumed.append((turn.options.resume, turn.options.fork))
+            raise failing("launch")
+
+    async with fallback(Missing(), Missing()).session(resume="original", fork=True) as session:
+        for prompt in ("one", "two"):
+            failure_of(await session.run(prompt), "launch")
+    assert set(resumed) == {("original", True), (None, False)}
+
+
+async def test_a_cancelled_turn_keeps_its_context_and_its_prompt(autojump_clock):
+    a, b = fake("a", LIMITED), fake("b", Stall("so"), LIMITED)
+    async with fallback(a, b, c := fake("c")).session() as session:
+        with trio.move_on_after(5):
+            await session.run("the task")
+        result_of(await session.run("go on"))
+    assert (b.calls[1].prompt, b.calls[1].options.resume) == ("go on", b.calls[0].session_id)
+    assert "the task" in c.calls[0].prompt
+
+
 async def test_a_repair_goes_to_the_backend_that_answered(autojump_clock):
     a, b = fake("a", LIMITED), fake("b", Answer({"value": "one"}), Answer({"value": 1}))
     assert result_of(await fallback(a, b).run("go", schema=int)).structured == 1
@@ -270,6 +319,15 @@ async def test_the_cap_on_requests_spans_attempts_and_needs_a_backend_that_count
     )
     outcome = await Driven(one_request).run("go", limits=Limits(requests=3))
     assert (type(outcome.error), outcome.error.feature) == (UnsupportedFeature, "limits")
+
+
+async def test_a_run_with_no_request_left_does_not_wait_to_fail(autojump_clock):
+    async def one_request(turn):
+        turn.note_request()
+        raise LIMITED
+
+    failure_of(await retry(Counts(one_request)).run("go", limits=Limits(requests=1)), "limit")
+    assert trio.current_time() == 0
 
 
 async def test_they_pickle(autojump_clock):
