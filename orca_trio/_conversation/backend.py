@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Mapping
+import copy
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Unpack, final
@@ -384,6 +385,12 @@ class Wrapper(Backend):
     @property
     def _usual_given(self) -> Mapping[str, Any]:
         return merge_options(self.inner._usual_given, self._given)
+
+    def _with_each_inner(self, replaced: Callable[[Backend], Backend]) -> Wrapper:
+        """A shallow copy, with another in place of each backend that it passes turns to."""
+        wrapper = copy.copy(self)
+        wrapper.inner = replaced(self.inner)
+        return wrapper
 
 
 def check_backend(backend: object) -> None:

@@ -14,11 +14,14 @@ from orca_trio import (
     Denial,
     Err,
     FileSystemError,
+    Limits,
     Notice,
     Ok,
     StructuredOutputValidationFailed,
     TextDelta,
     Timeouts,
+    fallback,
+    retry,
 )
 from orca_trio.adapter import Feed, Reply, TranslatingBackend, Translator, Wrapper
 from orca_trio.testing import (
@@ -382,3 +385,65 @@ async def test_what_cannot_be_replayed_is_refused_through_a_wrapper_too(path):
     async with Parrot().session() as session:
         with pytest.raises(TypeError, match="session"):
             await replay(path, Brief(session))
+
+
+class Macaw(Parrot):
+    tag = "macaw"
+
+
+class BreaksOff(Parrot):
+    """Its first turn crashes after a word."""
+
+    counts_requests = True
+
+    async def drive(self, turn):
+        if self.turns:
+            return await super().drive(turn)
+        self.turns += 1
+        Feed(turn, ParrotTranslator(self.tag)).push_all([{"session": "s"}, {"text": "half"}])
+        raise BackendFailed(self.tag, "it died", "crashed")
+
+
+class NotInstalled(Parrot):
+    async def drive(self, turn):
+        self.turns += 1
+        raise BackendFailed(self.tag, "not found", "launch")
+
+
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        (Parrot, Macaw),
+        (BreaksOff, Macaw),
+        (NotInstalled, Parrot),
+        (BreaksOff, NotInstalled, Macaw),
+        (BreaksOff, NotInstalled),
+    ],
+)
+async def test_a_fallback_is_replayed_and_starts_none_of_its_backends(path, kinds):
+    async def two_turns(agent):
+        async with agent.session() as session:
+            return [await session.run(prompt) for prompt in ("one", "two")]
+
+    backends = [kind() for kind in kinds]
+    async with record(path):
+        live = await two_turns(fallback(*backends))
+    turns = [backend.turns for backend in backends]
+    assert await two_turns(stand_in := await replay(path, fallback(*backends))) == live
+    assert "no parrot run is left" in failure_of(await stand_in.run("more"), "protocol").message
+    assert [backend.turns for backend in backends] == turns
+
+
+async def test_a_retry_is_replayed_under_a_cap_on_requests(path, autojump_clock):
+    agent = retry(BreaksOff(limits=Limits(requests=5)))
+    async with record(path):
+        live = result_of(await agent.run("go"))
+    assert result_of(await (await replay(path, agent)).run("go")) == live
+
+
+async def test_what_a_fallbacks_backends_were_given_is_left_out(path, tmp_path):
+    secret, cwd = "correct horse battery", tmp_path / "private-project"
+    spare = saying(f"{secret} in {cwd}", env={"SPARE_PASSWORD": secret}, cwd=cwd)
+    async with record(path):
+        result_of(await fallback(NotInstalled(), spare).run("go"))
+    assert "<SPARE_PASSWORD> in <orca:cwd>" in path.read_text()

@@ -63,7 +63,8 @@ class _RunRecorder:
     def __init__(self, started: RunStarted) -> None:
         self.conversation = started.conversation
         self.options = started.options
-        # The first message corrects both, which a wrapper may have changed.
+        self.environs = [started.options.environ]
+        # The first message corrects these and the options, which a wrapper may have changed.
         turns = [RecordedTurn(prompt=started.prompt)]
         self.run = RecordedRun(backend=started.conversation.backend, turns=turns)
         self._began = trio.current_time()
@@ -92,8 +93,12 @@ class _RunRecorder:
         repeated = not self._agent_has_spoken and turn.prompt == turns[-1].prompt
         if self._turn is None or repeated:
             new.notices = [(0, text) for _, text in turns.pop().notices]
+        if not turns:
+            self.run.backend, self.options = turn.backend, options
+        new.backend = None if turn.backend == self.run.backend else turn.backend
         turns.append(new)
-        self.run.backend, self._turn, self._agent_has_spoken = turn.backend, turn, False
+        self.environs.append(options.environ)
+        self._turn, self._agent_has_spoken = turn, False
 
     def finish(self, outcome: Outcome[Any] | None) -> None:
         match outcome:
@@ -158,7 +163,7 @@ def _prepare(path: Path) -> Path:
 
 
 def _save(path: Path, recorders: Sequence[_RunRecorder]) -> None:
-    secrets = Secrets(os.environ, *(recorder.options.environ for recorder in recorders))
+    secrets = Secrets(os.environ, *(each for recorder in recorders for each in recorder.environs))
     save(path, [_scrubbed(recorder, secrets) for recorder in recorders])
 
 

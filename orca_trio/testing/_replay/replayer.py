@@ -1,6 +1,6 @@
 """The backend that acts out a recording.
 
-A stand-in is the caller's backend with its adapter replaced: copies of the wrappers, if there are
+A stand-in is the caller's backend with each adapter replaced: copies of the wrappers, if there are
 any, stand in front of a `_RecordedAgent`. A run's first turn claims a recorded run that has the
 same prompt and session, and each further turn takes the next recorded one. Once the last has been
 played, the run ends as the recorded one did.
@@ -8,7 +8,6 @@ played, the run ends as the recorded one did.
 
 from __future__ import annotations
 
-import copy
 import difflib
 import os
 from collections import Counter
@@ -55,8 +54,8 @@ async def replay(path: StrPath, backend: Backend) -> Backend:
     Args:
         path: A file that `record` wrote.
         backend: A built-in backend or another `TranslatingBackend`, whose translator reads the
-            file. It may be inside wrappers. Shallow copies of those run as usual, in front of the
-            recording.
+            file. It may be inside wrappers, `retry` and `fallback` among them. Shallow copies of
+            those run as usual, in front of the recording.
 
     Returns:
         A backend with the same options and `tag`.
@@ -69,32 +68,49 @@ async def replay(path: StrPath, backend: Backend) -> Backend:
         agent = await replay("recordings/fix.json", claude())
         outcome = await agent.run("Fix the parser.")
     """
-    wrappers: list[Wrapper] = []
-    adapter = backend
-    while isinstance(adapter, Wrapper):
-        wrappers.append(adapter)
-        adapter = adapter.inner
-    if not isinstance(adapter, TranslatingBackend):
-        raise TypeError(f"replay takes a TranslatingBackend such as claude(), not {adapter!r}")
+    recording = _Recording(Path(path))
+    stand_in = _stand_in_for(backend, recording, set())
+    await in_thread(recording.read)
+    return _Replay(stand_in, recording)
+
+
+def _stand_in_for(backend: Backend, recording: _Recording, tags: set[str]) -> Backend:
+    """`tags` are those of the wrappers around it, under which a run may have been saved."""
     if isinstance(backend._source, BlockSource):
         raise TypeError("replay takes no session or warm backend; open one on what it gives")
-    file, tags = Path(path), {adapter.tag, backend.tag}
-    agent = _RecordedAgent(file, adapter, await in_thread(_runs_of, adapter, tags, file))
-    stand_in: Backend = agent
-    for wrapper in map(copy.copy, reversed(wrappers)):
-        wrapper.inner, stand_in = stand_in, wrapper
-    return _Replay(stand_in, agent)
+    if isinstance(backend, TranslatingBackend):
+        return _RecordedAgent(recording, backend, {*tags, backend.tag})
+    if not isinstance(backend, Wrapper):
+        raise TypeError(f"replay takes a TranslatingBackend such as claude(), not {backend!r}")
+    renamed = {*tags, backend.tag} if backend.tag != backend.inner.tag else tags
+    return backend._with_each_inner(lambda inner: _stand_in_for(inner, recording, renamed))
 
 
-def _runs_of(backend: TranslatingBackend, tags: set[str], path: Path) -> list[RecordedRun]:
-    runs = [run for run in load(path) if run.backend in tags]
-    try:
-        for turn in (turn for run in runs for turn in run.turns):
-            _typed([*turn.messages, *turn.after_cancel], backend.translator)
-    except msgspec.ValidationError as error:
-        raise damaged(path, f"a message does not fit {backend.tag}: {error}") from None
-    # One that was cancelled before it began may not get as far as asking for its recording.
-    return sorted(runs, key=lambda run: run.cancelled_after is not None and not _has_messages(run))
+@attrs.define
+class _Recording:
+    """What the agents of one stand-in share. It has several if it can fall back."""
+
+    path: Path
+    agents: list[_RecordedAgent] = attrs.Factory(list)
+    unplayed: list[RecordedRun] = attrs.Factory(list)
+    _runs: dict[str, _ReplayedRun] = attrs.Factory(dict)
+
+    def read(self) -> None:
+        """Load the file, and check the messages that the agents may be asked for. This blocks."""
+        runs = load(self.path)
+        for agent in self.agents:
+            for turn in (turn for run in runs for turn in run.turns if agent.sent(run, turn)):
+                try:
+                    _typed([*turn.messages, *turn.after_cancel], agent.translator)
+                except msgspec.ValidationError as error:
+                    problem = f"a message does not fit {agent.tag}: {error}"
+                    raise damaged(self.path, problem) from None
+        # One that was cancelled before it began may not get as far as asking for its recording.
+        runs.sort(key=lambda run: run.cancelled_after is not None and not _has_messages(run))
+        self.unplayed = runs
+
+    def run_of(self, turn: Turn[Any]) -> _ReplayedRun:
+        return self._runs.setdefault(turn.run_id, _ReplayedRun(turn))
 
 
 @attrs.define
@@ -106,6 +122,8 @@ class _ReplayedRun:
     recorded: RecordedRun | None = None
     turns_played: int = 0
     denials_given: bool = False
+    passed_over: BackendFailed | None = None
+    """Why the first agent that had no recorded turn to play had none."""
 
     @property
     def is_over(self) -> bool:
@@ -121,35 +139,45 @@ class _ReplayedRun:
 class _Replay(Wrapper):
     """Stands outside the caller's wrappers, because a recorded error has been through them."""
 
-    def __init__(self, inner: Backend, agent: _RecordedAgent) -> None:
+    def __init__(self, inner: Backend, recording: _Recording) -> None:
         super().__init__(inner)
-        self._agent = agent
+        self._recording = recording
 
     async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
-        run = self._agent.run_of(turn)
+        run = self._recording.run_of(turn)
         reply = await super().drive(turn)
+        if run.recorded is None and run.passed_over is not None:
+            return Err(run.passed_over)  # the later agents were asked with another prompt
         return reply if run.error is None else Err(run.error)
 
 
 class _RecordedAgent(Backend):
     """An adapter that feeds recorded messages to the translator of the one that it replaces."""
 
-    def __init__(self, path: Path, like: TranslatingBackend, runs: list[RecordedRun]) -> None:
+    def __init__(self, recording: _Recording, like: TranslatingBackend, tags: set[str]) -> None:
         self.tag, self.supports, self.reports_cost = like.tag, like.supports, like.reports_cost
-        self.fixed_at_launch = like.fixed_at_launch
+        self.fixed_at_launch, self.counts_requests = like.fixed_at_launch, like.counts_requests
         self._given = like._given
-        self._translator = like.translator
-        self._path = path
-        self._unplayed = runs
-        self._runs: dict[str, _ReplayedRun] = {}
+        self.translator = like.translator
+        self._tags = tags
+        self._recording = recording
+        recording.agents.append(self)
 
-    def run_of(self, turn: Turn[Any]) -> _ReplayedRun:
-        return self._runs.setdefault(turn.run_id, _ReplayedRun(turn))
+    def sent(self, run: RecordedRun, turn: RecordedTurn) -> bool:
+        """Whether a recorded turn is from the kind of backend that this stands in for."""
+        return (turn.backend or run.backend) in self._tags
 
     async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
-        run = self.run_of(turn)
-        recorded_run, recorded_turn = self._advance(run, turn)
-        translator = self._translator.for_turn(turn)
+        run = self._recording.run_of(turn)
+        try:
+            recorded_run, recorded_turn = self._advance(run, turn)
+        except BackendFailed as error:
+            if self is self._recording.agents[-1] or run.is_over:
+                raise
+            # One that could not even start has left no turn, and the next may have answered.
+            run.passed_over = run.passed_over or error
+            return Err(attrs.evolve(error, kind="launch"))
+        translator = self.translator.for_turn(turn)
         await _Playback(turn, translator, recorded_turn).play()
         # A crash or a timeout is not on the wire, where the turn may even seem to end well.
         if run.error is not None:
@@ -177,12 +205,18 @@ class _RecordedAgent(Backend):
         elif run.is_over:
             lack = "answer needed no repair" if turn.is_repair else "run had no further turn"
             raise run.error or self._mismatch(f"the recorded {lack}, but now: {turn.prompt}")
-        elif not _same_prompt(due := run.recorded.turns[run.turns_played], turn, scrubber):
+        elif not self.sent(run.recorded, due := run.recorded.turns[run.turns_played]):
+            raise self._mismatch(f"its next turn is {due.backend or run.recorded.backend}'s")
+        elif not _same_prompt(due, turn, scrubber):
             difference = _difference([scrubber.scrub(due.prompt)], scrubber.scrub(turn.prompt))
             which = "the schema's repair" if turn.is_repair else "a later turn's"
             raise self._mismatch(f"{which} prompt differs:\n{difference}")
         run.turns_played += 1
         return run.recorded, run.recorded.turns[run.turns_played - 1]
+
+    @property
+    def _unplayed(self) -> list[RecordedRun]:
+        return [run for run in self._recording.unplayed if self.sent(run, run.turns[0])]
 
     def _claim(self, run: _ReplayedRun, turn: Turn[Any], scrubber: Scrubber) -> RecordedRun:
         # A run that never reached its agent was saved under the prompt that the caller gave.
@@ -195,7 +229,7 @@ class _RecordedAgent(Backend):
         ]
         if (claimed := next((each for each in alike if _same_session(each, turn)), None)) is None:
             raise self._mismatch(self._why_none(alike, turn, scrubber))
-        self._unplayed.remove(claimed)
+        self._recording.unplayed.remove(claimed)
         return claimed
 
     def _why_none(self, alike: Sequence[RecordedRun], turn: Turn[Any], scrubber: Scrubber) -> str:
@@ -212,8 +246,8 @@ class _RecordedAgent(Backend):
         return f"the prompt differs from the nearest one left:\n{_difference(recorded, prompt)}"
 
     def _mismatch(self, problem: str) -> BackendFailed:
-        message = f"this run does not match {self._path}; if that is intended, record it again"
-        return BackendFailed(self.tag, f"{message}: {problem}", "protocol")
+        message = f"this run does not match {self._recording.path}; if that is intended"
+        return BackendFailed(self.tag, f"{message}, record it again: {problem}", "protocol")
 
 
 class _Playback:

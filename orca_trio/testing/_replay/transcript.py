@@ -23,6 +23,8 @@ class RecordedTurn(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
     """One prompt, and what its translator was fed."""
 
     prompt: str
+    backend: str | None = None
+    """Whose messages these are, if the run has fallen back from the backend that it names."""
     resume: str | None = None
     fork: bool = False
     messages: list[Any] = []
