@@ -162,7 +162,7 @@ def _opened_for_work(
     guarded = [*hide, *filter(lexists, bounds.hidden), places.homes(environ)[0]]
     shared = [
         folder
-        for folder in (*places.temp_folders(environ), *places.caches(environ))
+        for folder in places.shared_folders(environ, cwd)
         # A test or a container may keep a whole home in a temp folder, and it is no less a home.
         if not any(path != folder and is_within(path, folder) for path in guarded)
     ]

@@ -7,15 +7,13 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from os.path import dirname, isdir, islink, join, lexists, realpath
+from os.path import dirname, isdir, isfile, islink, join, lexists, realpath
 
 _IN_THE_HOME = (
     *(".ssh", ".gnupg", ".netrc", ".git-credentials", ".password-store", "Library/Keychains"),
     *(".aws", ".azure", ".kube", ".oci", ".boto", ".s3cfg", ".databrickscfg", ".vault-token"),
-    *(".docker/config.json", ".terraformrc", ".terraform.d/credentials.tfrc.json"),
+    *(".terraformrc", ".terraform.d/credentials.tfrc.json"),
     *(".pgpass", ".my.cnf", ".pypirc", ".gem/credentials", ".kaggle"),
-    *(".cargo/credentials", ".cargo/credentials.toml"),
-    *(".cache/huggingface/token", ".cache/huggingface/stored_tokens"),
     *(".bash_history", ".zsh_history"),
     *(".claude.json", ".claude.json.backup", ".gemini/oauth_creds.json", ".qwen/oauth_creds.json"),
     ".copilot/config.json",
@@ -32,6 +30,10 @@ _IN_MOVABLE_FOLDERS = {
         *("keyrings", "uv/credentials", "opencode/auth.json", "opencode/mcp-auth.json"),
         *("opencode/opencode.db", "opencode/opencode.db-wal"),  # it has a table of logins
     ),
+    ("XDG_CACHE_HOME", ".cache"): ("huggingface/token", "huggingface/stored_tokens"),
+    ("HF_HOME", ".cache/huggingface"): ("token", "stored_tokens"),
+    ("CARGO_HOME", ".cargo"): ("credentials", "credentials.toml"),
+    ("DOCKER_CONFIG", ".docker"): ("config.json",),
     ("CLAUDE_CONFIG_DIR", ".claude"): (
         *(".credentials.json", ".claude.json", "backups", "settings.json"),
         *("sessions", "ide", "session-env"),  # the keys to running sessions, and their variables
@@ -46,33 +48,41 @@ _NAMED_BY_VARIABLES = (
 )
 # These also say which registry to use, so they stay readable unless they hold a login.
 _REGISTRY_SETTINGS = (".npmrc", ".yarnrc.yml")
-_REGISTRY_LOGIN = re.compile(rb"(_auth|_password|npmAuth)\w*\s*[=:]\s*[\"']?[^\s\"'$]")
+_REGISTRY_VARIABLES = ("NPM_CONFIG_USERCONFIG", "npm_config_userconfig")
+_REGISTRY_LOGIN = re.compile(
+    rb"(_auth|_password|npmAuth)\w*[\"']?[ \t]*(=[ \t]*|:\s*)[\"']?[^\s\"'$]"
+    rb"|://[^\s/:@]+:[^\s/@$][^\s/@]*@"
+)
 # Whoever can connect to one of these can have a command run outside the sandbox.
 _SOCKETS = ("/run/docker.sock", "/run/podman", "/run/containerd")
 _IN_THE_RUNTIME_FOLDER = ("bus", "systemd", "gnupg", "keyring", "docker.sock", "podman")
 # All that is in it is public, and it is far too long a list of neighbours to walk for a command.
 _PUBLIC_STORE = "/nix/store"
 
-# By the program that makes them. `CACHE` is the system's folder for caches.
+# By the program that makes them. Each starts with one of `_roots_of_caches`.
 _CACHES = {
     "python3": ("CACHE/pip",),
     "uv": ("XDG/uv",),
     "poetry": ("CACHE/pypoetry",),
     "npm": ("HOME/.npm", "CACHE/node-gyp"),
     "yarn": ("CACHE/yarn", "HOME/.yarn/berry"),
-    "pnpm": ("CACHE/pnpm", "HOME/.local/share/pnpm/store", "HOME/Library/pnpm/store"),
+    "pnpm": ("CACHE/pnpm", "DATA/pnpm/store", "HOME/Library/pnpm/store"),
     "bun": ("HOME/.bun/install/cache",),
     "deno": ("CACHE/deno",),
-    "cargo": ("HOME/.cargo/registry", "HOME/.cargo/git"),
-    "go": ("CACHE/go-build", "HOME/go/pkg"),
+    "cargo": ("CARGO/registry", "CARGO/git"),
+    "go": ("CACHE/go-build", "GO/pkg"),
     "mvn": ("HOME/.m2/repository",),
-    "gradle": tuple(f"HOME/.gradle/{name}" for name in ("caches", "daemon", "native", "wrapper")),
+    "gradle": tuple(f"GRADLE/{name}" for name in ("caches", "daemon", "native", "wrapper")),
     "dotnet": ("HOME/.nuget/packages",),
     "composer": ("CACHE/composer",),
     "ccache": ("CACHE/ccache",),
     "pre-commit": ("XDG/pre-commit",),
 }
-_CACHE_VARIABLES = ("PIP_CACHE_DIR", "UV_CACHE_DIR", "npm_config_cache", "GOCACHE", "GOMODCACHE")
+_CACHE_VARIABLES = (
+    *("PIP_CACHE_DIR", "UV_CACHE_DIR", "POETRY_CACHE_DIR", "PRE_COMMIT_HOME", "CCACHE_DIR"),
+    *("npm_config_cache", "NPM_CONFIG_CACHE", "YARN_CACHE_FOLDER", "BUN_INSTALL_CACHE_DIR"),
+    *("DENO_DIR", "GOCACHE", "GOMODCACHE", "NUGET_PACKAGES", "COMPOSER_CACHE_DIR"),
+)
 _FOR_A_COMMIT = ("objects", "refs", "logs", "reftable", "rr-cache", "lfs")
 _WORK_TREE_SETTING = re.compile(r"^\s*worktree\s*=\s*(.+)$", re.MULTILINE)
 
@@ -100,36 +110,20 @@ def credentials(environ: Mapping[str, str]) -> list[str]:
     return [path for path in found if not path.startswith(unhideable)]
 
 
-def caches(environ: Mapping[str, str]) -> list[str]:
-    """The package caches. One that an installed program would make is made now.
+def shared_folders(environ: Mapping[str, str], cwd: str) -> list[str]:
+    """The real paths of the temp folders and package caches, for commands that work in `cwd`.
 
-    A confined program could not make it, since the folder above is not writable.
+    CI often puts a cache in the checkout or in `/tmp`. A link there may be the repository's or an
+    earlier command's, so it must not decide what else can be changed.
     """
-    home = homes(environ)[0]
-    xdg = _absolute(environ, "XDG_CACHE_HOME") or join(home, ".cache")
-    own = join(home, "Library/Caches") if sys.platform == "darwin" else xdg
-    roots = {"HOME": home, "XDG": xdg, "CACHE": own}
-    found = [path for name in _CACHE_VARIABLES if (path := _absolute(environ, name))]
-    wanted = list(found)
-    folders = os.get_exec_path(environ)
-    for program, places in _CACHES.items():
-        paths = [join(roots[root], rest) for root, rest in (p.split("/", 1) for p in places)]
-        found += paths
-        missing = [path for path in paths if not isdir(path) and _suits_this_system(path)]
-        if missing and any(os.access(join(folder, program), os.X_OK) for folder in folders):
-            wanted += missing
-    for path in wanted if isdir(home) else ():
-        with suppress(OSError):
-            os.makedirs(path, exist_ok=True)
-    return [realpath(path) for path in found if isdir(path)]
+    changeable = [cwd, *temp_folders(environ)]
+    named = (*_named_temp_folders(environ), *_caches(environ))
+    return [realpath(path) for path in named if not _has_a_link_in(path, changeable)]
 
 
 def temp_folders(environ: Mapping[str, str]) -> list[str]:
-    """The shared ones. Python's `multiprocessing` keeps its locks in `/dev/shm`."""
-    found = ["/tmp", "/dev/shm", _absolute(environ, "TMPDIR")]
-    if sys.platform == "darwin" and (own := _absolute(os.environ, "TMPDIR")):
-        found.append(own)  # the system's own tools use it whatever the variable says
-    return [realpath(path) for path in found if path and isdir(path)]
+    """The real paths of the shared ones."""
+    return [realpath(path) for path in _named_temp_folders(environ)]
 
 
 def for_commits(cwd: str) -> tuple[list[str], list[str]]:
@@ -150,6 +144,60 @@ def for_commits(cwd: str) -> tuple[list[str], list[str]]:
     return [own, *(path for path in shared if isdir(path) and not islink(path))], pointers
 
 
+def _has_a_link_in(path: str, folders: list[str]) -> bool:
+    while path != (parent := dirname(path)):
+        if islink(path) and any(is_within(realpath(parent), folder) for folder in folders):
+            return True
+        path = parent
+    return False
+
+
+def _roots_of_caches(environ: Mapping[str, str], home: str) -> dict[str, str]:
+    def moved_by(variable: str, default: str) -> str:
+        return _absolute(environ, variable) or join(home, default)
+
+    xdg = moved_by("XDG_CACHE_HOME", ".cache")
+    return {
+        "HOME": home,
+        "XDG": xdg,
+        "CACHE": join(home, "Library/Caches") if sys.platform == "darwin" else xdg,
+        "DATA": moved_by("XDG_DATA_HOME", ".local/share"),
+        "CARGO": moved_by("CARGO_HOME", ".cargo"),
+        "GO": moved_by("GOPATH", "go").partition(os.pathsep)[0],
+        "GRADLE": moved_by("GRADLE_USER_HOME", ".gradle"),
+    }
+
+
+def _caches(environ: Mapping[str, str]) -> list[str]:
+    """The package caches. One that an installed program would make is made now.
+
+    A confined program could not make it, since the folder above is not writable.
+    """
+    home = homes(environ)[0]
+    roots = _roots_of_caches(environ, home)
+    found = [path for name in _CACHE_VARIABLES if (path := _absolute(environ, name))]
+    wanted = list(found)
+    folders = os.get_exec_path(environ)
+    for program, places in _CACHES.items():
+        paths = [join(roots[root], rest) for root, rest in (p.split("/", 1) for p in places)]
+        found += paths
+        missing = [path for path in paths if not isdir(path) and _suits_this_system(path)]
+        if missing and any(os.access(join(folder, program), os.X_OK) for folder in folders):
+            wanted += missing
+    for path in wanted if isdir(home) else ():
+        with suppress(OSError):
+            os.makedirs(path, exist_ok=True)
+    return list(filter(isdir, found))
+
+
+def _named_temp_folders(environ: Mapping[str, str]) -> list[str]:
+    """Python's `multiprocessing` keeps its locks in `/dev/shm`."""
+    found = ["/tmp", "/dev/shm", _absolute(environ, "TMPDIR")]
+    if sys.platform == "darwin" and (own := _absolute(os.environ, "TMPDIR")):
+        found.append(own)  # the system's own tools use it whatever the variable says
+    return [path for path in found if path and isdir(path)]
+
+
 def _folder_that_owns(pointer: str) -> str | None:
     """The git folder that the `.git` file of a worktree or a submodule names.
 
@@ -167,9 +215,11 @@ def _credentials_in(home: str) -> Iterator[str]:
     yield from (join(home, name) for name in _IN_THE_HOME)
     for (_, default), names in _IN_MOVABLE_FOLDERS.items():
         yield from (f"{home}/{default}/{name}" for name in names)
-    for name in _REGISTRY_SETTINGS:
-        if _REGISTRY_LOGIN.search(os.fsencode(_text(path := join(home, name)))):
-            yield path
+    yield from filter(_holds_a_login, (join(home, name) for name in _REGISTRY_SETTINGS))
+
+
+def _holds_a_login(settings: str) -> bool:
+    return bool(_REGISTRY_LOGIN.search(os.fsencode(_text(settings))))
 
 
 def _credentials_moved_by(environ: Mapping[str, str]) -> Iterator[str]:
@@ -179,14 +229,18 @@ def _credentials_moved_by(environ: Mapping[str, str]) -> Iterator[str]:
     for variable in _NAMED_BY_VARIABLES:
         paths = environ.get(variable, "").split(os.pathsep)
         yield from (os.path.normpath(path) for path in paths if os.path.isabs(path))
+    for variable in _REGISTRY_VARIABLES:
+        if (settings := _absolute(environ, variable)) and _holds_a_login(settings):
+            yield settings
     if folder := _absolute(environ, "XDG_RUNTIME_DIR"):
         yield from (join(folder, name) for name in _IN_THE_RUNTIME_FOLDER)
 
 
 def _files_linked_from(folder: str) -> list[str]:
     """Managers of dotfiles keep the real keys elsewhere."""
-    with suppress(FileNotFoundError, NotADirectoryError, PermissionError), os.scandir(folder) as it:
-        return [realpath(entry.path) for entry in it if entry.is_symlink() and entry.is_file()]
+    if isdir(folder):
+        with suppress(FileNotFoundError, PermissionError), os.scandir(folder) as entries:
+            return [realpath(each.path) for each in entries if each.is_symlink() and isfile(each)]
     return []
 
 
@@ -200,7 +254,7 @@ def _absolute(environ: Mapping[str, str], variable: str) -> str | None:
 
 def _text(path: str) -> str:
     """The start of a small file, or nothing. Opening a pipe would never return."""
-    if not os.path.isfile(path):
+    if not isfile(path):
         return ""
     with suppress(PermissionError, FileNotFoundError), open(path, "rb") as file:
         return os.fsdecode(file.read(65536)).replace("\0", "").strip()

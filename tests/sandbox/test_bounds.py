@@ -134,6 +134,10 @@ async def test_which_kinds_each_column_allows(world):
         (b"//mirror.invalid/:_authToken=${NPM_TOKEN}\n", False),
         (b"\xef\xbb\xbf; caf\xe9\r\n//mirror.invalid/:_authToken = abc\r\n", True),
         ("//mirror.invalid/:_authToken=abc\r\n".encode("utf-16"), True),
+        (b"registry=https://me:abc@mirror.invalid/\n", True),
+        (b"@team:registry=https://mirror.invalid:8443/@team/\n", False),
+        (b"registry=https://me:${NPM_TOKEN}@mirror.invalid/\n", False),
+        (b"//mirror.invalid/:_authToken=\nfund=false\n", False),
     ],
 )
 async def test_npms_settings_are_hidden_only_if_they_hold_a_login(world, text, hidden):
@@ -147,6 +151,43 @@ async def test_variables_move_credentials_and_write_uncovers_them(world):
     assert {str(world.home / "codex/auth.json"), "/etc/kube.yml"} <= set(hidden)
     assert os.path.realpath(os.path.expanduser("~/.ssh")) in hidden  # the host's own, too
     assert not {"/dev/null", str(world.home / ".aws")} & set(hidden)
+
+
+async def test_variables_move_a_tools_login_and_its_caches(world):
+    moved = world.home.parent / "moved"
+    caches = {str(moved / name) for name in ("registry", "pkg", "caches", "npm", "yarn")}
+    for cache in caches:
+        os.makedirs(cache)
+    (moved / "npmrc").write_text("//mirror.invalid/:_authToken=abc")
+    homes = ("CARGO_HOME", "GRADLE_USER_HOME", "HF_HOME", "DOCKER_CONFIG")
+    env = {
+        **dict.fromkeys(homes, str(moved)),
+        "GOPATH": f"{moved}:/another",
+        "NPM_CONFIG_CACHE": str(moved / "npm"),
+        "NPM_CONFIG_USERCONFIG": str(moved / "npmrc"),
+        "YARN_CACHE_FOLDER": str(moved / "yarn"),
+    }
+    bounds = await world.bounds(env=env)
+    logins = ("credentials.toml", "token", "config.json", "npmrc")
+    assert {str(moved / name) for name in logins} <= set(bounds.hidden)
+    assert caches <= set(bounds.writable)
+    assert str(moved) not in bounds.writable
+
+
+@pytest.mark.parametrize("variable", ["PIP_CACHE_DIR", "TMPDIR"])
+async def test_a_link_that_a_command_could_have_made_opens_nothing(world, variable):
+    (elsewhere := world.home / "documents/cache").mkdir(parents=True)
+    for folder, opens in ((world.work, False), (world.home, True)):
+        (folder / "link").symlink_to(elsewhere.parent)
+        bounds = await world.bounds(env={variable: str(folder / "link/cache")})
+        assert (str(elsewhere) in bounds.writable) == opens
+
+
+async def test_a_broken_link_among_the_keys_hides_no_less(world):
+    (key := world.home / "dotfiles-key").touch()
+    for name, target in (("loop", "loop"), ("beneath-a-file", key / "x"), ("linked", key)):
+        (world.home / ".ssh" / name).symlink_to(target)
+    assert str(key) in (await world.bounds()).hidden
 
 
 async def test_paths_that_cannot_be_meant_are_named(world):
