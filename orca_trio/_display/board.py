@@ -72,10 +72,15 @@ class AgentRow(BoardRow):
     """A run, while it runs."""
 
     conversation: Conversation[Any]
+    number: int
     prompt: str
     cwd: Path
     doing: str = "starting"
     open_calls: dict[str, str] = attrs.Factory(dict)
+
+    def retitle(self) -> None:
+        """Name the backend that has the run, which a fallback changes."""
+        self.title = f"{one_line(self.conversation.backend, 20)} #{self.number}"
 
     @property
     def activity(self) -> str:
@@ -156,17 +161,18 @@ class Board:
 
     def _on_run_start(self, path: Sequence[Section], started: RunStarted) -> None:
         conversation, prompt = started.conversation, one_line(started.prompt)
-        title = f"{one_line(conversation.backend, 20)} #{next(self._agent_numbers)}"
-        agent = AgentRow(
-            self._next_place(path), STAGE, title, conversation, prompt, started.options.cwd
-        )
+        place, number = self._next_place(path), next(self._agent_numbers)
+        agent = AgentRow(place, STAGE, "", conversation, number, prompt, started.options.cwd)
+        agent.retitle()
         self._agents[conversation] = agent
         self._add(conversation, agent)
         if not self.live:
-            self._tell(STAGE, f" {title} started: {agent.prompt}")
+            self._tell(STAGE, f" {agent.title} started: {agent.prompt}")
 
     def _on_events(self, conversation: Conversation[Any], events: Sequence[Event]) -> None:
         agent = self._agents[conversation]
+        if agent.doing.startswith("retry"):
+            agent.retitle()
         for event in events:
             if type(event) is TextDelta:
                 agent.doing = "writing"
@@ -178,6 +184,7 @@ class Board:
     def _on_run_end(self, conversation: Conversation[Any]) -> None:
         agent, outcome = self._agents[conversation], conversation.outcome
         assert outcome is not None
+        agent.retitle()
         if self._endings and (isinstance(outcome, Failed) or self._tells_details):
             mark, verdict = describe_outcome(outcome)
             spent = (spending(agent.seconds, outcome.usage), "dim")
@@ -208,6 +215,8 @@ class Board:
                 agent.doing = "waiting"
             case Retrying(attempt, message):
                 agent.doing = f"retry {attempt}"
+                if event.parent_id is None:  # what a failed attempt left open will never end
+                    agent.open_calls.clear()
                 self._tell(WARNING, f" {agent.title} retry {attempt}: {one_line(message)}")
             case Notice(message) if self._tells_details:
                 self._tell(WARNING, f" {agent.title} {one_line(message)}")

@@ -14,7 +14,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
-from orca_trio import BackendFailed, ToolCall, Usage, flow, loop, show_progress, stage, times
+from orca_trio import (
+    BackendFailed,
+    ToolCall,
+    Usage,
+    fallback,
+    flow,
+    loop,
+    retry,
+    show_progress,
+    stage,
+    times,
+)
 from orca_trio._conversation.records import observing
 from orca_trio._display.board import Board
 from orca_trio._display.text import harmless
@@ -90,6 +101,19 @@ async def test_a_frame_puts_agents_beneath_their_own_stage():
         assert f"Bash make {heading.split()[1]}" in agent
     assert totals.startswith("agents: 2 running")
     assert draw_frame(board, 100, 24) == []
+
+
+async def test_a_row_shows_a_wait_and_then_the_backend_that_took_over(autojump_clock):
+    limited = BackendFailed("fake", "spent", "rate_limited", retry_after=10)
+    first = FakeBackend([ToolCall("1", "Bash", {"command": "make"}), limited], limited, tag="first")
+    agent, board = fallback(retry(first, attempts=2), FakeBackend(Stall(), tag="spare")), Board()
+    with observing(board):
+        async with agent.autonomous("go"):
+            [row] = board.rows.values()
+            await trio.sleep(5)
+            assert (row.title, row.activity) == ("first #1", "retry 1")
+            await trio.sleep(10)
+            assert row.title == "spare #1"
 
 
 async def test_a_frame_of_a_thousand_agents_fits_any_terminal():
