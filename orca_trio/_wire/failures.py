@@ -109,9 +109,10 @@ _SPENDING_CAP = r"exceeded \w+ (monthly )?spend(ing)? cap"
 _LONGEST_MESSAGE = 4000
 _STATUS_IN_TEXT = r"(?i)(?:^|\b(?:status|http|error|code)\W{1,3})([45]\d\d)\b"
 _SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
-_SPAN = r"(\d+(?:\.\d+)?) ?(ms|s|m|h|d)[a-z]*"
+_SPAN = r"(\d+(?:\.\d+)?) ?(?!month)(ms|s|m|h|d)[a-z]*"
 _WAIT_IN_TEXT = (
-    rf"(?i)(?:again in|retry (?:in|after)|resets? in|retryDelay\W+) ?~?((?:{_SPAN}[, ]*)+)"
+    rf"(?i)(?:again in|retry (?:in|after)|resets? in|retryDelay\W+) ?~?"
+    rf"((?:{_SPAN}[, ]*(?:and )?)+)"
 )
 
 
@@ -200,4 +201,6 @@ def _wait_in(text: str) -> float | None:
     if found := re.search(_WAIT_IN_TEXT, text):
         spans = re.findall(_SPAN, found[1].lower().replace("milli", "m"))
         return sum(float(number) * _SECONDS_IN[unit] for number, unit in spans)
+    if found := re.search(r"""(?i)retry-after["']?: ?["']?(\d{1,12})\b""", text):
+        return int(found[1])
     return None
