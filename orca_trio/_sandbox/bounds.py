@@ -159,11 +159,12 @@ def _opened_for_work(
 ) -> Bounds:
     cwd = bounds.cwd
     for_git, protected = places.for_commits(cwd)
-    guarded = [*hide, *filter(lexists, bounds.hidden), places.homes(environ)[0]]
+    guarded = [*hide, *filter(lexists, bounds.hidden), places.homes(environ)[0], *bounds.writable]
     shared = [
         folder
         for folder in places.shared_folders(environ, cwd)
         # A test or a container may keep a whole home in a temp folder, and it is no less a home.
+        # The sandbox's own files, beside the private temp folder, may have no other place either.
         if not any(path != folder and is_within(path, folder) for path in guarded)
     ]
     usual = [

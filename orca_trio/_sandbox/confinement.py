@@ -210,7 +210,8 @@ def _private_place(options: RunOptions) -> str:
             os.rmdir(tempfile.mkdtemp(dir=place))  # `os.access` is blind to a sandbox around us
             if not os.statvfs(place).f_flag & getattr(os, "ST_NOEXEC", 0):
                 return place
-    return os.path.realpath(tempfile.gettempdir())  # `enforce` refuses it if commands can change it
+    # Commands then go without that temp folder. `enforce` refuses if they can change it otherwise.
+    return os.path.realpath(tempfile.gettempdir())
 
 
 def _can_confine_commands(options: RunOptions) -> bool:

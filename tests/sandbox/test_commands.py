@@ -145,6 +145,21 @@ async def test_a_home_in_a_temp_folder_is_still_a_home(world):
     assert await world.can(tried, env={"TMPDIR": str(world.home.parent)}) == {"temp"}
 
 
+async def test_a_host_that_can_write_only_to_a_temp_folder_still_confines(world):
+    # So it is in a container with a read-only root, and for a test suite that a gate runs.
+    program = """if True:
+        import trio, orca_trio
+        line = "mktemp > /dev/null && touch made && ! echo >> $TMPDIR/../bin/bash"
+        run = orca_trio.command().run
+        trio.run(lambda: run(["sh", "-c", line], sandbox=True)).unwrap()
+    """
+    async with open_confinement(options := world.options()) as confinement:
+        await confinement.enforce(options)
+        argv = [*confinement.prefix, sys.executable, "-c", program]
+        await trio.run_process(argv, cwd=world.work, env=options.environ)
+    assert (world.work / "made").exists()
+
+
 async def test_commits_work_in_worktrees_subfolders_and_submodules(world):
     linked, library = world.work.parent / "linked", world.work.parent / "library"
     world.git("init", str(library))
