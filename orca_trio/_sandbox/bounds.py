@@ -125,7 +125,7 @@ def resolve_bounds(options: RunOptions, private_temp: str, *, has_shell: bool) -
     """The bounds for these options as of now. This blocks.
 
     Raises:
-        FileSystemError: If a path in `Sandbox.write` does not exist.
+        FileSystemError: If a path in `Sandbox.write` does not exist, or is a link out of `cwd`.
         UnsupportedFeature: If a path is to be both hidden and usable.
     """
     cwd, read_only = realpath(options.cwd), options.access == "read-only"
@@ -133,8 +133,8 @@ def resolve_bounds(options: RunOptions, private_temp: str, *, has_shell: bool) -
         return Bounds(cwd=cwd, read_only=read_only, confined=False, has_shell=not read_only)
     sandbox, environ = options.sandbox or Sandbox(), options.environ
     homes = places.homes(environ)
-    write = [_placed(path, cwd, homes[0]) for path in sandbox.write]
-    hide = [_placed(path, cwd, home) for path in sandbox.hide for home in homes]
+    write = [_to_write(_placed(path, cwd, homes[0]), cwd) for path in sandbox.write]
+    hide = [realpath(_placed(path, cwd, home)) for path in sandbox.hide for home in homes]
     if both := {cwd, *write}.intersection(hide):
         raise UnsupportedFeature("sandbox", f"{min(both)} cannot be both hidden and worked in")
     credentials = (path for path in places.credentials(environ) if path not in (cwd, *write))
@@ -198,7 +198,15 @@ def _instructions(bounds: Bounds, write: Iterable[str]) -> str:
 
 def _placed(path: str, cwd: str, home: str) -> str:
     in_home = path == "~" or path.startswith("~/")
-    return realpath(home + path[1:] if in_home else os.path.join(cwd, os.path.expanduser(path)))
+    return home + path[1:] if in_home else os.path.join(cwd, os.path.expanduser(path))
+
+
+def _to_write(path: str, cwd: str) -> str:
+    """A repository or an agent can make any link in `cwd`, so none may choose what is writable."""
+    if not is_within(real := realpath(path), cwd) and places.has_a_link_in(path, [cwd]):
+        message = f"Sandbox.write names it, but it is a link out of cwd; name {real} if you mean it"
+        raise FileSystemError(path, message)
+    return real
 
 
 def _depth_in(path: str, folders: Iterable[str]) -> int:

@@ -118,7 +118,7 @@ def shared_folders(environ: Mapping[str, str], cwd: str) -> list[str]:
     """
     changeable = [cwd, *temp_folders(environ)]
     named = (*_named_temp_folders(environ), *_caches(environ))
-    return [realpath(path) for path in named if not _has_a_link_in(path, changeable)]
+    return [realpath(path) for path in named if not has_a_link_in(path, changeable)]
 
 
 def temp_folders(environ: Mapping[str, str]) -> list[str]:
@@ -144,7 +144,8 @@ def for_commits(cwd: str) -> tuple[list[str], list[str]]:
     return [own, *(path for path in shared if isdir(path) and not islink(path))], pointers
 
 
-def _has_a_link_in(path: str, folders: list[str]) -> bool:
+def has_a_link_in(path: str, folders: list[str]) -> bool:
+    """Whether a path leads through a link that lies in one of these real folders."""
     while path != (parent := dirname(path)):
         if islink(path) and any(is_within(realpath(parent), folder) for folder in folders):
             return True

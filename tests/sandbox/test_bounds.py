@@ -193,6 +193,8 @@ async def test_a_broken_link_among_the_keys_hides_no_less(world):
 async def test_paths_that_cannot_be_meant_are_named(world):
     with pytest.raises(FileSystemError, match=r"/typo: Sandbox.write names it"):
         await world.bounds(sandbox=Sandbox(write=["../typo"]))
+    with pytest.raises(FileSystemError, match=f"link out of cwd; name {world.home}/shared if"):
+        await world.bounds(sandbox=Sandbox(write=["to-home/shared"]))
     with pytest.raises(UnsupportedFeature, match="both hidden and worked in"):
         await world.bounds(sandbox=Sandbox(hide=["."]))
     with pytest.raises(UnsupportedFeature, match="sandbox=False"):
