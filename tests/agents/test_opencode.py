@@ -341,14 +341,15 @@ async def test_approvals_are_refused_where_plugins_are_off(agent, model):
     assert turns(model) == []
 
 
-async def test_python_tools_do_not_go_through_a_proxy(agent, model):
+@pytest.mark.parametrize("variable", ["HTTP_PROXY", "ALL_PROXY"])
+async def test_python_tools_do_not_go_through_a_proxy(agent, model, variable):
     def word() -> str:
         """Give a word."""
         return "quince"
 
     # The scripted model stands in for the proxy, and answers nothing but model requests.
     prompt = model.prompt(CallTool("word"))
-    events, outcome = await collect(agent, prompt, tools=[word], env={"HTTP_PROXY": model.url})
+    events, outcome = await collect(agent, prompt, tools=[word], env={variable: model.url})
     result_of(outcome)
     assert [event.output for event in events if isinstance(event, ToolResult)] == ["quince"]
 

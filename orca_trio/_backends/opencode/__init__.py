@@ -34,7 +34,7 @@ def opencode(**options: Unpack[Options]) -> Backend:
     It runs `opencode serve` on loopback, with a fresh password and a small plugin of ours. A server
     takes seconds to start, so use `warm` for many runs: one server then holds them all, in any
     directories. Where plugins are off, as with `--pure`, conversations that overlap get a server
-    each, and a run needs `sandbox=False` and cannot have `on_approval`.
+    each, and a run needs `sandbox=False` and cannot have `on_approval` or `Limits.requests`.
 
     Without `trust_project`, OpenCode's formatters and language servers are off, even those that you
     have configured, since they run a project's code outside the sandbox.
@@ -62,6 +62,7 @@ class OpenCodeBackend(TranslatingBackend):
         *("access", "sandbox", "trust_project", "tools", "on_approval", "on_question"),
     }
     reports_cost = True
+    counts_requests = True
     translator = OpenCodeTranslator
     # Each request names its directory and its session, and each prompt carries the rest.
     fixed_at_launch = all_but(

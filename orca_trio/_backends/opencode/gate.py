@@ -21,6 +21,7 @@ from ...adapter import (
     ToolCall,
     dig,
     judge,
+    load_prices,
     mapping,
     string,
 )
@@ -30,7 +31,10 @@ from .launch import PRIVATE_VARIABLES, instruction_names
 from .project import INSTRUCTION_FILES, Project, read_instructions
 from .translator import OpenCodeTranslator
 
+NO_RUN = Deny("the run that this belongs to has ended")
+
 _CALL_SECONDS = 1.0
+_MESSAGE_SECONDS = 5.0
 
 
 @attrs.define
@@ -82,14 +86,27 @@ class CallGate:
         unset = [name for name in PRIVATE_VARIABLES if name not in self._bounds.pass_env]
         return {"shell": str(self._shell), "unset": unset}
 
-    async def instructions(self) -> dict[str, Any]:
-        """What the plugin is to add to a request to the model."""
+    async def judge_model_request(self, details: dict[str, Any]) -> Deny | dict[str, Any]:
+        """Decide whether a request to the model may go, and what the plugin is to add to it."""
+        if not await self._is_within_cap(string(details.get("messageID"))):
+            return NO_RUN
+        if not any(dig(details, "rates", key) for key in ("input", "output")):
+            self._feed.turn.nursery.start_soon(load_prices)
         # OpenCode has just read a trusted project's files, and a command may have made one a link.
         if self._bounds.confined and self._feed.turn.options.trust_project:
             paths = _instruction_files(self._project.folders)
             if reason := await in_thread(self._refusal_to_read, paths):
                 return {"refusal": reason}
         return {"text": self._instructions}
+
+    async def _is_within_cap(self, message_id: str) -> bool:
+        """One that is not waits for the turn's end. Refused sooner, a subagent would be retried."""
+        feed, translator = self._feed, self._feed.translator
+        if feed.turn.requests_left is not None:
+            with trio.move_on_after(_MESSAGE_SECONDS):  # stdout can be ahead of the events
+                await feed.until(lambda: translator.knows(message_id) or not feed.live)
+            await feed.until(lambda: translator.lets_through(message_id) or not feed.live)
+        return feed.live
 
     def _is_settled(self, permission: str) -> bool:
         """Whether the answer follows from the options, or from the decision on the held call."""

@@ -219,6 +219,8 @@ def refusal_without_plugin(options: RunOptions, found: Survey) -> UnsupportedFea
     )
     if options.approvals:
         return UnsupportedFeature("on_approval", f"{missing}, so nothing can ask")
+    if options.limits.requests is not None:
+        return UnsupportedFeature("limits", f"{missing}, so nothing can hold a request back")
     if options.confined:
         reason = f"{missing}, so nothing can confine it; pass sandbox=False to run it unconfined"
         return UnsupportedFeature("sandbox", reason)
@@ -284,7 +286,7 @@ def _users_inline_config(environ: Mapping[str, str]) -> dict[str, Any] | None:
 
 def _without_proxy_on_loopback(environ: Mapping[str, str]) -> dict[str, str]:
     # OpenCode would send its calls of Python tools, and their token, to the proxy.
-    if not (environ.get("http_proxy") or environ.get("HTTP_PROXY")):
+    if not any(map(environ.get, ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"))):
         return {}
     exempt = environ.get("no_proxy") or environ.get("NO_PROXY")
     if exempt == "*":

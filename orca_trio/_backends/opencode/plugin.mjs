@@ -5,7 +5,9 @@
 //   subagents do not inherit them, and in the configuration they would replace "deny" rules.
 // - It gives each command the shell that confines its conversation, and marks it, so that the host
 //   can kill what one conversation leaves behind on a shared server.
-// - It adds the host's instructions to each request to the model, a subagent's too.
+// - It holds each request to the model, a subagent's too, and adds the host's instructions to it.
+// - It reports what OpenCode's events leave out of the model's replies: the status of an error, the
+//   signs of life in a stream, and the tokens of a response whose tools have yet to end.
 // - It keeps a project that is not trusted from being loaded, and applies its deny rules.
 // - Before the host loads a further directory, it may ask for npm's install there to be skipped.
 //   launch.py says why.
@@ -19,9 +21,14 @@ delete process.env.ORCA_TRIO_PLUGIN;
 
 const BEFORE_CALL = "tool.execute.before";
 const BUILT_IN_AGENTS = ["build", "plan", "general", "explore"];
+const SESSION_HEADER = "x-opencode-session-id";
+const HAS_USAGE = /"usage(Metadata)?":\s*\{/;
+const LONGEST_ERROR = 4000;
+const QUIET_MS = 500; // between two reports that a stream is alive
 
 const callers = new Map(); // from a subagent's session to the mark of the one that called it
 const directories = new Set();
+const responses = new Map(); // from a busy session to its newest message, and that one's prices
 const realArguments = new WeakMap();
 const waiting = new Map();
 let lastId = 0;
@@ -97,7 +104,7 @@ function markOf(sessionID) {
 }
 
 // The parent is not enough: a fork can wake the subagents of the session that it copied.
-function noteSubagent({ event }) {
+function noteSubagent(event) {
   const { part, info } = event.properties ?? {};
   if (event.type === "session.created" && info?.parentID && !callers.has(info.id)) {
     callers.set(info.id, markOf(info.parentID));
@@ -113,7 +120,7 @@ async function dropMentionedFiles(_, { parts }) {
   parts.splice(0, parts.length, ...parts.filter((part) => part.type !== "file" && !part.synthetic));
 }
 
-// Calls, commands and requests to the model
+// Calls and commands
 
 // Frozen arguments are the ones that run, whatever another plugin tries during or after the wait.
 function freeze(value) {
@@ -143,10 +150,77 @@ async function prepareShell(sessionID, env, usersShell) {
   env[settings.shellVariable] = shell ?? usersShell;
 }
 
-async function addInstructions({ sessionID }, { system }) {
-  const { text } = sessionID ? await askAbout(sessionID, "orca.instructions") : {};
+// Requests to the model
+
+function noteResponse({ type, properties }) {
+  const { info, sessionID } = properties ?? {};
+  if (type === "session.idle") responses.delete(sessionID);
+  const isOpen = type === "message.updated" && info?.role === "assistant" && !info.time?.completed;
+  if (isOpen && responses.get(sessionID)?.messageID !== info.id) {
+    responses.set(sessionID, { messageID: info.id });
+  }
+}
+
+async function holdRequest({ sessionID, model }, { system }) {
+  if (!sessionID) return;
+  const response = Object.assign(responses.get(sessionID) ?? {}, { rates: model?.cost });
+  const { text } = await askAbout(sessionID, "orca.request", response);
   // Some providers take only one system message.
   if (text) system[0] = [system[0], text].filter(Boolean).join("\n\n");
+}
+
+// No hook sees a provider's reply, but every provider gets it through `fetch`.
+function watchReplies() {
+  const fetch = globalThis.fetch;
+  globalThis.fetch = Object.assign(async (resource, options) => {
+    const sessionID = new Headers(options?.headers ?? resource?.headers).get(SESSION_HEADER);
+    const response = responses.get(sessionID);
+    const reply = await fetch(resource, options);
+    if (!response || !reply.body) return reply;
+    const report = (type, facts) => askAbout(sessionID, type, { ...response, ...facts });
+    if (reply.ok) return new Response(reply.body.pipeThrough(watchStream(report)), reply);
+    // The host must have this before OpenCode announces a retry.
+    await report("orca.rejected", await describeRejection(reply.clone()));
+    return reply;
+  }, fetch);
+}
+
+async function describeRejection(reply) {
+  const waits = [...reply.headers].filter(([name]) => name.startsWith("retry-after"));
+  const responseBody = (await reply.text().catch(() => "")).slice(0, LONGEST_ERROR);
+  return { statusCode: reply.status, responseHeaders: Object.fromEntries(waits), responseBody };
+}
+
+function watchStream(report) {
+  const decoder = new TextDecoder();
+  const usage = {};
+  let partial = "";
+  let reportedAt = performance.now();
+  return new TransformStream({
+    transform(chunk, controller) {
+      controller.enqueue(chunk);
+      const lines = decoder.decode(chunk, { stream: true }).split("\n");
+      lines[0] = partial + lines[0];
+      partial = lines.pop();
+      for (const line of lines) if (HAS_USAGE.test(line)) Object.assign(usage, usageIn(line));
+      if (performance.now() - reportedAt < QUIET_MS) return;
+      reportedAt = performance.now();
+      report("orca.streaming");
+    },
+    flush: () => void report("orca.billed", { usage }),
+  });
+}
+
+// The counts in one line of a stream. Anthropic's come in two parts, where null means "as before".
+function usageIn(line) {
+  try {
+    const data = JSON.parse(line.replace(/^data:/, ""));
+    const { usage, usageMetadata } = data.message ?? data.response ?? data;
+    const counts = Object.entries(usage ?? usageMetadata);
+    return Object.fromEntries(counts.filter(([, value]) => value !== null));
+  } catch {
+    return {};
+  }
 }
 
 // Configuration
@@ -216,6 +290,7 @@ const hasHost = settings !== null && process.argv.includes("serve"); // else std
 if (settings !== null) setEnv(settings.loadedEnv);
 if (hasHost) {
   listen();
+  watchReplies();
   if (!settings.trustsProjects) hideProjectsFromSecondLoader();
 }
 
@@ -249,9 +324,12 @@ export const orcaTrio3 = async ({ directory }) => {
       usersShell = shellOf(config);
       return configure(directory, config);
     },
-    event: noteSubagent,
+    event: ({ event }) => {
+      noteSubagent(event);
+      noteResponse(event);
+    },
     "chat.message": dropMentionedFiles,
-    "experimental.chat.system.transform": addInstructions,
+    "experimental.chat.system.transform": holdRequest,
     "shell.env": ({ sessionID }, { env }) => prepareShell(sessionID, env, usersShell),
     [BEFORE_CALL]: hold,
   };

@@ -56,14 +56,14 @@ from ...adapter import (
     open_confinement,
 )
 from . import launch
-from .gate import CallGate, gather_instructions
+from .gate import NO_RUN, CallGate, gather_instructions
 from .instances import ApiResponse, Instance, Instances, ServerApi, look_at_directory, refusal
 from .launch import TAG, PluginPlan, Survey
-from .requests import BLOCKING, FROM_THE_PLUGIN, NO_RUN, BlockingRequest, Resolution
+from .requests import BLOCKING, FROM_THE_PLUGIN, REPORTS, BlockingRequest, Resolution
 from .routing import owner_of, route
 from .sessions import PromptRequest, call_tool, choose_model, compose, open_session
 from .tenants import Tenant
-from .tools import ToolServers
+from .tools import ToolServers, failed_mcp_servers
 from .translator import OpenCodeTranslator
 
 _LISTENING = re.compile(r"listening on http://(\S+):(\d{1,5})\b")
@@ -169,6 +169,7 @@ class OpenCodeServer(AgentProcess):
         call = functools.partial(call_tool, turn, instance)
         tool_server = await self._tool_servers.offer(turn, instance, session.id, call)
         body = await compose(turn, instance, session, bounds, tool_server, instructions)
+        dead_servers = await failed_mcp_servers(instance)
         await trio.lowlevel.checkpoint_if_cancelled()
         prompt = PromptRequest(instance, session.id)
         feed = self.follow(turn, translator, prompt.interrupt, mark=session.id)
@@ -177,7 +178,7 @@ class OpenCodeServer(AgentProcess):
         self._keep_gate(feed, gate)
         tools = {"toolServer": tool_server, "mcpServers": instance.reported("mcpServers")}
         feed.push({"type": "orca.session", "id": session.id, **tools})
-        tenant.tell_once_of_left_out(turn, found.project, instance.reported("turnedOff"))
+        tenant.tell_once(turn, found.project, instance.reported("turnedOff"), dead_servers)
         turn.nursery.start_soon(prompt.submit, feed, {**body, **model})
         if options.system_prompt:
             turn.nursery.start_soon(prompt.restate, feed, options.system_prompt)
@@ -248,6 +249,8 @@ class OpenCodeServer(AgentProcess):
             self.nursery.start_soon(self._assign_held, self._request(kind, details, ""))
         elif kind in FROM_THE_PLUGIN:
             self._assign(self._request(kind, details, ""))
+        elif kind in REPORTS:
+            self._take_report(kind, details)
 
     # Taking a conversation in
 
@@ -403,12 +406,20 @@ class OpenCodeServer(AgentProcess):
     def _request(self, kind: str, details: dict[str, Any], directory: str) -> BlockingRequest:
         return BlockingRequest(kind, details, directory, self._api, self.send)
 
-    def _owner(self, request: BlockingRequest) -> Feed[OpenCodeTranslator] | None:
-        sessions = [request.details.get("sessionID"), *listed(request.details.get("callers"))]
+    def _take_report(self, kind: str, details: dict[str, Any]) -> None:
+        if (feed := self._owner(details)) is not None:
+            if kind == "orca.streaming":  # hidden reasoning, or a long argument, has no events
+                feed.turn.note_progress()
+            else:
+                feed.push({"type": kind, "properties": details})
+        self.send({"id": details.get("id")})
+
+    def _owner(self, details: dict[str, Any]) -> Feed[OpenCodeTranslator] | None:
+        sessions = [details.get("sessionID"), *listed(details.get("callers"))]
         return next(filter(None, (owner_of(each, self.feeds) for each in sessions)), None)
 
     def _assign(self, request: BlockingRequest) -> None:
-        feed = self._owner(request)
+        feed = self._owner(request.details)
 
         async def tell(resolution: Resolution) -> None:
             try:
@@ -424,12 +435,12 @@ class OpenCodeServer(AgentProcess):
             gate = self._gates.get(feed)  # the turn's cleanup may have begun meanwhile
             return NO_RUN if gate is None else await request.resolve(feed.turn, gate)
 
-        self.answer(feed, decide, respond, NO_RUN)
+        self.answer(feed, decide, respond, request.fallback(has_owner=feed is not None))
 
     async def _assign_held(self, request: BlockingRequest) -> None:
         # Stdout can be ahead of the event that says whose subagent this is.
         with trio.move_on_after(_ADOPTION_SECONDS):
-            while self._owner(request) is None:
+            while self._owner(request.details) is None:
                 await self._read_events.wait()
         self._assign(request)
 

@@ -10,16 +10,16 @@ import attrs
 
 from ..._wire.feed import ask_questions
 from ...adapter import Allow, Deny, Turn
-from .gate import CallGate
+from .gate import NO_RUN, CallGate
 from .instances import ServerApi, refusal
 
 BLOCKING = ("permission.asked", "question.asked")
-FROM_THE_PLUGIN = ("orca.held", "orca.shell", "orca.instructions")
+FROM_THE_PLUGIN = ("orca.held", "orca.shell", "orca.request")
+REPORTS = ("orca.streaming", "orca.rejected", "orca.billed")
+"""What the plugin tells of a request to the model."""
 
 Resolution: TypeAlias = Allow | Deny | list[str] | dict[str, Any]
 """A decision, the answers to questions, or what the plugin asked for. `Deny` suits any request."""
-
-NO_RUN: Resolution = Deny("the run that this belongs to has ended")
 
 
 @attrs.frozen
@@ -32,6 +32,11 @@ class BlockingRequest:
     _api: ServerApi
     _tell_plugin: Callable[[object], None]
 
+    def fallback(self, *, has_owner: bool) -> Resolution:
+        """What it is told if no turn can answer it."""
+        # The user's own plugins may talk to the model in sessions that belong to no run.
+        return {} if self.kind == "orca.request" and not has_owner else NO_RUN
+
     async def resolve(self, turn: Turn[Any], gate: CallGate) -> Resolution:
         """Work out what a turn says to it."""
         match self.kind:
@@ -39,8 +44,8 @@ class BlockingRequest:
                 return await gate.judge_held(self.details)
             case "orca.shell":
                 return gate.shell_settings()
-            case "orca.instructions":
-                return await gate.instructions()
+            case "orca.request":
+                return await gate.judge_model_request(self.details)
             case "permission.asked":
                 return await gate.judge_permission(self.details)
         answers = await ask_questions(turn, self.details.get("questions"))
@@ -64,9 +69,9 @@ class BlockingRequest:
     def _for_plugin(self, resolution: Resolution) -> dict[str, Any]:
         if isinstance(resolution, dict):
             return resolution
-        # The user's own plugins may talk to the model in sessions that belong to no run.
-        if isinstance(resolution, Deny) and self.kind != "orca.instructions":
-            return {"refusal": f"This tool call was refused: {_why(resolution)}"}
+        if isinstance(resolution, Deny):
+            what = "tool call" if self.kind != "orca.request" else "request"
+            return {"refusal": f"This {what} was refused: {_why(resolution)}"}
         return {}
 
     async def _post(self, topic: str, verb: str, body: object) -> None:

@@ -93,7 +93,14 @@ class PromptRequest:
                     feed.notice("the system prompt was lost when the context was compacted")
 
     async def interrupt(self, feed: Feed[OpenCodeTranslator]) -> None:
-        """Stop the agent. An abort that comes before the work has begun is lost, so repeat it."""
+        """Stop the agent, and count what it was billed for."""
+        try:
+            await self._abort(feed)
+        finally:
+            feed.translator.count_unreported_responses()
+
+    async def _abort(self, feed: Feed[OpenCodeTranslator]) -> None:
+        """An abort that comes before the work has begun is lost, so it is repeated."""
         self._queue.cancel()  # a prompt that is still waiting for a socket is never sent
         while True:
             await self._instance.call("POST", f"/session/{self._session_id}/abort")
@@ -239,7 +246,7 @@ async def _look_up(instance: Instance, name: str) -> tuple[str, str, Any]:
     names = ", ".join(f"{entry[0]}/{entry[1]}" for entry in near[:_MODELS_SHOWN]) or "none"
     problem = "is offered by several providers" if matches else "was not found"
     message = f"the model {name!r} {problem}; `opencode models` lists the choices ({names})"
-    raise BackendFailed(TAG, message, "model", status=404)
+    raise BackendFailed(TAG, message, "model", status=404, permanent=True)
 
 
 async def _lacks_credentials(instance: Instance, provider: str) -> bool:

@@ -8,7 +8,15 @@ from typing import Any
 
 import attrs
 
-from ...adapter import Bounds, Confinement, RunOptions, Turn, notice_of_left_out, open_confinement
+from ...adapter import (
+    Bounds,
+    Confinement,
+    Notice,
+    RunOptions,
+    Turn,
+    notice_of_left_out,
+    open_confinement,
+)
 from .project import Project
 
 
@@ -22,7 +30,7 @@ class Tenant:
     """Whether a `Started` event has named it, so that the runtime will release it."""
     may_have_children: bool = False
     """Whether a command may have run. If none has, the process table need not be read."""
-    _told_of_left_out: bool = False
+    _told: set[str] = attrs.Factory(set)
     _confinement: Confinement | None = None
     _stack: AsyncExitStack = attrs.Factory(AsyncExitStack)
 
@@ -38,12 +46,18 @@ class Tenant:
             self._confinement = await self._stack.enter_async_context(open_confinement(options))
         return await self._confinement.enforce(options)
 
-    def tell_once_of_left_out(self, turn: Turn[Any], project: Project, settings: list[str]) -> None:
-        """Name what was not loaded from the project, and the user's settings that are off."""
-        names = [*project.left_out, *(f"what `{setting}` would run" for setting in settings)]
-        if names and not self._told_of_left_out:
-            self._told_of_left_out = True
-            turn.emit(notice_of_left_out(names))
+    def tell_once(
+        self, turn: Turn[Any], project: Project, turned_off: list[str], dead_servers: dict[str, str]
+    ) -> None:
+        """Name what it works without: parts of the project, the user's settings and MCP servers."""
+        names = [*project.left_out, *(f"what `{setting}` would run" for setting in turned_off)]
+        notices = {"": notice_of_left_out(names)} if names else {}
+        for name, reason in dead_servers.items():
+            notices[name] = Notice(f"the MCP server {name} did not start: {reason}")
+        for subject, notice in notices.items():
+            if subject not in self._told:
+                self._told.add(subject)
+                turn.emit(notice)
 
     async def aclose(self) -> None:
         """Remove its folder, even if the task has been cancelled."""

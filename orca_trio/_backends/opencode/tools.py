@@ -29,6 +29,7 @@ from ...adapter import (
     ToolServer,
     Turn,
     dig,
+    mapping,
     tools_of_kind,
 )
 from .calls import TOOL_KINDS
@@ -72,6 +73,18 @@ async def _all_but_harmless_and_shell(instance: Instance) -> list[str]:
         *(name for name in map(str, tools) if name not in {*_HARMLESS_TOOLS, "bash"}),
         *(re.sub(r"[^A-Za-z0-9_-]", "?", name) + "_*" for name in theirs),
     ]
+
+
+async def failed_mcp_servers(instance: Instance) -> dict[str, str]:
+    """The configured MCP servers that did not start, each with the reason."""
+    if not (names := instance.reported("mcpServers")):
+        return {}
+    states = mapping(await instance.setting("/mcp"))
+    return {
+        name: str(dig(states, name, "error") or status)
+        for name in names
+        if (status := dig(states, name, "status")) not in ("connected", "disabled", None)
+    }
 
 
 def _may_have_writing_subagents(rules: list[Any] | None, writing: list[str]) -> bool:

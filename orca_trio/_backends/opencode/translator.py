@@ -1,8 +1,13 @@
 """OpenCode's events, and the response to a prompt, as one turn's events and reply.
 
-Beside the payloads of `/global/event`, it is fed three messages of our own:
-`orca.session` names the session before anything else, `orca.reply` is the response to the prompt,
-and `orca.silence` says that no event has come to explain a response that was an error.
+Beside the payloads of `/global/event`, it is fed messages of our own. `orca.session` names the
+session before anything else, `orca.reply` is the response to the prompt, and `orca.silence` says
+that no event has come to explain a response that was an error. From our plugin, `orca.rejected` is
+a provider's error, and `orca.billed` its count of a response's tokens.
+
+OpenCode announces each of the model's messages before it sends the request for it, and the plugin
+holds that request until `lets_through` says so. One that `Limits.requests` has no room for stays
+held. The turn then fails, as soon as its other subagents have finished with what they were allowed.
 """
 
 from __future__ import annotations
@@ -25,37 +30,41 @@ from ...adapter import (
     ToolCall,
     Translator,
     Usage,
-    amount,
-    count,
     dig,
     listed,
     mapping,
     string,
 )
 from .calls import describe_call
+from .errors import evidence_for_retry, evidence_in
+from .usage import usage_of_step, usage_of_stream
 
 _DELTAS: dict[str, type[TextDelta | ThinkingDelta]] = {
     "text": TextDelta,
     "reasoning": ThinkingDelta,
 }
-_ERROR_KINDS: dict[str, FailureKind] = {
-    "ProviderAuthError": "auth",
-    "ContextOverflowError": "limit",
-    "MessageOutputLengthError": "limit",
-}
 _DENIED = re.compile(r"The user (has specified a rule|dismissed this question)")
 _UNAVAILABLE = "unavailable tool"
-_RATE_LIMITED = re.compile(r"\b429\b")  # a retry is announced with its text alone
+# OpenCode answers these reasons for a response's end by asking again, for ever.
+_FRUITLESS = {
+    "unknown": "the model's stream ended before its final event",
+    "tool-calls": "the model announced a tool call and made none",
+}
 
 
 @attrs.define
 class _ModelMessage:
     """One of the model's responses. A retry starts it afresh, under the same id."""
 
+    id: str
     parent_id: str | None
     attempt_id: str
     is_summary: bool
     """Whether it compacts the context, so that its words are not for the caller."""
+    model: str
+    is_over_cap: bool = False
+    is_counted: bool = False
+    """Whether its tokens are in the turn's usage."""
     texts: dict[str, str] = attrs.Factory(dict)
     used_tools: bool = False
     completed: bool = False
@@ -90,6 +99,10 @@ class OpenCodeTranslator(Translator):
         self._latest: dict[str, _ModelMessage] = {}
         self._streams: dict[str, tuple[type[TextDelta | ThinkingDelta], str | None, str]] = {}
         self._counted: set[str] = set()
+        self._repeating: set[str] = set()  # the sessions whose next message repeats a request
+        self._rejections: dict[str, list[object]] = {}
+        self._bills: dict[str, object] = {}
+        self._reached_cap = False
         self._answer: str | None = None
         self._error: object = None
         self._reply: dict[str, Any] | None = None
@@ -107,6 +120,20 @@ class OpenCodeTranslator(Translator):
         running = self._running.items()
         return [call for key, call in running if (key.session, key.wire_id) == (session, wire_id)]
 
+    def knows(self, message_id: str) -> bool:
+        """Whether one of the model's messages has been announced."""
+        return message_id in self._messages
+
+    def lets_through(self, message_id: str) -> bool:
+        """Whether the request for a message may be sent."""
+        return not (self.knows(message_id) and self._messages[message_id].is_over_cap)
+
+    def count_unreported_responses(self) -> None:
+        """Once the agent is stopped, add what it was billed for calls that it did not finish."""
+        for id, message in self._messages.items():
+            if id in self._bills and not message.is_counted:
+                self._count(message, usage_of_stream(self._bills[id], message.model))
+
     def feed(self, message: Any) -> None:
         try:  # the path of every token
             delta = message["properties"]
@@ -120,6 +147,8 @@ class OpenCodeTranslator(Translator):
             pass
         if isinstance(message, dict):
             self._take(message)
+            if self._reached_cap and not any(map(self._is_working, self._latest)):
+                self.fail_out_of_requests()
             if self._reply is not None and not self.ended:
                 self._try_to_end(self._reply, patient=message.get("type") != "orca.silence")
 
@@ -134,6 +163,10 @@ class OpenCodeTranslator(Translator):
                 self._mcp_servers = list(map(string, listed(message.get("mcpServers"))))
             case "orca.reply":
                 self._reply = message
+            case "orca.rejected":
+                self._rejections.setdefault(string(dig(details, "messageID")), []).append(details)
+            case "orca.billed":
+                self._bills[string(dig(details, "messageID"))] = details
             case _ if session not in self.sessions:
                 pass
             case "message.updated":
@@ -141,7 +174,7 @@ class OpenCodeTranslator(Translator):
             case "message.part.updated":
                 self._on_part(session, dig(details, "part"))
             case "session.status" if dig(details, "status", "type") == "retry":
-                self._on_retry(session, string(dig(details, "status", "message")))
+                self._on_retry(session, dig(details, "status"))
             case "session.error" if self.sessions[session] is None:
                 self._error = self._error or dig(details, "error")
 
@@ -153,20 +186,42 @@ class OpenCodeTranslator(Translator):
         if role != "assistant" or self.session_id is None:
             return
         if (message := self._messages.get(id)) is None:
-            message = _ModelMessage(parent_id, id, is_summary=dig(info, "summary") is True)
+            is_summary, model = dig(info, "summary") is True, string(dig(info, "modelID"))
+            message = _ModelMessage(id, parent_id, id, is_summary, model)
             self._messages[id] = self._latest[session] = message
             self.progressed = True
+            self._on_request(session, message)
         if dig(info, "time", "completed") is not None and not message.completed:
             message.completed = True
-            self._on_completion(message, None if dig(info, "error") else dig(info, "finish"))
+            finish = None if dig(info, "error") else string(dig(info, "finish")) or None
+            self._on_completion(session, message, finish)
             message.texts.clear()
 
-    def _on_completion(self, message: _ModelMessage, finish: object) -> None:
-        if finish == "unknown" and not message.used_tools:  # OpenCode repeats this for ever
-            reason = "the model's stream ended before its final event"
+    def _on_request(self, session: str, message: _ModelMessage) -> None:
+        if session in self._repeating and not message.is_summary:
+            self._repeating.remove(session)
+        elif self.may_request:
+            self.begin_request()
+        else:
+            message.is_over_cap = self._reached_cap = True
+            if self._answer is not None and message.is_summary:  # the answer does not need it
+                self.succeed(self._answer)
+
+    def _is_working(self, session: str) -> bool:
+        """Whether its model or its tools are at work. Waiting for a subagent is no work."""
+        message = self._latest[session]
+        if message.completed or message.is_over_cap:
+            return False
+        calls = {call.id for key, call in self._running.items() if key.session == session}
+        return not (calls and calls <= set(self.sessions.values()))
+
+    def _on_completion(self, session: str, message: _ModelMessage, finish: str | None) -> None:
+        if finish in _FRUITLESS and not message.used_tools:
+            self._repeating.add(session)
+            reason = _FRUITLESS[finish]
             self.retry(reason, message_id=message.attempt_id, parent_id=message.parent_id)
         elif finish is not None and not message.is_summary:
-            self.reset_retries()
+            self.reset_retries(message.parent_id)
         if message.parent_id is not None:
             return
         if not message.is_summary:
@@ -175,11 +230,14 @@ class OpenCodeTranslator(Translator):
         elif self._answer is not None:  # OpenCode would now tell the model to continue regardless
             self.succeed(self._answer)
 
-    def _on_retry(self, session: str, reason: str) -> None:
+    def _on_retry(self, session: str, status: object) -> None:
         if (message := self._latest.get(session)) is not None:
-            status = 429 if _RATE_LIMITED.search(reason) else None
+            rejections = self._rejections.get(message.id)
             self.retry(
-                reason, status=status, message_id=message.attempt_id, parent_id=message.parent_id
+                string(dig(status, "message")),
+                **evidence_for_retry(status, rejections.pop(0) if rejections else None),
+                message_id=message.attempt_id,
+                parent_id=message.parent_id,
             )
 
     def _on_part(self, session: str, part: object) -> None:
@@ -196,7 +254,14 @@ class OpenCodeTranslator(Translator):
         elif kind == "step-start":
             message.attempt_id = id
             message.texts.clear()
-        elif kind == "step-finish" and self._is_new(id) and (usage := _usage(part)).total:
+            if message.is_over_cap:  # the plugin has failed to hold it
+                self.fail_out_of_requests()
+        elif kind == "step-finish" and self._is_new(id):
+            self._count(message, usage_of_step(part, message.model))
+
+    def _count(self, message: _ModelMessage, usage: Usage) -> None:
+        message.is_counted = True
+        if usage.total:
             self.report_usage(self.usage + usage if self.usage else usage, message.parent_id)
 
     def _is_new(self, part_id: str) -> bool:
@@ -212,7 +277,13 @@ class OpenCodeTranslator(Translator):
             self.compactions.append((string(dig(part, "messageID")), id))
         # Nothing else bounds a prompt that is too long even after compaction.
         if dig(part, "overflow") is True:
-            self._on_retry(session, "the prompt is too long for the model's context window")
+            self._repeating.add(session)
+            refused = self._latest.get(session)
+            self.retry(
+                "the prompt is too long for the model's context window",
+                message_id=refused.attempt_id if refused else None,
+                parent_id=self.sessions[session],
+            )
         else:
             notice = "the context is nearly full, and is being compacted"
             self.events.append(Notice(notice, parent_id=self.sessions[session]))
@@ -306,28 +377,7 @@ class OpenCodeTranslator(Translator):
             self.fail(f"the agent stopped without an answer (finish: {finish})", kind=kind)
 
     def _fail_with(self, error: object) -> None:
-        name, data = string(dig(error, "name")), dig(error, "data")
-        self.fail(
-            string(dig(data, "message")) or name,
-            kind=_ERROR_KINDS.get(name),
-            status=count(dig(data, "statusCode")) or None,
-            retry_after=_seconds(dig(data, "responseHeaders", "retry-after")),
-        )
-
-
-def _seconds(header: object) -> float | None:
-    try:
-        return amount(float(string(header)))
-    except ValueError:
-        return None
-
-
-def _usage(step: object) -> Usage:
-    tokens = dig(step, "tokens")
-    return Usage(
-        count(dig(tokens, "input")),
-        count(dig(tokens, "output")) + count(dig(tokens, "reasoning")),
-        count(dig(tokens, "cache", "read")),
-        count(dig(tokens, "cache", "write")),
-        amount(dig(step, "cost")) or None,  # a model with no known price costs 0
-    )
+        if (name := string(dig(error, "name"))) == "MessageOutputLengthError":
+            self.fail_truncated()
+        else:
+            self.fail(string(dig(error, "data", "message")) or name, **evidence_in(error))

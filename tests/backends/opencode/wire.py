@@ -16,8 +16,8 @@ def reply(info, status=200):
     return {"type": "orca.reply", "status": status, "body": {"info": info, "parts": []}}
 
 
-def retrying(reason, session=MAIN):
-    return event("session.status", session, status={"type": "retry", "message": reason})
+def retrying(reason, session=MAIN, **status):
+    return event("session.status", session, status={"type": "retry", "message": reason, **status})
 
 
 def api_error(status, **data):
