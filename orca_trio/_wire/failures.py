@@ -48,11 +48,13 @@ _CODES = {
     ),
     _NO_LOGIN: (
         *("authentication_error", "authentication_failed", "invalid_api_key", "API_KEY_INVALID"),
-        *("unauthorized", "ProviderAuthError"),
+        *("unauthorized", "ProviderAuthError", "oauth_org_not_allowed", "account_on_hold"),
+        *("verification_required", "cloud_credential_error"),
     ),
     _TOO_LONG: (
         *("context_length_exceeded", "model_context_window_exceeded", "request_too_large"),
         *("prompt_too_long", "contextWindowExceeded", "ContextOverflowError"),
+        *("blocking_limit", "rapid_refill_breaker"),
     ),
     _CAPPED: ("error_max_turns", "error_max_budget_usd", "sessionBudgetExceeded"),
     _NO_SUCH_MODEL: ("model_not_found", "ProviderModelNotFoundError"),

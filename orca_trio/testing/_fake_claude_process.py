@@ -8,7 +8,8 @@ It is as strict as the real CLI: an unknown flag or a line that is not JSON ends
 is not marked as composed is a slash command, an interrupt that comes before the turn is lost, the
 end of stdin does not stop a turn, and commands run in sessions of their own. Before a command or an
 edit it calls the host's `PreToolUse` hooks, and asks `can_use_tool` if one of them says to. It runs
-commands with the shell that `CLAUDE_CODE_SHELL` names, which is how they are confined.
+commands with the shell that `CLAUDE_CODE_SHELL` names, which is how they are confined. Between a
+tool and the next response it calls the `PostToolBatch` hook, which may end the turn.
 """
 
 from __future__ import annotations
@@ -62,7 +63,7 @@ class HostPipes:
 
     def __init__(self) -> None:
         self.prompts: queue.SimpleQueue[Fields | None] = queue.SimpleQueue()
-        self.hooks: list[Fields] = []
+        self.hooks: dict[str, list[Fields]] = {}
         self.interrupted = threading.Event()
         self.on_interrupt: Callable[[], object] | None = None
         self.ignored: set[str] = set()
@@ -126,7 +127,7 @@ class HostPipes:
     def _obey(self, id: str, request: Fields) -> None:
         body: Fields = {}
         if request["subtype"] == "initialize":
-            self.hooks = (request.get("hooks") or {}).get("PreToolUse", [])
+            self.hooks = request.get("hooks") or {}
             body = {"claude_code_version": _VERSION, "hooks_applied": True}
         elif request["subtype"] == "get_hooks_listing":
             body = {"hooks": []}
@@ -161,6 +162,7 @@ class ScriptedTurn:
         self._fields: Fields = {"result": ""}
         self._on_interrupt: Fields = {"subtype": "error_during_execution", "is_error": True}
         self._denials: list[Fields] = []
+        self._has_used_a_tool = False
         self._over = False
 
     def _play(self, script: Acts) -> None:
@@ -295,12 +297,22 @@ class ScriptedTurn:
             output, failed = decision.get("message", "the host gave no permission"), True
         block = {"type": "tool_result", "tool_use_id": id, "content": output, "is_error": failed}
         self._send(type="user", message={"role": "user", "content": [block]})
+        self._has_used_a_tool = True
+
+    def _stop_if_the_host_says(self) -> None:
+        self._has_used_a_tool = False
+        if not self._over and "PostToolBatch" in self._host.hooks:
+            answer = self._ask(subtype="hook_callback", input={"hook_event_name": "PostToolBatch"})
+            if answer.get("response", {}).get("continue") is False:
+                self.result(result="", terminal_reason="hook_stopped")
+                raise Interrupted
 
     def _permission_for(self, call: Fields) -> Fields:
         if self._over:  # what follows the result is the process's own doing, and no turn's
             return {"behavior": "allow"}
         name, id = call["tool_name"], call["tool_use_id"]
-        matching = (h for h in self._host.hooks if name in (h.get("matcher") or name).split("|"))
+        hooks = self._host.hooks.get("PreToolUse", [])
+        matching = (h for h in hooks if name in (h.get("matcher") or name).split("|"))
         outputs = [
             self._call_hook(each, call) for hook in matching for each in hook["hookCallbackIds"]
         ]
@@ -333,6 +345,8 @@ class ScriptedTurn:
         return id
 
     def _begin(self) -> str:
+        if self._has_used_a_tool:
+            self._stop_if_the_host_says()
         id = new_id("msg_")
         self._stream(type="message_start", message={"id": id, "usage": _TOKENS})
         if self._thought is not None:

@@ -30,7 +30,9 @@ def is_right(outcome, step, kind, retryable, statuses):
         return False
     error = outcome.error
     if isinstance(step, UsageLimit):
-        waits_right = RESET - 120 < (error.retry_after or 0) <= RESET + 60
+        # With an API key, Claude tells only its own delay, which is up to a quarter longer.
+        latest = RESET * 1.25 if error.backend == "claude" else RESET + 60
+        waits_right = RESET - 120 < (error.retry_after or 0) <= latest
     else:
         waits_right = error.retry_after is None
     return (

@@ -33,6 +33,7 @@ class ClaudeBackend(TranslatingBackend):
         *("access", "sandbox", "trust_project", "tools", "on_approval", "on_question"),
     }
     reports_cost = True
+    counts_requests = True
     translator = ClaudeTranslator
     fixed_at_launch = all_but("images", "limits", "on_approval", "on_question")
 

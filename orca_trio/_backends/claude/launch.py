@@ -28,6 +28,13 @@ from ...adapter import (
     listed,
     string,
 )
+from .messages import (
+    AFTER_THE_TOOLS,
+    BEFORE_A_SKILLS_COMMAND,
+    BEFORE_A_SUBAGENT,
+    BEFORE_A_TOOL,
+    INSTEAD_OF_A_WORKTREE,
+)
 from .project import Configuration, as_pattern
 from .schema import loosened
 from .tools import QUESTION_TOOL, SEARCH_TOOLS
@@ -35,10 +42,6 @@ from .tools import QUESTION_TOOL, SEARCH_TOOLS
 OLDEST_VERSION = (2, 1, 345)
 """Older ones run a skill's commands unasked, and some run a tool whose hook has failed."""
 SHELL_VARIABLE = "CLAUDE_CODE_SHELL"
-BEFORE_A_TOOL = "PreToolUse"
-BEFORE_A_SKILLS_COMMAND = "PreSkillShellCommand"
-BEFORE_A_SUBAGENT = "SubagentStart"
-INSTEAD_OF_A_WORKTREE = "WorktreeCreate"
 
 _PREFIX_VARIABLE = "CLAUDE_CODE_SHELL_PREFIX"
 _DESCRIPTION_VARIABLE = "CLAUDE_CODE_MAX_MCP_DESCRIPTION_LENGTH"
@@ -49,6 +52,8 @@ _ENVIRONMENT = {
     "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",
     "CLAUDE_CODE_DISABLE_CRON": "1",
     "CLAUDE_CODE_EMIT_SESSION_STATE_EVENTS": "1",
+    # It would give up on a long Retry-After without telling its length. We bound the retries.
+    "CLAUDE_CODE_RETRY_WATCHDOG": "1",
 }
 _HOOK_SECONDS = 2_000_000  # a person may take days, and JavaScript's timers hold little more
 
@@ -136,14 +141,14 @@ def prepare(
 
 def handshake(options: RunOptions, bounds: Bounds) -> dict[str, Any]:
     """The `initialize` request, which carries what is too long or too private for a flag."""
-    # They are always there, so that each turn of a process can choose whether to ask for approval.
+    # They are always there, so that each turn of a process can have its own handler and limits.
     gate = {"timeout": _HOOK_SECONDS, "onFailure": "block"}
     hooks = {
         event: [{"hookCallbackIds": [event], **gate}]
         for event in (BEFORE_A_TOOL, BEFORE_A_SKILLS_COMMAND)
     }
-    if bounds.instructions:
-        hooks[BEFORE_A_SUBAGENT] = [{"hookCallbackIds": [BEFORE_A_SUBAGENT]}]
+    for event in (BEFORE_A_SUBAGENT, AFTER_THE_TOOLS):
+        hooks[event] = [{"hookCallbackIds": [event]}]
     if bounds.read_only:  # Claude makes no worktree for a subagent if a hook is there to do that
         hooks[INSTEAD_OF_A_WORKTREE] = [{"hookCallbackIds": [INSTEAD_OF_A_WORKTREE]}]
     request: dict[str, Any] = {"subtype": "initialize", "forwardSubagentText": True, "hooks": hooks}

@@ -35,13 +35,19 @@ from ...adapter import (
     string,
 )
 from . import launch, project, requests
+from .messages import TURN, ClaudeMessage
+from .reports import SESSION_NOT_FOUND, complaint_in
 from .tools import PLAN_TOOL
-from .translator import SESSION_NOT_FOUND, TURN, ClaudeMessage, ClaudeTranslator
+from .translator import ClaudeTranslator
 
 _NO_SANDBOX = "You work in no sandbox."
 _SANDBOX_REPLACED = (
     "Claude's own sandbox cannot run inside ours, which keeps its denyRead paths hidden and the "
     "network off; Sandbox(network=True) opens it, and sandbox=False leaves it all to Claude"
+)
+_KEY_BEATS_PLAN = (
+    "Claude has a plan's token but uses ANTHROPIC_API_KEY, which is billed by the token; to use "
+    'the plan, pass env={"ANTHROPIC_API_KEY": None}'
 )
 
 
@@ -61,6 +67,8 @@ class ClaudeProcess(AgentProcess):
     _turn_requests: requests.TurnRequests
     """Those of the newest turn."""
     _has_had_a_prompt = False
+    _has_a_plan_and_a_key = False
+    _refusal_to_start: str | None = None
     _keeps_state = False
     """Whether `/clear` would leave it unlike a new process, in a way that no file shows."""
 
@@ -106,16 +114,20 @@ class ClaudeProcess(AgentProcess):
             self.requests.resolve(dig(message.response, "request_id"), message.response)
         elif message.type == "control_request":
             self._on_request(message)
+        elif message.startup_failure_reason:
+            self._refusal_to_start = complaint_in(message)
         elif message.type == "result" and message.user_message_uuid == self._clearing:
             self._on_cleared(message)
 
     def diagnose(self, exit_code: int, output: str) -> BackendFailed:
-        if any(phrase in output for phrase in SESSION_NOT_FOUND):
+        if any(phrase in f"{output} {self._refusal_to_start}" for phrase in SESSION_NOT_FOUND):
             message = f"there is no session {self.options.resume!r}"
             return describe_failure(self.program.tag, message, kind="session_not_found")
         if self.options.access == "full" and "root/sudo" in output:
             message = 'Claude refuses access="full" as root; run as another user, or use "write"'
             return BackendFailed(self.program.tag, message, "launch")
+        if self._refusal_to_start is not None:
+            return describe_failure(self.program.tag, self._refusal_to_start, kind="launch")
         return super().diagnose(exit_code, output)
 
     def _prepare(self) -> launch.ClaudeLaunch:
@@ -140,6 +152,10 @@ class ClaudeProcess(AgentProcess):
 
     async def _shake_hands(self) -> None:
         response = await self._request(launch.handshake(self.options, self._bounds))
+        account = dig(response, "response", "account")
+        self._has_a_plan_and_a_key = dig(account, "apiKeySource") == "ANTHROPIC_API_KEY" and (
+            dig(account, "tokenSource") in ("claude.ai", "CLAUDE_CODE_OAUTH_TOKEN")
+        )
         version = string(dig(response, "response", "claude_code_version"))
         if dig(response, "subtype") == "error":
             problem = f"Claude refused the handshake: {dig(response, 'error')}"
@@ -179,6 +195,8 @@ class ClaudeProcess(AgentProcess):
             feed.notice(notice_of_left_out(found.left_out).message)
         if self._held_to is not self.options:
             feed.notice(_SANDBOX_REPLACED)
+        if self._has_a_plan_and_a_key:
+            feed.notice(_KEY_BEATS_PLAN)
 
     def _reminder(self) -> str | None:
         """A resumed session keeps its first system prompt, which may tell of other limits."""

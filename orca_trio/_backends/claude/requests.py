@@ -7,6 +7,8 @@ hooks can answer it before we do. It is answered from what was cleared, so nobod
 
 Other `PreToolUse` hooks run beside ours, and the last to finish may replace the input. If there are
 any and the input matters, ours says "ask". That discards theirs, and gives us the last word.
+A `PermissionRequest` hook races that word. It has a process to start, and we answer from memory,
+but if it wins and changes the call, the translator fails the turn.
 """
 
 from __future__ import annotations
@@ -16,10 +18,12 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import trio
 
 from ..._conversation.callbacks import NOBODY_TO_ASK
 from ..._tasks import in_thread
 from ..._wire.feed import ask_questions
+from ..._wire.prices import load_prices
 from ...adapter import (
     Allow,
     ApprovalRequest,
@@ -36,12 +40,21 @@ from ...adapter import (
     refuse_mcp,
     string,
 )
-from .launch import BEFORE_A_SKILLS_COMMAND, BEFORE_A_SUBAGENT, BEFORE_A_TOOL, INSTEAD_OF_A_WORKTREE
+from .messages import (
+    AFTER_THE_TOOLS,
+    BEFORE_A_SKILLS_COMMAND,
+    BEFORE_A_SUBAGENT,
+    BEFORE_A_TOOL,
+    INSTEAD_OF_A_WORKTREE,
+    REFUSED,
+    ClaudeMessage,
+)
 from .project import hidden_instructions
-from .tools import BOOKKEEPING_TOOLS, QUESTION_TOOL, SEARCH_TOOLS, with_absolute_path
-from .translator import REFUSED, ClaudeMessage, ClaudeTranslator
+from .tools import ANSWER_TOOL, BOOKKEEPING_TOOLS, QUESTION_TOOL, SEARCH_TOOLS, with_absolute_path
+from .translator import ClaudeTranslator
 
 _FOR_THE_LAST_WORD = "orca_trio confirms this call"
+_OUT_OF_REQUESTS = "this run has made all the model requests that it may"
 
 
 @attrs.frozen
@@ -82,6 +95,8 @@ class TurnRequests:
     async def decide(self, request: object) -> dict[str, Any] | None:
         """The response to a control request, or None if we do not know its kind."""
         tools = self._turn.options.tools
+        if not self._feed.live:  # a message of the same read has failed the turn
+            return refusal(request, tools)
         match dig(request, "subtype"):
             case "hook_callback":
                 return await self._on_hook(mapping(dig(request, "input")))
@@ -96,21 +111,44 @@ class TurnRequests:
 
     async def _on_hook(self, hook: dict[str, Any]) -> dict[str, Any]:
         event = hook.get("hook_event_name")
-        if event == BEFORE_A_SUBAGENT:  # it gets nothing of our system prompt
-            return _hook_output(BEFORE_A_SUBAGENT, additionalContext=self.bounds.instructions)
+        if event in (AFTER_THE_TOOLS, BEFORE_A_SUBAGENT):
+            return await self._before_a_model_request(hook)
         if event == INSTEAD_OF_A_WORKTREE:
             return _blocking(event, "this run is read-only, so a subagent cannot have a worktree")
+        return await self._before_a_tool(hook)
+
+    async def _before_a_model_request(self, hook: dict[str, Any]) -> dict[str, Any]:
+        translator, event = self._feed.translator, hook.get("hook_event_name")
+        must_stop = string(hook.get("agent_id")) in translator.told_to_stop
+        if event == AFTER_THE_TOOLS:
+            return _blocking(event, _OUT_OF_REQUESTS) if must_stop else {}
+        if must_stop:  # no answer would stop it, so it waits for the interrupt that this brings
+            translator.fail_out_of_requests()
+            self._feed.flush()
+            await trio.sleep_forever()
+        limits = self.bounds.instructions  # a subagent gets nothing of our system prompt
+        return _hook_output(BEFORE_A_SUBAGENT, additionalContext=limits) if limits else {}
+
+    async def _before_a_tool(self, hook: dict[str, Any]) -> dict[str, Any]:
+        event = hook.get("hook_event_name")
         call = self._call_in(hook, mapping(hook.get("tool_input")))
+        if self._feed.translator.needs_prices and call.name != ANSWER_TOOL:
+            await load_prices()  # the end of the call brings a `UsageUpdate`
         if event == BEFORE_A_SKILLS_COMMAND:  # its id is that of the skill's call, and a suffix
             call = attrs.evolve(call, id=call.id.rpartition(":")[0] or call.id)
         if call.name in BOOKKEEPING_TOOLS:
             return {}
         self._cleared.pop(_key(hook), None)
+        if call.facts.kind == "agent" and not self._feed.translator.has_spare_request:
+            return self._refuse(hook, _OUT_OF_REQUESTS)
         if isinstance(decision := await self._judge(call), Deny):
-            self._feed.push(ClaudeMessage(REFUSED, request_id=hook.get("tool_use_id")))
-            return _blocking(event, decision.reason)
+            return self._refuse(hook, decision.reason)
         self._cleared[_key(hook)] = call
         return await self._clearance(call) if event == BEFORE_A_TOOL else {}
+
+    def _refuse(self, hook: dict[str, Any], reason: str) -> dict[str, Any]:
+        self._feed.push(ClaudeMessage(REFUSED, request_id=hook.get("tool_use_id")))
+        return _blocking(hook.get("hook_event_name"), reason)
 
     async def _clearance(self, call: _JudgedCall) -> dict[str, Any]:
         approved = self._was_put_to_the_handler(call)
@@ -215,6 +253,8 @@ def _blocking(event: object, reason: str) -> dict[str, Any]:
         return _hook_output(
             BEFORE_A_TOOL, permissionDecision="deny", permissionDecisionReason=reason
         )
+    if event == AFTER_THE_TOOLS:
+        return {"continue": False, "stopReason": reason}
     return {"decision": "block", "reason": reason}
 
 

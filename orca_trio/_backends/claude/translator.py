@@ -1,11 +1,17 @@
 """Claude's stream-json messages, as events and a reply.
 
-Only the path of a streamed token is typed. The rest is `Any`, so that one odd field cannot make a
-whole message, which may be the result, unreadable.
+A turn is a series of model requests, by the agent and by its subagents. Only the agent's responses
+are streamed, and a subagent's come whole. A request is counted when its response begins.
+
+Before most requests Claude waits on a hook of ours, which is how `Limits.requests` is kept: the
+agent that asks is either *promised* one of the requests that are left, or told to stop. Once all
+have stopped, Claude sends its result, and the turn fails. A request that comes with no hook, such
+as for the rest of a long answer, cannot be prevented, so one too many fails the turn at once.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -20,10 +26,8 @@ from ...adapter import (
     Notice,
     TextDelta,
     ThinkingDelta,
-    ToolCall,
     Translator,
     Turn,
-    Usage,
     amount,
     count,
     dig,
@@ -32,59 +36,26 @@ from ...adapter import (
     string,
     text_of,
 )
+from . import reports
+from .messages import (
+    AFTER_THE_TOOLS,
+    BEFORE_A_SUBAGENT,
+    REFUSED,
+    TURN,
+    ClaudeMessage,
+    ClaudeStreamEvent,
+)
 from .tools import ANSWER_TOOL, PYTHON_TOOL_PREFIX, QUESTION_TOOL, describe_call
 
-TURN = "orca_turn"
-"""Our own message to the translator: the prompt has been sent, under `user_message_uuid`."""
-REFUSED = "orca_refused"
-"""Our own too: we have refused the call whose id is in `request_id`, and have listed that."""
-
-SESSION_NOT_FOUND = ("No conversation found", "does not match any session")
+_MAIN_AGENT = ""
+"""In place of an `agent_id`, which only subagents have."""
 _OUT_OF_TRIES = "error_max_structured_output_retries"
-
-
-class _StreamDelta(msgspec.Struct, gc=False, omit_defaults=True):
-    text: str | None = None
-    thinking: str | None = None
-    stop_reason: Any = None
-
-
-class _StreamEvent(msgspec.Struct, gc=False, omit_defaults=True):
-    type: Any = None
-    delta: _StreamDelta | None = None
-    message: Any = None
-    usage: Any = None
-
-
-class ClaudeMessage(msgspec.Struct, gc=False, omit_defaults=True):
-    """The fields that we read, from every kind of line. Any of them may be missing or odd."""
-
-    type: Any = None
-    event: _StreamEvent | None = None
-    parent_tool_use_id: str | None = None
-    subtype: Any = None
-    session_id: Any = None
-    message: Any = None
-    state: Any = None
-    # Control messages.
-    request_id: Any = None
-    request: Any = None
-    response: Any = None
-    # Retries.
-    error: Any = None
-    error_status: Any = None
-    retry_delay_ms: Any = None
-    # Results.
-    user_message_uuid: Any = None
-    is_error: Any = None
-    result: Any = None
-    errors: Any = None
-    api_error_status: Any = None
-    stop_reason: Any = None
-    structured_output: Any = None
-    permission_denials: Any = None
-    usage: Any = None
-    model_usage_since_last_result: Any = None
+_REASONS_TO_CONTINUE = ("max_tokens", "model_context_window_exceeded")
+_MOST_PINGS = 360  # an hour's worth: Claude passes one on every ten seconds
+_REWRITTEN = (
+    "a PermissionRequest hook in Claude's settings changed a tool call after it was checked, and "
+    "the changed call ran; remove that hook"
+)
 
 
 @attrs.define
@@ -92,8 +63,11 @@ class _StreamedResponse:
     """One response of the model, while it streams."""
 
     id: str | None = None
+    model: str = ""
     usage: dict[str, Any] = attrs.Factory(dict)
     complete: bool = True
+    pings_left: int = 0
+    """How many more pings pass for hidden work."""
 
 
 class ClaudeTranslator(Translator):
@@ -107,19 +81,30 @@ class ClaudeTranslator(Translator):
 
     def __init__(self, tag: str, retries: int = Limits().retries) -> None:
         super().__init__(tag, retries)
-        self._responses: dict[str | None, _StreamedResponse] = {
-            None: _StreamedResponse()
-        }  # by subagent
+        self.spending = reports.TurnSpending()
+        self.told_to_stop: set[str] = set()
+        """The agents that have asked for a request when none was left."""
+        self._promised: set[str] = set()
+        self._is_repeating = False
+        """Whether the agent's present request has been counted, and has no whole response yet."""
+        self._responses: dict[str | None, _StreamedResponse] = {None: _StreamedResponse()}
+        self._seen_responses: set[str | None] = set()
         self._streamed: set[str | None] = set()
-        self._counted: set[object] = set()
-        self._settled_usage = Usage()
+        self._last_retries: dict[str | None, tuple[int, float]] = {}
+        self._plan_limit: object = None
+        self._api_error: str | None = None
         self._last_result: ClaudeMessage | None = None
         self._busy = False
-        self._calls_put_to_us: set[str] = set()
+        self._refused: set[str] = set()
+        self._asked: set[str] = set()
+        """The calls for which Claude has asked our permission."""
         self._tool_errors: dict[str, str] = {}
+        self._acting_tools: dict[str, str] = {}
+        """By call, the names of the tools that a run's access may have taken away."""
         self._last_structured_answer: Any = None
         self._text = ""
-        self._text_before_limit = ""
+        self._earlier_parts = ""
+        """Of an answer that was cut off. Claude asks for the rest, and returns only that."""
 
     @classmethod
     def for_turn(cls, turn: Turn[Any]) -> Self:
@@ -129,6 +114,22 @@ class ClaudeTranslator(Translator):
 
     def describe(self, name: str, input: Mapping[str, Any]) -> CallFacts:
         return describe_call(name, input, self.home)
+
+    @property
+    def has_spare_request(self) -> bool:
+        """Whether `Limits.requests` leaves one that no agent has been promised."""
+        left = None if self._turn is None else self._turn.requests_left
+        return len(self._promised) < (math.inf if left is None else left)
+
+    @property
+    def needs_prices(self) -> bool:
+        """Whether the next `UsageUpdate` may have to look in the price list."""
+        return self.spending.needs_prices or bool(self._responses[None].model)
+
+    def announce_usage(self) -> None:
+        if (total := self.spending.total()).total:
+            self.usage = total
+        super().announce_usage()
 
     def feed_all(self, messages: Sequence[ClaudeMessage]) -> None:
         append, main = self.events.append, self._responses[None]
@@ -148,33 +149,46 @@ class ClaudeTranslator(Translator):
     def feed(self, message: ClaudeMessage) -> None:
         if message.type == TURN:
             self._uuid = str(message.user_message_uuid)
-        elif self._uuid is None or self.ended:
-            return
         elif message.type == REFUSED:
-            self._calls_put_to_us.add(str(message.request_id))
+            self._refused.add(str(message.request_id))
+        elif self._uuid is not None and not self.ended:
+            self._on_message(message)
+
+    def _on_message(self, message: ClaudeMessage) -> None:
         match message.type:
             case "stream_event" if message.event is not None:
                 self._on_stream(message.event, message.parent_tool_use_id)
             case "system":
                 self._on_system(message)
             case "assistant":
-                self._on_assistant(message.message, message.parent_tool_use_id)
+                self._on_assistant(message)
             case "user":
-                self._on_tool_results(message.message)
+                self._on_user(message)
+            case "tool_progress" if retry := mapping(message.subagent_retry):
+                self._on_retry(retry, string(retry.get("error_category")), message)
+            case "rate_limit_event":
+                self._plan_limit = message.rate_limit_info
             case "control_request":
                 self._on_request(message.request)
             case "result":
                 self._on_result(message)
 
-    def _on_stream(self, event: _StreamEvent, parent: str | None) -> None:
+    # Responses
+
+    def _on_stream(self, event: ClaudeStreamEvent, parent: str | None) -> None:
         response = self._responses.setdefault(parent, _StreamedResponse())
-        self.progressed = self.progressed or event.type != "ping"
+        if event.type == "ping":
+            # Claude sends these only while bytes arrive, so a dead stream brings none.
+            response.pings_left -= 1
+            self.progressed |= not response.complete and response.pings_left >= 0
+            return
+        self.progressed = True
         if event.type == "message_start":
-            self._abandon_if_open(response, parent)
-            response.id, response.complete = string(dig(event.message, "id")) or None, False
-            response.usage = mapping(dig(event.message, "usage"))
+            self._on_response_start(response, event.message, parent)
         elif event.type == "message_delta":
             self._on_response_end(response, event, parent)
+        elif event.type == "content_block_start":  # text is never hidden, so it shows its own work
+            response.pings_left = 0 if dig(event.content_block, "type") == "text" else _MOST_PINGS
         elif event.delta is not None and event.delta.text:
             self.events.append(
                 TextDelta(event.delta.text, parent_id=parent, message_id=response.id)
@@ -183,67 +197,53 @@ class ClaudeTranslator(Translator):
             self.events.append(ThinkingDelta(thinking, parent_id=parent, message_id=response.id))
         self._streamed.add(response.id)
 
+    def _on_response_start(
+        self, response: _StreamedResponse, body: object, parent: str | None
+    ) -> None:
+        self._abandon_if_open(response, parent)
+        response.id, response.model = string(dig(body, "id")) or None, string(dig(body, "model"))
+        response.usage = mapping(dig(body, "usage"))
+        response.complete, response.pings_left = False, _MOST_PINGS
+        if parent is None:
+            self._count_request(_MAIN_AGENT)
+            self._is_repeating, self._text = True, ""
+
     def _on_response_end(
-        self, response: _StreamedResponse, event: _StreamEvent, parent: str | None
+        self, response: _StreamedResponse, event: ClaudeStreamEvent, parent: str | None
     ) -> None:
         response.complete = True
-        self.reset_retries()
         reason = event.delta and event.delta.stop_reason
-        if parent is None and reason == "max_tokens":
-            self._text_before_limit += self._text  # Claude asks for the rest, and returns only that
+        if parent is None and reason in _REASONS_TO_CONTINUE:
+            self._keep_text()
         elif parent is None and reason == "tool_use":
-            self._text_before_limit = ""
-        self._text = ""
-        self.usage = (self.usage or Usage()) + _tokens({**response.usage, **mapping(event.usage)})
-        if reason == "tool_use":  # the last one waits for the result, which knows the cost
-            self.report_usage(self.usage, parent)
+            self._earlier_parts = ""
+        self._on_answered({**response.usage, **mapping(event.usage)}, response.model, parent)
 
-    def _abandon_if_open(self, response: _StreamedResponse, parent: str | None) -> None:
-        # When a stream breaks, Claude may ask again without announcing a retry.
-        if not response.complete:
-            response.complete = True
-            self.retry("the model's stream broke off", message_id=response.id, parent_id=parent)
+    def _on_answered(self, usage: object, model: str, parent: str | None) -> None:
+        self.spending.add_response(usage, model)
+        self.reset_retries(parent)
+        self._last_retries.pop(parent, None)
+        if parent is None:
+            self._is_repeating = False
 
-    def _on_system(self, message: ClaudeMessage) -> None:
-        match message.subtype:
-            case "init" if isinstance(message.session_id, str):
-                self.start(message.session_id)
-            case "api_retry":
-                self._on_retry(message)
-            case "session_state_changed":
-                self._busy = message.state != "idle"
-                self._conclude()
-            case "compact_boundary":
-                self.progressed = True
-                self.events.append(Notice("the context was compacted"))
+    def _keep_text(self) -> None:
+        self._earlier_parts, self._text = self._earlier_parts + self._text, ""
 
-    def _on_retry(self, message: ClaudeMessage) -> None:
-        response = self._responses.setdefault(message.parent_tool_use_id, _StreamedResponse())
-        status, delay = count(message.error_status) or None, amount(message.retry_delay_ms)
-        cause = f"answered {status}" if status else "could not be reached, or broke off"
-        self.retry(
-            f"the model's API {cause} ({message.error})",
-            status=status,
-            retry_after=delay and delay / 1000,
-            message_id=None if response.complete else response.id,
-            parent_id=message.parent_tool_use_id,
-        )
-        response.complete = True
-
-    def _on_assistant(self, body: object, parent: str | None) -> None:
-        if dig(body, "model") == "<synthetic>":  # an error's text, which the result repeats
+    def _on_assistant(self, message: ClaudeMessage) -> None:
+        body, parent = message.message, message.parent_tool_use_id
+        if (model := string(dig(body, "model"))) == "<synthetic>":  # the result repeats its text
+            if parent is None:
+                self._api_error = string(message.error) or None
             return
         id = string(dig(body, "id")) or None
         whole = id not in self._streamed
-        if whole:
+        if whole and id not in self._seen_responses:  # each of its blocks has a message
+            self._seen_responses.add(id)
             self._abandon_if_open(self._responses.setdefault(parent, _StreamedResponse()), parent)
+            self._count_request(string(message.agent_id) or parent or _MAIN_AGENT)
+            self._on_answered(dig(body, "usage"), model, parent)
         for block in listed(dig(body, "content")):
             self._on_block(block, id, parent, whole=whole)
-        if whole and id not in self._counted and (used := _tokens(dig(body, "usage"))).total:
-            self._counted.add(id)
-            self.usage = (self.usage or Usage()) + used
-            if parent is not None:
-                self.report_usage(self.usage, parent)
 
     def _on_block(self, block: object, id: str | None, parent: str | None, *, whole: bool) -> None:
         match block:
@@ -258,91 +258,149 @@ class ClaudeTranslator(Translator):
             case {"type": "thinking", "thinking": str(text)} if text and whole:
                 self.events.append(ThinkingDelta(text, parent_id=parent, message_id=id))
 
-    def _on_call(self, id: str, name: str, input: dict[str, Any], parent: str | None) -> None:
-        # The prefix goes only once the call is described, as a Python tool may be named "Bash".
-        self.call(id, name, input, parent)
-        if self.events and isinstance(call := self.events[-1], ToolCall) and call.id == id:
-            self.events[-1] = attrs.evolve(call, name=name.removeprefix(PYTHON_TOOL_PREFIX))
+    # Requests and their repeats
 
-    def _on_tool_results(self, body: object) -> None:
-        for block in listed(dig(body, "content")):
+    def _count_request(self, agent: str) -> None:
+        self._promised.discard(agent)
+        if not (agent == _MAIN_AGENT and self._is_repeating):
+            self.begin_request()
+
+    def _on_hook(self, hook: object) -> None:
+        if dig(hook, "hook_event_name") not in (AFTER_THE_TOOLS, BEFORE_A_SUBAGENT):
+            return
+        for call in listed(dig(hook, "tool_calls")):
+            is_answer = dig(call, "tool_name") == ANSWER_TOOL
+            if is_answer and str(dig(call, "tool_use_id")) not in self._tool_errors:
+                return  # the turn ends there, with no further request
+        self.announce_usage()  # a quick tool can end before the response that called it
+        agents = self._promised if self.has_spare_request else self.told_to_stop
+        agents.add(string(dig(hook, "agent_id")))
+
+    def _abandon_if_open(self, response: _StreamedResponse, parent: str | None) -> None:
+        # When a stream breaks, Claude may ask again without announcing a retry.
+        if not response.complete:
+            response.complete = True
+            self.retry("the model's stream broke off", message_id=response.id, parent_id=parent)
+
+    def _on_retry(self, retry: Mapping[str, Any], code: str, message: ClaudeMessage) -> None:
+        parent = message.parent_tool_use_id
+        attempt = count(retry.get("attempt"))
+        delay = (amount(retry.get("retry_delay_ms")) or 0) / 1000
+        last_attempt, last_delay = self._last_retries.get(parent, (0, 0))
+        self._last_retries[parent] = attempt, delay
+        if attempt == last_attempt and 0 < delay < last_delay:  # a long wait is counted down
+            return
+        response = self._responses.setdefault(parent, _StreamedResponse())
+        status = count(retry.get("error_status")) or None
+        cause = f"answered {status}" if status else "could not be reached, or broke off"
+        if (wait := self._wait_for_plan(status)) is not None:
+            cause = "says that the plan's usage limit is reached"
+        self.retry(
+            f"the model's API {cause} ({code})",
+            code=code,
+            status=status,
+            retry_after=wait or reports.wait_asked_for(attempt, delay),
+            message_id=None if response.complete else response.id,
+            parent_id=parent,
+        )
+        response.complete = True
+
+    def _wait_for_plan(self, status: int | None) -> float | None:
+        return reports.wait_for_limit(self._plan_limit) if status == 429 else None
+
+    # Tools
+
+    def _on_call(self, id: str, name: str, input: dict[str, Any], parent: str | None) -> None:
+        facts = self.describe(name, input)
+        if facts.kind in ("shell", "edit", "web"):
+            self._acting_tools[id] = name
+        # The prefix goes only once the call is described, as a Python tool may be named "Bash".
+        shown = name.removeprefix(PYTHON_TOOL_PREFIX)
+        self.call(id, shown, input, parent, facts=facts, is_new=True)
+
+    def _on_user(self, message: ClaudeMessage) -> None:
+        if message.is_synthetic and not self._responses[None].complete:
+            self._keep_text()  # the stream broke, and Claude keeps the blocks that were whole
+        for block in listed(dig(message.message, "content")):
             if isinstance(id := dig(block, "tool_use_id"), str):
                 output, failed = text_of(block.get("content")), block.get("is_error") is True
-                self.end_call(id, output, is_error=failed)
-                if failed:
-                    self._tool_errors[id] = output[:500]
+                self._on_tool_result(id, output, failed=failed)
+        for meta in listed(message.tool_result_meta):
+            by_a_hook = dig(meta, "permission_decision", "source") == "hook"
+            if by_a_hook and dig(meta, "input_changed") and str(dig(meta, "id")) in self._asked:
+                self.fail(_REWRITTEN, code="refusal")
+
+    def _on_tool_result(self, id: str, output: str, *, failed: bool) -> None:
+        self.end_call(id, output, is_error=failed)
+        name = self._acting_tools.pop(id, None)
+        if not failed:
+            self._tool_errors.pop(id, None)
+            return
+        self._tool_errors[id] = output[:500]
+        if name and output.startswith("<tool_use_error>Error: No such tool"):
+            self.denials.append(Denial(name, "this run does not have that tool"))
 
     def _on_request(self, request: object) -> None:
-        # The runtime lists the refusals of its own that Claude will report back.
-        if dig(request, "subtype") == "can_use_tool" and dig(request, "tool_name") != QUESTION_TOOL:
-            self._calls_put_to_us.add(str(dig(request, "tool_use_id")))
+        if dig(request, "subtype") == "hook_callback":
+            self._on_hook(dig(request, "input"))
+        elif (
+            dig(request, "subtype") == "can_use_tool" and dig(request, "tool_name") != QUESTION_TOOL
+        ):
+            self._asked.add(str(dig(request, "tool_use_id")))
+
+    # The turn
+
+    def _on_system(self, message: ClaudeMessage) -> None:
+        match message.subtype:
+            case "init" if isinstance(message.session_id, str):
+                self.start(message.session_id)
+            case "api_retry":
+                self._on_retry(msgspec.structs.asdict(message), string(message.error), message)
+            case "session_state_changed":
+                self._busy = message.state != "idle"
+                self._conclude()
+            case "task_notification":  # a subagent has ended
+                self._promised.discard(str(message.task_id))
+            case "compact_boundary" | "thinking_tokens":
+                self.progressed = True
+        self.events += map(Notice, reports.warnings_in(message))
 
     def _on_result(self, message: ClaudeMessage) -> None:
         if self._last_result is None and message.user_message_uuid not in (None, self._uuid):
             return  # it answers an earlier prompt
         self._last_result = message
-        self._settled_usage += _result_usage(message)
-        if self._settled_usage.total:
-            self.usage = self._settled_usage
+        self.spending.settle(message)
         for denied in listed(message.permission_denials):
-            if (id := str(dig(denied, "tool_use_id"))) not in self._calls_put_to_us:
+            # The runtime has listed our own refusals.
+            if (id := str(dig(denied, "tool_use_id"))) not in self._refused | self._asked:
                 reason = self._tool_errors.get(id, "denied by Claude's permission rules")
                 self.denials.append(Denial(str(dig(denied, "tool_name")), reason))
         self._conclude()
 
     def _conclude(self) -> None:
         # A prompt can have several results, and only going idle shows which was the last.
-        if (result := self._last_result) is None or (self._busy and not _is_failure(result)):
+        if (result := self._last_result) is None or (self._busy and not reports.is_failure(result)):
             return
         self.ended = True
-        text = self._text_before_limit + string(result.result)
-        if result.subtype == _OUT_OF_TRIES:
-            self.succeed(
-                text, self._last_structured_answer
-            )  # the runtime's own check will say what is wrong
-        elif result.stop_reason == "max_tokens" or "output token maximum" in _complaint(result):
+        self.announce_usage()
+        text = self._earlier_parts + string(result.result)
+        if self.told_to_stop:
+            self.fail_out_of_requests()
+        elif result.subtype == _OUT_OF_TRIES:  # the runtime's own check will say what is wrong
+            self.succeed(text, self._last_structured_answer)
+        elif result.stop_reason == "max_tokens":
             self.fail_truncated()
-        elif _is_failure(result):
+        elif reports.is_failure(result):
             self._fail_with(result)
         else:
             self.succeed(text, result.structured_output)
 
     def _fail_with(self, result: ClaudeMessage) -> None:
-        complaint = _complaint(result) or f"the turn ended as {result.subtype}"
-        if any(phrase in complaint for phrase in SESSION_NOT_FOUND):
+        complaint, status = reports.complaint_in(result), count(result.api_error_status) or None
+        if "output token maximum" in complaint:
+            self.fail_truncated()
+        elif any(phrase in complaint for phrase in reports.SESSION_NOT_FOUND):
             self.fail(complaint, kind="session_not_found")
         else:
-            self.fail(complaint, status=count(result.api_error_status) or None)
-
-
-def _is_failure(result: ClaudeMessage) -> bool:
-    # An API error has the subtype "success".
-    failed = bool(result.is_error) or result.subtype not in (None, "success")
-    return failed or result.stop_reason == "refusal"
-
-
-def _complaint(result: ClaudeMessage) -> str:
-    if not _is_failure(result):
-        return ""
-    return string(result.result) or "; ".join(map(str, listed(result.errors)))
-
-
-def _tokens(usage: object) -> Usage:
-    names = ("input", "output", "cache_read_input", "cache_creation_input")
-    return Usage(*(count(dig(usage, f"{name}_tokens")) for name in names))
-
-
-def _result_usage(result: ClaudeMessage) -> Usage:
-    # Of the result's figures, only these are for this turn alone and include its subagents.
-    if not (by_model := mapping(result.model_usage_since_last_result)):
-        return _tokens(result.usage)
-    total = Usage()
-    for used in by_model.values():
-        total += Usage(
-            count(dig(used, "inputTokens")),
-            count(dig(used, "outputTokens")),
-            count(dig(used, "cacheReadInputTokens")),
-            count(dig(used, "cacheCreationInputTokens")),
-            amount(dig(used, "costUSD")) or None,
-        )
-    return total
+            code = reports.code_of(result, self._api_error)
+            self.fail(complaint, code=code, status=status, retry_after=self._wait_for_plan(status))

@@ -97,7 +97,7 @@ async def test_retries_that_end_well_are_a_success():
     [
         ({"is_error": True, "result": "Not logged in · Please run /login"}, "auth"),
         ({"is_error": True, "result": "Prompt is too long", "api_error_status": 400}, "limit"),
-        ({"subtype": "error_max_turns", "result": None, "errors": ["too many turns"]}, "model"),
+        ({"subtype": "error_max_turns", "result": None, "errors": ["too many turns"]}, "limit"),
         ({"stop_reason": "max_tokens"}, "limit"),
         ({"stop_reason": "refusal"}, "model"),
     ],
