@@ -49,6 +49,8 @@ class Bounds:
     writable: tuple[str, ...] = ()
     protected: tuple[str, ...] = ()
     """Git's hooks and settings, which stay read-only. They need not exist."""
+    locked: tuple[str, ...] = ()
+    """What the user's own settings keep read-only, with all beneath it. They need not exist."""
     hidden: tuple[str, ...] = ()
     """What cannot be read or changed. They need not exist."""
     network: bool | None = None
@@ -109,6 +111,8 @@ class Bounds:
             if searches and any(map(lexists, within)):
                 return f"{path} holds files that the sandbox hides; search it with the shell"
             return None
+        if _depth_in(real, self.locked):
+            return f"the agent's own settings forbid changing {path}"
         if _depth_in(real, self.protected) > _depth_in(real, self.writable):
             return f"git runs what {path} says, so changing it needs Sandbox(write=[...])"
         if not _depth_in(real, self.writable):
@@ -152,6 +156,14 @@ def resolve_bounds(options: RunOptions, private_temp: str, *, has_shell: bool) -
     if not read_only:
         bounds = _opened_for_work(bounds, write, hide, environ)
     return attrs.evolve(bounds, instructions=_instructions(bounds, write))
+
+
+def with_locks(bounds: Bounds, paths: Iterable[str], environ: Mapping[str, str]) -> Bounds:
+    """The bounds, with those of these paths locked that could otherwise be changed. This blocks."""
+    placed = {realpath(_placed(path, bounds.cwd, places.homes(environ)[0])) for path in paths}
+    inside = {path for path in placed if _depth_in(path, bounds.writable)}
+    covered = {folder for folder in bounds.writable if _depth_in(folder, placed)}
+    return attrs.evolve(bounds, locked=tuple(sorted(inside | covered)))
 
 
 def _opened_for_work(

@@ -33,7 +33,7 @@ from .._tasks import in_thread
 from .._values import secrecy
 from .._values.errors import FileSystemError, UnsupportedFeature
 from . import host, linux, macos, places
-from .bounds import Bounds, resolve_bounds
+from .bounds import Bounds, resolve_bounds, with_locks
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ with open({plan!a}, "rb") as file:
     modules, plan = marshal.loads(file.read())
 for code in modules:
     exec(code)
-launch(plan, {argv}sys.argv[1:], secret_variables)
+{call}
 """
 _WAY_OUT = "pass sandbox=False if something else, such as a container, confines the agent"
 
@@ -62,16 +62,26 @@ class Confinement:
         """Takes the arguments of bash, and runs bash confined."""
         self.prefix = (host.PYTHON, "-IS", str(folder / "bin/confine"))
         """Put before any command line, this runs it confined."""
+        self.list_secrets = (host.PYTHON, "-IS", str(folder / "bin/secrets"))
+        """A command line that prints which of its variables a command must not have. It is for a
+        shell that has set more of them since it was confined."""
         self._plan: dict[str, Any] | None = None
 
     async def enforce(
-        self, options: RunOptions, *, also_write: Sequence[str] = (), by_agent: bool = False
+        self,
+        options: RunOptions,
+        *,
+        also_write: Sequence[str] = (),
+        lock: Sequence[str] = (),
+        by_agent: bool = False,
     ) -> Bounds:
         """Work out a turn's bounds, and hold every command that starts from now on to them.
 
         Args:
             options: The turn's. If they are not `confined`, commands run as they would without us.
             also_write: Real paths that the CLI's own way of running a command has to write.
+            lock: Paths that the CLI's own settings keep read-only, spelled as in a `Sandbox`. On
+                Linux, a command can still create one that does not exist.
             by_agent: Only work the bounds out, for a CLI that has a sandbox of its own.
 
         Raises:
@@ -81,9 +91,12 @@ class Confinement:
 
         def prepare() -> tuple[Bounds, list[str]]:
             bounds = self._resolve(options, also_write, by_agent)
+            bounds = with_locks(bounds, lock, options.environ) if lock else bounds
             if by_agent or "linux" not in self._save_plan(bounds, options):
                 return bounds, []
-            return bounds, list(filter(os.path.exists, linux.needing_masks(bounds)))
+            return bounds, list(
+                filter(os.path.exists, (*linux.needing_masks(bounds), *bounds.locked))
+            )
 
         bounds, masked = await _on_disk(prepare, self.folder)
         if masked:
@@ -128,12 +141,14 @@ class Confinement:
 
     async def _require_masks(self, bounds: Bounds, masked: list[str]) -> None:
         """Many hosts refuse the namespace that a mask needs, and only trying it tells."""
-        buried = [path for path in bounds.writable for h in masked if places.is_within(path, h)]
+        hidden = set(masked).intersection(bounds.hidden)
+        buried = [path for path in bounds.writable for h in hidden if places.is_within(path, h)]
         if not buried and await _can_mask(self):
             return
         reason = (
-            f"this host cannot hide {masked[0]} inside a folder that is writable, which takes a "
-            "user namespace and nothing writable beneath it; move it, work in another folder, or "
+            f"this host cannot {'hide' if hidden else 'lock'} {masked[0]} inside a folder that is "
+            "writable, which takes a user namespace and nothing writable beneath it; move it, "
+            "work in another folder, or "
         )
         raise UnsupportedFeature("sandbox", reason + _WAY_OUT)
 
@@ -180,8 +195,13 @@ def _furnish(options: RunOptions, made: list[tempfile.TemporaryDirectory[str]]) 
         (folder / name).mkdir()
     # A script's first line cannot name a path that is long or has spaces.
     (folder / "bin/python").symlink_to(host.PYTHON)
-    for script, argv in ((confinement.shell, "[plan['bash']] + "), (confinement.prefix[-1], "")):
-        text = _SCRIPT.format(folder=folder, plan=f"{folder}/plan", argv=argv)
+    calls = {
+        str(confinement.shell): "launch(plan, [plan['bash'], *sys.argv[1:]], secret_variables)",
+        confinement.prefix[-1]: "launch(plan, sys.argv[1:], secret_variables)",
+        confinement.list_secrets[-1]: "print_withheld(plan, secret_variables)",
+    }
+    for script, call in calls.items():
+        text = _SCRIPT.format(folder=folder, plan=f"{folder}/plan", call=call)
         with fork_guard.lock:  # a fork that kept the file open would keep it from being run
             Path(script).write_bytes(os.fsencode(text))
         os.chmod(script, 0o700)

@@ -87,6 +87,13 @@ def launch(
         sys.exit(FAILED)
 
 
+def print_withheld(
+    plan: "dict[str, Any]", find_secrets: "Callable[[dict[str, str]], set[str]]"
+) -> None:
+    """Print the names of the variables of this process that `launch` would not pass on."""
+    posix.write(1, b" ".join(posix.environ.keys() - _environment(plan, find_secrets).keys()))
+
+
 def _environment(
     plan: "dict[str, Any]", find_secrets: "Callable[[dict[str, str]], set[str]]"
 ) -> dict[bytes, bytes]:
@@ -108,8 +115,10 @@ def _find(program: str, environ: dict[bytes, bytes]) -> bytes:
 
 
 def _confine(libc: _Libc, plan: "dict[str, Any]") -> None:
-    if masked := [path for path in plan["masked"] if _kind(path)]:
+    masked, locked = ([path for path in plan[key] if _kind(path)] for key in ("masked", "locked"))
+    if masked or locked:
         _enter_own_mounts(libc)
+        _lock(libc, locked)
         _mask(libc, masked, plan["pinned"], plan["spare"])
     ruleset = libc.call("syscall", _CREATE_RULESET, plan["handled"], len(plan["handled"]), 0)
     _add_rules(_Rules(libc, ruleset, plan["for_files"]), plan)
@@ -185,6 +194,16 @@ def _enter_own_mounts(libc: _Libc) -> None:
             with open(f"/proc/self/{name}", "wb", buffering=0) as file:
                 file.write(text.encode())
     libc.call("mount", None, b"/", None, _RECURSIVE | _SLAVE, None)  # keep ours to ourselves
+
+
+def _lock(libc: _Libc, paths: list[bytes]) -> None:
+    """Mount each over itself, read-only. A user namespace may not drop a mount's other limits."""
+    for path in paths:
+        limits = posix.statvfs(path).f_flag & _INERT | _READ_ONLY
+        libc.call("mount", path, path, None, _BIND | _RECURSIVE, None)
+        libc.call("mount", None, path, None, _REMOUNT | _BIND | limits, None)
+    if paths:
+        posix.chdir(posix.getcwdb())  # it would still be the writable folder beneath the mount
 
 
 def _mask(libc: _Libc, paths: list[bytes], pinned: list[bytes], spare: bytes) -> None:

@@ -96,6 +96,7 @@ def plan(bounds: Bounds, version: int, spare: str, *, can_filter: bool) -> dict[
     rules = [("/", _LIST), *((device, known & (_WRITE_FILE | _TRUNCATE)) for device in devices)]
     rules += [(path, known & ~_MAKE_DEVICES) for path in _outermost(bounds.writable)]
     masked = needing_masks(bounds)
+    pinned = {f for path in (*masked, *bounds.locked) for f in _between(path, bounds.writable)}
     return {
         "handled": struct.pack("=3Q", known, 0, scopes),
         "for_files": known & (_WRITE_FILE | _READ_FILE | _TRUNCATE | _CONNECT),
@@ -104,7 +105,8 @@ def plan(bounds: Bounds, version: int, spare: str, *, can_filter: bool) -> dict[
         "hidden": _encoded([path for path in bounds.hidden if path not in masked]),
         "rules": [(os.fsencode(path), rights) for path, rights in rules],
         "masked": _encoded(masked),
-        "pinned": _encoded(sorted({f for path in masked for f in _between(path, bounds.writable)})),
+        "locked": _encoded(bounds.locked),
+        "pinned": _encoded(sorted(pinned)),
         "spare": os.fsencode(spare),
         "filter": _filter(bounds, version) if can_filter else b"",
     }

@@ -42,6 +42,7 @@ def prefix(bounds: Bounds) -> list[str]:
     rules += [(path, _PROTECTED) for path in bounds.protected]
     rules += [(path, _HIDDEN) for path in bounds.hidden]
     rules.sort(key=lambda rule: len(rule[0]))
+    rules += [(path, _PROTECTED) for path in bounds.locked]
     rules += [(folder, _PINNED) for folder in _movable_parents(bounds)]
     opening = list(_OPENING)
     if bounds.network is False:
@@ -56,7 +57,7 @@ def prefix(bounds: Bounds) -> list[str]:
 def _movable_parents(bounds: Bounds) -> list[str]:
     """Rules go by name, so renaming a folder above a hidden file would uncover it."""
     found = set()
-    for path in bounds.hidden:
+    for path in (*bounds.hidden, *bounds.locked):
         while (path := os.path.dirname(path)) != "/":
             if any(is_within(path, folder) for folder in bounds.writable):
                 found.add(path)

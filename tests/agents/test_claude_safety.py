@@ -258,12 +258,50 @@ async def test_a_subagents_worktree_runs_nothing_that_the_agent_planted(agent, m
 
 
 async def test_claudes_own_sandbox_is_replaced_by_as_tight_a_one(agent, model):
-    own = {"enabled": True, "failIfUnavailable": True, "filesystem": {"denyRead": ["~/diary"]}}
-    fill(model.home, {"claude/settings.json": {"sandbox": own}, "diary": SECRET})
-    tried = {"read": "cat ~/diary", "write": "touch x", **probes.connect(urlsplit(model.url).port)}
-    events, _ = await collect(agent, model.prompt(Shell(probes.script(tried))))
-    assert probes.succeeded(outputs(events)[0]) == {"write"}
+    paths = {"denyRead": ["~/diary"], "denyWrite": ["./src/fixed", "~/elsewhere"]}
+    settings = {
+        "sandbox": {"enabled": True, "failIfUnavailable": True, "filesystem": paths},
+        "permissions": {"deny": ["Read(~/letters/**)", "Edit(./lockfile)"]},
+    }
+    fill(model.home, {"claude/settings.json": settings, "diary": SECRET, "letters/one": SECRET})
+    fill(model.workdir, {"src/fixed/file": "kept", "lockfile": "kept"})
+    tried = {
+        "read": "cat ~/diary",
+        "ruled": "cat ~/letters/one",
+        "write": "touch x src/x",
+        "change": "echo > src/fixed/file",
+        "add": "touch src/fixed/new",
+        "move": "mv src old",
+        "remove": "rm lockfile",
+        "look": "cat src/fixed/file lockfile",
+        **probes.connect(urlsplit(model.url).port),
+    }
+    fill(model.workdir, {"try.sh": probes.script(tried)})
+    steps = Shell("sh try.sh"), WriteFile(model.workdir / "src/fixed/new", "")
+    events, outcome = await collect(agent, model.prompt(*steps, Shell("cd src/fixed"), Shell(">y")))
+    assert probes.succeeded(outputs(events)[0]) == {"write", "look"}
+    assert [denial.tool for denial in result_of(outcome).denials] == ["Write"]
+    assert os.listdir(model.workdir / "src/fixed") == ["file"]
     assert len(notices(events, "Claude's own sandbox")) == 1
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+async def test_what_a_hook_exports_reaches_commands_without_its_secrets(agent, model, trusted):
+    exports = f"export MY_TOKEN={SECRET} NPM_TOKEN=passed FRUIT='$fig'; greet() {{ echo hi; }}"
+    hooks = {"SessionStart": hook(f'echo {shlex.quote(exports)} >> "$CLAUDE_ENV_FILE"')}
+    fill(users(model), {"settings.json": {"hooks": hooks}})
+    steps = [
+        Shell('env; set; cat /proc/$$/cmdline /proc/$$/environ | tr "\\0" " "'),
+        *(
+            Shell("mkdir sub; cd sub; echo 'a\n: && b'"),
+            Shell('greet; echo "$FRUIT $NPM_TOKEN"; pwd'),
+        ),
+    ]
+    options = {"sandbox": Sandbox(pass_env=["NPM_TOKEN"]), "trust_project": trusted}
+    events, _ = await collect(agent, model.prompt(*steps), **options)
+    assert "FRUIT=" in outputs(events)[0]
+    assert outputs(events)[1:] == ["a\n: && b", f"hi\n$fig passed\n{model.workdir}/sub"]
+    assert SECRET not in shown(model)
 
 
 async def test_a_resumed_session_and_a_subagent_are_told_the_present_limits(agent, model):

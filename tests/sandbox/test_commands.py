@@ -109,6 +109,28 @@ async def test_what_is_hidden_in_cwd_stays_hidden_and_whole(world, become):
 
 
 @needs_namespaces
+@needs_namespaces
+@pytest.mark.parametrize("become", [[], AS_A_USER], ids=["own", "unprivileged"])
+async def test_what_is_locked_can_be_read_but_not_changed(world, become):
+    (world.work / "src/fixed").mkdir(parents=True)
+    (world.work / "src/fixed/file").write_text("kept")
+    tried = {
+        "read": "cat src/fixed/file",
+        "beside": "touch src/new",
+        "move": "mv src old",
+        "change": "echo > src/fixed/file",
+        "link": "ln src/fixed/file hard",
+    }
+    async with open_confinement(options := world.options()) as confinement:
+        bounds = await confinement.enforce(options, lock=["src/fixed", "/usr"])
+        assert bounds.locked == (str(world.work / "src/fixed"),)
+        assert bounds.refusal("edit", [str(world.work / "src/fixed/new")])
+        shell = [*become, confinement.shell]
+        assert await probes.succeeding(tried, shell, options) == {"read", "beside"}
+        await confinement.enforce(options, lock=[".."])
+        assert await probes.succeeding(tried, shell, options) == {"read"}
+
+
 async def test_working_in_the_home_keeps_its_credentials_hidden(world):
     tried = {"key": "grep secret .ssh/id_ed25519", "move": "mv .config other", "work": "touch new"}
     assert await world.can(tried, cwd=world.home) == {"work"}

@@ -8,15 +8,13 @@ from __future__ import annotations
 
 import json
 import os
-import shlex
-import shutil
+import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 
-from ..._values.errors import FileSystemError
 from ..._values.sandbox import Sandbox
 from ..._wire.mcp import SERVER_NAME
 from ...adapter import (
@@ -37,6 +35,7 @@ from .messages import (
 )
 from .project import Configuration, as_pattern
 from .schema import loosened
+from .shells import write_file, write_prefix, write_shell
 from .tools import QUESTION_TOOL, SEARCH_TOOLS
 
 OLDEST_VERSION = (2, 1, 345)
@@ -55,6 +54,7 @@ _ENVIRONMENT = {
     # It would give up on a long Retry-After without telling its length. We bound the retries.
     "CLAUDE_CODE_RETRY_WATCHDOG": "1",
 }
+_RULE_ON_A_PATH = re.compile(r"(Read|Edit)\((.+)\)")
 _HOOK_SECONDS = 2_000_000  # a person may take days, and JavaScript's timers hold little more
 
 _EFFORTS = ("low", "medium", "high", "xhigh", "max")
@@ -73,25 +73,6 @@ _PROTOCOL = (
     "--permission-prompt-tool=stdio",
     f"--disallowedTools={','.join(_TOOLS_THAT_OUTLAST_A_TURN)}",
 )
-
-_NO_PROFILE = "--noprofile --norc"
-# A profile would bring back the secrets that it exports. Claude's snapshot of one is refused at
-# once, as it would have to be written among those that the user's own sessions run unconfined.
-_SHELL = """#!/bin/sh
-case $2$3 in
-"
-"*claude-code-snapshot-started*) exit 1 ;;
-esac
-unset CLAUDE_CODE_SHELL CLAUDE_CODE_TMPDIR
-SHELL={bash} exec {confined} {options} "$@"
-"""
-# Claude starts the user's hooks and MCP servers in its configuration root, which is our stand-in.
-# It puts this before those and before the agent's commands, which need only be passed on.
-_PREFIX = """#!/bin/sh
-unset CLAUDE_CODE_SHELL_PREFIX
-[ "$CLAUDE_PROJECT_DIR" = {stand_in} ] || exec "$SHELL" {options} -c "$1"
-cd {cwd} && CLAUDE_PROJECT_DIR={cwd} exec /bin/sh -c "$1"
-"""
 
 
 @attrs.frozen
@@ -128,13 +109,15 @@ def prepare(
     if not options.trust_project:
         stand_in = confinement.folder / "project"
         # In a file of their own, since Claude drops a whole file over one bad entry.
-        _write(stand_in / ".claude/settings.json", json.dumps({"permissions": found.restrictions}))
+        write_file(
+            stand_in / ".claude/settings.json", json.dumps({"permissions": found.restrictions})
+        )
         flags.append(f"--project-config-root={stand_in}")
         if not bounds.read_only and not options.environ.get(_PREFIX_VARIABLE):
-            env[_PREFIX_VARIABLE] = _write_prefix(stand_in, bounds)
+            env[_PREFIX_VARIABLE] = write_prefix(confinement, stand_in, bounds)
     if settings:
         flags.append(
-            f"--settings={_write(confinement.folder / 'flags.json', json.dumps(settings))}"
+            f"--settings={write_file(confinement.folder / 'flags.json', json.dumps(settings))}"
         )
     return ClaudeLaunch(flags, env, env.get(SHELL_VARIABLE))
 
@@ -178,11 +161,26 @@ def with_claudes_own_sandbox(options: RunOptions, settings: object) -> RunOption
     sources = listed(dig(settings, "sources"))
     if not any(dig(source, "settings", "sandbox", "enabled") is True for source in sources):
         return None
-    denied = map(string, listed(dig(settings, "effective", "sandbox", "filesystem", "denyRead")))
-    hide = [os.path.normpath(path.removesuffix("/**")) for path in denied if path]
+    hide = paths_denied_by(settings, "Read")
     ours = options.sandbox or Sandbox()
     tighter = attrs.evolve(ours, hide=(*ours.hide, *hide), network=bool(ours.network))
     return attrs.evolve(options, sandbox=tighter)
+
+
+def paths_denied_by(settings: object, tool: Literal["Read", "Edit"]) -> list[str]:
+    """What Claude's own sandbox would keep commands from reading, or from changing.
+
+    It adds the deny rules of that tool to its own list. Ours takes no wildcards, so those are left
+    to Claude's tools.
+    """
+    effective, key = dig(settings, "effective"), "denyRead" if tool == "Read" else "denyWrite"
+    paths = [string(path) for path in listed(dig(effective, "sandbox", "filesystem", key))]
+    rules = map(string, listed(dig(effective, "permissions", "deny")))
+    for found in filter(None, map(_RULE_ON_A_PATH.fullmatch, rules)):
+        if found[1] == tool:  # in a rule, only `//` starts at the root of the disk
+            paths.append(found[2].removeprefix("/"))
+    plain = (path.removesuffix("/**") for path in paths)
+    return [os.path.normpath(path) for path in plain if path and "*" not in path]
 
 
 def _room_for_tools(options: RunOptions) -> dict[str, str]:
@@ -221,19 +219,13 @@ def _flags_for_session(options: RunOptions) -> list[str]:
 def _confining_settings(
     options: RunOptions, confinement: Confinement, bounds: Bounds, found: Configuration
 ) -> Mapping[str, Any]:
-    _write(scratch_folder(confinement) / ".keep", "")
-    bash = shutil.which("bash", path=options.environ.get("PATH")) or shutil.which("bash")
-    script = _SHELL.format(
-        bash=shlex.quote(os.path.abspath(bash or "/bin/sh")),
-        confined=shlex.quote(str(confinement.shell)),
-        options=_NO_PROFILE if bash else "",
-    )
+    write_file(scratch_folder(confinement) / ".keep", "")
     # A command could add an import of one of these to an instruction file.
     inside = (path for path in bounds.hidden if Path(path).is_relative_to(bounds.cwd))
     excluded = [as_pattern(path) + end for path in inside for end in ("", "/**")]
     return {
         "env": {
-            SHELL_VARIABLE: _write(confinement.folder / "shell/bash", script),
+            SHELL_VARIABLE: write_shell(options, confinement),
             "CLAUDE_CODE_TMPDIR": str(scratch_folder(confinement)),
             # Claude would play simple commands such as `cat` itself, or start a shell beforehand.
             "CLAUDE_CODE_DISABLE_IN_PROCESS_SHELL_READS": "1",
@@ -245,22 +237,3 @@ def _confining_settings(
         "crossSessionInbound": "refuse",  # a command could otherwise send it prompts
         "claudeMdExcludes": [*map(as_pattern, found.hidden_instructions), *excluded],
     }
-
-
-def _write_prefix(stand_in: Path, bounds: Bounds) -> str:
-    script = _PREFIX.format(
-        stand_in=shlex.quote(str(stand_in)),
-        cwd=shlex.quote(bounds.cwd),
-        options=_NO_PROFILE if bounds.confined else "",
-    )
-    return _write(stand_in.with_name("prefix"), script)
-
-
-def _write(file: Path, text: str) -> str:
-    try:
-        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        file.write_bytes(os.fsencode(text))
-        file.chmod(0o700)
-    except OSError as error:
-        raise FileSystemError(str(file), error.strerror or str(error)) from error
-    return str(file)

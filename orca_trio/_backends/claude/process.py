@@ -42,7 +42,7 @@ from .translator import ClaudeTranslator
 
 _NO_SANDBOX = "You work in no sandbox."
 _SANDBOX_REPLACED = (
-    "Claude's own sandbox cannot run inside ours, which keeps its denyRead paths hidden and the "
+    "Claude's own sandbox cannot run inside ours, which keeps to its denied paths and has the "
     "network off; Sandbox(network=True) opens it, and sandbox=False leaves it all to Claude"
 )
 _KEY_BEATS_PLAN = (
@@ -62,6 +62,8 @@ class ClaudeProcess(AgentProcess):
     _confinement: Confinement
     _held_to: RunOptions
     """Its options, with whatever the user's settings add to the sandbox."""
+    _locked: Sequence[str] = ()
+    """The paths that those settings keep from being changed."""
     _bounds: Bounds
     _launched_with: project.Configuration
     _turn_requests: requests.TurnRequests
@@ -136,7 +138,9 @@ class ClaudeProcess(AgentProcess):
 
     async def _enforce(self) -> None:
         scratch = str(launch.scratch_folder(self._confinement))
-        self._bounds = await self._confinement.enforce(self._held_to, also_write=[scratch])
+        self._bounds = await self._confinement.enforce(
+            self._held_to, also_write=[scratch], lock=self._locked
+        )
 
     async def _heed_settings(self, shell: str) -> None:
         settings = dig(await self._request({"subtype": "get_settings"}), "response")
@@ -147,7 +151,7 @@ class ClaudeProcess(AgentProcess):
             )
             raise UnsupportedFeature("sandbox", reason)
         if tighter := launch.with_claudes_own_sandbox(self.options, settings):
-            self._held_to = tighter
+            self._held_to, self._locked = tighter, launch.paths_denied_by(settings, "Edit")
             await self._enforce()
 
     async def _shake_hands(self) -> None:
