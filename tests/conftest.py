@@ -12,7 +12,8 @@ settings.load_profile("quick")
 
 
 @pytest.fixture(autouse=True)
-def unconfined_where_it_must_be():
+def unconfined_where_it_must_be(request):
     """On a host that cannot confine, tests say so once, as a user there does with `flow`."""
-    with with_options({"sandbox": False} if mechanism().lack else {}):
+    must_be = mechanism().lack and not request.node.get_closest_marker("default_sandbox")
+    with with_options({"sandbox": False} if must_be else {}):
         yield

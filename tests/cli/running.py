@@ -9,6 +9,7 @@ import sys
 import termios
 from contextlib import contextmanager, suppress
 
+from orca_trio._sandbox.host import mechanism
 from tests.support import processes_with
 
 COMMAND = [sys.executable, "-m", "orca_trio"]
@@ -19,6 +20,13 @@ WITH_NO_SANDBOX = [
 ]
 HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b31m\u202eevil\r[bold red]markup[/]"
 _ESCAPE = re.compile(r"\x1b(?:\[([?\d]*)([A-Za-z])|([78D]))|(.)", re.DOTALL)
+
+
+def command_line(command, arguments):
+    """On a host that cannot confine, a run says so, as a user there would."""
+    if mechanism().lack and command is COMMAND and arguments[:1] == ("run",):
+        return [*command, "run", "--no-sandbox", *arguments[1:]]
+    return [*command, *arguments]
 
 
 class Machine:
@@ -39,14 +47,16 @@ class Machine:
 
     def run(self, *arguments, command=COMMAND, **options):
         options = {"capture_output": True, "input": b"", "timeout": 60, **options}
-        return subprocess.run([*command, *arguments], env=self.env, cwd=self.folder, **options)
+        return subprocess.run(
+            command_line(command, arguments), env=self.env, cwd=self.folder, **options
+        )
 
     @contextmanager
     def start(self, *arguments, command=COMMAND, **streams):
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **streams}
         streams.setdefault("stdin", subprocess.DEVNULL)
         place = {"env": self.env, "cwd": self.folder}
-        with subprocess.Popen([*command, *arguments], **place, **streams) as process:
+        with subprocess.Popen(command_line(command, arguments), **place, **streams) as process:
             try:
                 yield process
             finally:

@@ -144,6 +144,7 @@ def run_a_fake(monkeypatch, tmp_path):
     return run
 
 
+@pytest.mark.default_sandbox
 def test_the_safety_flags_become_options(run_a_fake, tmp_path, monkeypatch, capfd):
     for name in ("work", "a", "b"):
         (tmp_path / name).mkdir()
@@ -168,6 +169,7 @@ def test_the_safety_flags_become_options(run_a_fake, tmp_path, monkeypatch, capf
         (UnsupportedFeature("sandbox", "pass sandbox=False"), "--no-sandbox"),
     ],
 )
+@pytest.mark.default_sandbox
 def test_advice_that_names_an_option_is_followed_by_its_flag(run_a_fake, step, flag, capfd):
     run_a_fake(step)
     assert capfd.readouterr().err.endswith(f" is {flag}\n")

@@ -16,6 +16,7 @@ from sybil import Sybil
 from sybil.parsers.markdown import PythonCodeBlockParser
 
 from orca_trio import Backend, TurnOptions
+from orca_trio._sandbox.host import mechanism
 from orca_trio.testing import Answer, FakeClaude, Say, Shell
 from tests.docs import reference
 
@@ -65,6 +66,8 @@ def test_every_shell_block_runs(monkeypatch):
     blocks = re.findall(r"```sh\n(.*?)```", manual, flags=re.DOTALL)
     assert blocks
     for block in blocks:
+        if mechanism().lack:
+            block = block.replace("orca-trio run", "orca-trio run --no-sandbox")
         subprocess.run(["bash", "-eo", "pipefail", "-c", block], check=True)
 
 

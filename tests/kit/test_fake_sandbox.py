@@ -107,6 +107,7 @@ async def test_read_only_has_a_shell_that_can_only_look(run, work):
     assert len(result_of(outcome).denials) == 1
 
 
+@pytest.mark.default_sandbox
 async def test_a_host_that_cannot_confine(run, work, home, monkeypatch, caplog):
     monkeypatch.setattr(host, "mechanism", lambda: host.Mechanism("it has no means"))
     events, outcome = await run(Shell("touch a; echo $MY_TOKEN"), WriteFile(home / "b", ""))

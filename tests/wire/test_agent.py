@@ -13,6 +13,7 @@ import trio
 
 import orca_trio
 from orca_trio import Cancelled, Timeouts
+from orca_trio._sandbox.host import mechanism
 from orca_trio.adapter import (
     PROCESS_OPTIONS,
     AgentProcess,
@@ -347,7 +348,8 @@ def test_a_data_file_reaches_the_agent_from_a_zipped_package(tmp_path):
     program = f"""
 import sys, trio, orca_trio
 assert "orca.zip" in orca_trio.__file__
-print(trio.run(orca_trio.pi(command=[sys.executable, "-SB", {str(fake_pi)!r}]).run, "hello").type)
+command = [sys.executable, "-SB", {str(fake_pi)!r}]
+print(trio.run(orca_trio.pi(command=command, sandbox={not mechanism().lack}).run, "hello").type)
 """
     (scratch := tmp_path / "scratch").mkdir()
     env = {**os.environ, "PYTHONPATH": str(archive), "TMPDIR": str(scratch)}

@@ -36,6 +36,7 @@ async def test_a_claude_that_cannot_be_gated_gets_no_prompt(response, words):
     assert words in failure_of(outcome, "launch").message
 
 
+@pytest.mark.skipif(not host.mechanism().cuts_network, reason="read-only has no shell here")
 async def test_a_shell_that_an_administrator_has_set_is_not_used_in_silence(tmp_path):
     settings = {"effective": {"env": {"CLAUDE_CODE_SHELL": "/bin/zsh"}}}
     agent = claude(command=answering(get_settings=settings), access="read-only", cwd=tmp_path)
@@ -44,6 +45,7 @@ async def test_a_shell_that_an_administrator_has_set_is_not_used_in_silence(tmp_
     assert "CLAUDE_CODE_SHELL" in outcome.error.reason
 
 
+@pytest.mark.default_sandbox
 async def test_the_fake_needs_no_mechanism_unless_it_is_given_a_sandbox(tmp_path, monkeypatch):
     monkeypatch.setattr(host, "mechanism", lambda: host.Mechanism("it has nothing"))
     steps = Shell("touch ran"), WriteFile("written", "")

@@ -100,6 +100,7 @@ async def test_every_blocking_request_is_refused_when_nobody_can_be_asked(fake):
 
 
 @pytest.mark.parametrize(("access", "decision"), [("write", "decline"), ("full", "accept")])
+@pytest.mark.default_sandbox
 async def test_a_command_that_cannot_be_checked_is_approved_only_with_no_sandbox(
     fake, access, decision
 ):
@@ -214,6 +215,7 @@ async def test_what_cannot_be_honoured_is_refused_before_a_thread_is_opened(fake
     ("quirk", "feature", "words"),
     [("no sandbox", "sandbox", "sandbox=False"), ("no hooks", "on_approval", "managed")],
 )
+@pytest.mark.default_sandbox
 async def test_what_this_codex_cannot_enforce_is_refused(fake, quirk, feature, words):
     error = (await fake.backend(quirk).run("x", on_approval=lambda _: Allow())).error
     assert (type(error), error.feature) == (UnsupportedFeature, feature)
