@@ -166,6 +166,10 @@ class AgentProcess(Transport):
         elif not self.feeds:
             self._unreported.append(text)
 
+    def receive_stderr(self, data: bytes) -> None:
+        """Keep the end of stderr for errors. Extend it to read the agent's log. Never block."""
+        self._stderr.feed(data)
+
     def diagnose(self, exit_code: int, output: str) -> BackendFailed:
         """Say why the process exited. Override it for what only this CLI's words can tell.
 
@@ -218,7 +222,7 @@ class AgentProcess(Transport):
                     cwd=self.options.cwd,
                     env=lay_over_host({**self.options.environ, **(env or {})}, inherit=False),
                     on_stdout=self._read,
-                    on_stderr=self._stderr.feed,
+                    on_stderr=self.receive_stderr,
                     keep_daemons=self.options.keep_daemons,
                     eof_grace=self.eof_grace,
                     needs_exit_code=False,  # an agent's answer is on stdout

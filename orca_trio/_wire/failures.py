@@ -57,9 +57,10 @@ _CODES = {
         *("blocking_limit", "rapid_refill_breaker"),
     ),
     _CAPPED: ("error_max_turns", "error_max_budget_usd", "sessionBudgetExceeded"),
-    _NO_SUCH_MODEL: ("model_not_found", "ProviderModelNotFoundError"),
+    _NO_SUCH_MODEL: ("model_not_found", "modelNotFound", "ProviderModelNotFoundError"),
     _REFUSED: (
         *("refusal", "content_filter", "content_policy_violation", "ContentFilterError"),
+        *("bioPolicy", "misalignmentPolicyViolation", "inferenceHookDenied", "tooManyDenials"),
         *("cyber_policy", "cyberPolicy", "invalid_prompt", "sensitive", "content_filtered"),
         *("guardrail_intervened", "PROHIBITED_CONTENT"),
     ),

@@ -22,7 +22,8 @@ async def load_prices() -> None:
 
     That takes a few tenths of a second, once in a process. Call it while the CLI is busy.
     """
-    if _LIBRARY not in sys.modules:
+    # The module is listed as soon as another call has begun to import it.
+    if not hasattr(sys.modules.get(_LIBRARY), "providers"):
         await in_thread(importlib.import_module, _LIBRARY, abandon_on_cancel=True)
 
 

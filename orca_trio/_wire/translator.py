@@ -89,7 +89,8 @@ class Translator(ABC):
         self._advises = False
         self._commands: set[str] = set()
         self._attempts: Counter[str | None] = Counter()
-        self._longest_wait = _LONGEST_WAIT_SECONDS
+        self.longest_wait = _LONGEST_WAIT_SECONDS
+        """A provider that asks for a wait of this many seconds fails the turn at once."""
         self._turn: Turn[Any] | None = None
         self._announced: Usage | None = None
         self._open_calls: dict[str, str | None] = {}
@@ -101,7 +102,7 @@ class Translator(ABC):
         translator = cls(turn.backend, turn.options.limits.retries)
         translator.python_tools = {tool.name for tool in turn.options.tools}
         translator._advises = cls.confines and turn.options.confined
-        translator._longest_wait = min(_LONGEST_WAIT_SECONDS, turn.options.timeouts.idle)
+        translator.longest_wait = min(_LONGEST_WAIT_SECONDS, turn.options.timeouts.idle)
         translator._turn = turn
         return translator
 
@@ -237,7 +238,7 @@ class Translator(ABC):
         )
         # One repeat lets the CLI refresh an expired token; more would not help.
         most = min(1, self._retries) if error.kind == "auth" else self._retries
-        if attempt > most or error.permanent or (error.retry_after or 0) >= self._longest_wait:
+        if attempt > most or error.permanent or (error.retry_after or 0) >= self.longest_wait:
             self._finish(Err(error))
         else:
             self.events.append(

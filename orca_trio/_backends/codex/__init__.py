@@ -16,6 +16,7 @@ from ...adapter import (
     all_but,
     cwd_as_text,
 )
+from .environment import for_the_server
 from .process import AppServer
 from .translator import CodexTranslator
 
@@ -32,7 +33,7 @@ def codex(**options: Unpack[Options]) -> Backend:
 
     It runs `codex app-server`. Under `warm`, one server holds any number of conversations at once,
     in any directories. Codex's own sandbox enforces `access` and `sandbox`, and leaves commands
-    no network unless you ask for it. Its usage has tokens, but no cost.
+    no network unless you ask for it. Its cost is estimated from tokens, at list prices.
 
     Args:
         **options: Defaults for every run, as listed in `Options`. `model` is a name that Codex or
@@ -65,10 +66,13 @@ class CodexBackend(TranslatingBackend):
         *("model", "effort", "images", "schema"),
     )
     shares_transport = True
+    reports_cost = True
+    counts_requests = True
 
     @asynccontextmanager
     async def connect(self, options: RunOptions) -> AsyncIterator[AppServer]:
         cwd_as_text(self.tag, options)  # other runs must not get a server that started there
-        async with AppServer(PROGRAM, options).running(["app-server"]) as server:
+        env = for_the_server(options.environ)
+        async with AppServer(PROGRAM, options).running(["app-server"], env) as server:
             await server.greet()
             yield server

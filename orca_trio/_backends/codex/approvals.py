@@ -51,6 +51,7 @@ class Approvals:
         thread_id = string(event.get("agent_id") or event.get("session_id"))
         with trio.move_on_after(_CATCH_UP_SECONDS):  # the hook can overtake Codex's own output
             await feed.until(lambda: (thread_id, call_id) in feed.translator.hooked)
+        feed.translator.hooked.discard((thread_id, call_id))  # a later call may have the same id
         name, input = self._call_at_the_hook(event)
         kind, command, _ = feed.translator.describe(name, input)
         is_patch = command is not None and _PIPED_PATCH.match(command)
@@ -60,6 +61,7 @@ class Approvals:
         feed.push({"method": HELD, "params": held})
         place = {"threadId": thread_id, "turnId": event.get("turn_id"), "itemId": call_id}
         objection = None if command is None else await self._object_to_command(command, place)
+        call_id = self._id_in(place)
         if (reason := await self._decide(name, input, call_id, objection)) is not None:
             feed.push({"method": HELD, "params": {**held, "refusal": reason}})
         else:
@@ -69,7 +71,7 @@ class Approvals:
     async def command(self, request: Mapping[str, Any]) -> str | None:
         """Decide on Codex's request to run a command."""
         name, input = items.shell_call(request)
-        command, call_id = input["command"], string(request.get("itemId"))
+        command, call_id = input["command"], self._id_in(request)
         objection = await self._object_to_command(command, request)
         if objection is None and self._was_approved((call_id, command)):
             return None
@@ -77,7 +79,7 @@ class Approvals:
 
     async def edit(self, request: Mapping[str, Any]) -> str | None:
         """Decide on Codex's request to apply a patch."""
-        call_id = string(request.get("itemId"))
+        call_id = self._id_in(request)
         input = self._feed.translator.open_inputs.get(call_id, {})
         cwd = self._feed.turn.options.cwd
         paths = [os.path.join(cwd, path) for path in items.edited_by(input)]
@@ -90,6 +92,10 @@ class Approvals:
         if self._was_approved(_key(name, input)):
             return None
         return await self._answer(name, input, None, None)
+
+    def _id_in(self, request: Mapping[str, Any]) -> str:
+        thread_id, item_id = string(request.get("threadId")), string(request.get("itemId"))
+        return self._feed.translator.id_of(thread_id, item_id)
 
     def _call_at_the_hook(self, event: Mapping[str, Any]) -> items.NamedInput:
         """The name and input that the call's item would have."""

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ...adapter import Bounds, dig, listed, mapping, string
+from .errors import LOG_FILTER, LOG_VARIABLE
 from .settings import codex_home
 
 _POLICY = "shell_environment_policy"
@@ -21,6 +22,11 @@ _PROXY_VARIABLES = [
         for scheme in ("HTTP", "HTTPS")
     ),
 ]
+
+
+def for_the_server(environ: Mapping[str, str]) -> dict[str, str]:
+    """The variables that we give Codex itself, and that its commands are not to get."""
+    return {} if LOG_VARIABLE in environ else {LOG_VARIABLE: LOG_FILTER}
 
 
 def config_that_sets(config: Mapping[str, Any], variables: Mapping[str, str]) -> dict[str, Any]:
@@ -43,24 +49,29 @@ def config_that_withholds(
         for provider in mapping(config.get("model_providers")).values()
     }
     withheld = bounds.withheld({**_dotenv(environ), **environ})
-    names = sorted(withheld | provider_keys.difference(bounds.pass_env, [""]))
+    names = {*withheld, *provider_keys.difference(bounds.pass_env, [""]), *for_the_server(environ)}
     configured = {
         name: string(value) for name, value in mapping(dig(config, _POLICY, "set")).items()
     }
-    ours: dict[str, Any] = {
+    return {
         # Each of these would run the user's profile, which may export what was just taken out.
         "allow_login_shell": False,
         "features.shell_snapshot": False,
         "features.shell_snapshot_v2": False,
         f"{_POLICY}.experimental_use_profile": False,
         **{f"{_POLICY}.set.{name}": "" for name in bounds.withheld(configured)},
+        **config_that_excludes(config, sorted(names)),
     }
+
+
+def config_that_excludes(config: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """Keep these variables of Codex's own from commands, along with those that the user names."""
     if not (filters := mapping(dig(config, _POLICY, "filters"))):
-        return {**ours, f"{_POLICY}.exclude": [*listed(dig(config, _POLICY, "exclude")), *names]}
+        return {f"{_POLICY}.exclude": [*listed(dig(config, _POLICY, "exclude")), *names]}
     # Codex refuses two filters that differ only in case.
     spelling = {name.upper(): name for name in (*names, *filters)}
     excluded = dict.fromkeys((spelling[name.upper()] for name in names), "exclude")
-    return {**ours, f"{_POLICY}.filters": {**filters, **excluded}}
+    return {f"{_POLICY}.filters": {**filters, **excluded}}
 
 
 def prepare_shell(folder: Path, bounds: Bounds, *, drop_proxy: bool) -> dict[str, str]:

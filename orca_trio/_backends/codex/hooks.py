@@ -3,6 +3,9 @@
 Codex's own requests for approval miss a command that an `allow` rule covers, a picture that is
 viewed, and an MCP tool that is approved beforehand. A hook sees them all. It is a small program
 that passes the call to a `ToolServer` of its thread's own, and whose failure stops the call.
+
+The same program holds each model request of a run that has `Limits.requests`. Codex waits for that
+hook and ignores its answer, so a request too many is held until its turn has been interrupted.
 """
 
 from __future__ import annotations
@@ -11,7 +14,7 @@ import hashlib
 import json
 import re
 import shlex
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -25,6 +28,9 @@ FOLDER = "hook"
 """Within the confinement's folder. It holds the server's secret, so it is hidden from commands."""
 SHELL = "Bash"
 """What hooks call the shell."""
+
+BEFORE_CALL = "PreToolUse"
+BEFORE_REQUEST = "PreModelRequest"
 
 _OF_THE_THREAD = "/<session-flags>/config.toml"
 # Codex asks about every edit by itself, and gives its changes in full.
@@ -67,22 +73,30 @@ async def serve(
     return _PROGRAM.format(host=address.hostname, port=address.port, **server.headers)
 
 
-def install(folder: Path, python: str, source: str) -> dict[str, Any]:
-    """Write the hook's program into a new folder, and return its definition. This blocks."""
+def install(folder: Path, python: str, source: str, events: Iterable[str]) -> dict[str, Any]:
+    """Write the hook's program into a new folder, and define it for each event. This blocks."""
     folder.mkdir()
     (file := folder / "hook.py").write_text(source)
     handler = {
         "type": "command",
         "command": f"exec {shlex.join([python, '-IS', str(file)])}",
         "timeout": _A_YEAR_IN_SECONDS,  # the run's own timeouts bound a handler
-        "onFailure": "block",
     }
-    return {"matcher": _HELD_TOOLS, "hooks": [handler]}
+    groups = {
+        BEFORE_CALL: {"matcher": _HELD_TOOLS, "hooks": [{**handler, "onFailure": "block"}]},
+        BEFORE_REQUEST: {"hooks": [handler]},
+    }
+    return {event: groups[event] for event in events}
+
+
+def is_new_request(event: Mapping[str, Any]) -> bool:
+    """Whether a request is a step of the agent's, and neither a repeat nor housekeeping."""
+    return (event.get("kind"), event.get("attempt_number")) == ("sampling", 1)
 
 
 def config_for(
     settings: CodexSettings,
-    ours: Mapping[str, Any] | None,
+    ours: Mapping[str, Any],
     states: Mapping[str, Any],
     *,
     approvals: bool,
@@ -91,20 +105,22 @@ def config_for(
 
     Args:
         settings: The user's.
-        ours: From `install`, if the thread needs it.
+        ours: From `install`, or empty if the thread needs no hook.
         states: From `trusting`, for the hooks of a trusted project.
         approvals: Whether there is an `on_approval`. A hook on requests for approval would answer
             in its place, so those are turned off.
     """
     config: dict[str, Any] = {}
     states = {**mapping(dig(settings.of_flags, "hooks", "state")), **states}
-    if ours is not None:
-        groups = [*listed(dig(settings.of_flags, "hooks", "PreToolUse")), ours]
-        states |= trusting(_OF_THE_THREAD, {"PreToolUse": groups})
-        config |= {"features.hooks": True, "hooks.PreToolUse": groups}
+    # A hook runs only once it is trusted, so any that could run has a state.
+    known = (*mapping(dig(settings.of_user, "hooks", "state")), *states)
+    if ours and dig(settings.of_user, "features", "hooks") is False:
+        states |= {key: {"enabled": False} for key in known}  # we turn on ours alone
+    for event, group in ours.items():
+        groups = [*listed(dig(settings.of_flags, "hooks", event)), group]
+        states |= trusting(_OF_THE_THREAD, {event: groups})
+        config |= {"features.hooks": True, f"hooks.{event}": groups}
     if approvals:
-        # A hook runs only once it is trusted, so any that could run has a state.
-        known = (*mapping(dig(settings.of_user, "hooks", "state")), *states)
         states |= {key: {"enabled": False} for key in known if ":permission_request:" in key}
     return {**config, "hooks.state": states} if states else config
 

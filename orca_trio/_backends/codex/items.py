@@ -86,6 +86,12 @@ def call_in(item: Mapping[str, Any]) -> NamedInput | None:
     return None
 
 
+def lacks_input(item: Mapping[str, Any]) -> bool:
+    """Whether it is a call that the provider runs itself, whose input comes only with its end."""
+    kind = item.get("type")
+    return kind in ("webSearch", "imageGeneration") and not item.get(_SIMPLE_TOOLS[kind][1])
+
+
 def edited_by(input: Mapping[str, Any]) -> list[str]:
     """The files that an edit names, in its item's changes or in the model's own patch."""
     changes = listed(input.get("changes"))
@@ -179,11 +185,14 @@ def tools_missing_from(path: str, tools: Sequence[Tool]) -> list[Tool]:
 
 
 def call_behind(path: str, turn_id: str, item_id: str) -> dict[str, Any] | None:
-    """The latest call with an item's id, as the model wrote it. A script's calls are not there."""
-    calls = (
-        entry for entry in entries_since(path, turn_id)[::-1] if entry.get("type") in RAW_CALLS
-    )
-    return next((call for call in calls if call.get("call_id") == item_id), None)
+    """The pending call with an item's id, as the model wrote it. A script's calls are not there.
+
+    Some providers repeat ids, so a call that has had its output is an earlier one.
+    """
+    entries = reversed(entries_since(path, turn_id))
+    alike = (entry for entry in entries if entry.get("type") in (*RAW_CALLS, *RAW_OUTPUTS))
+    latest: dict[str, Any] = next((entry for entry in alike if entry.get("call_id") == item_id), {})
+    return latest if latest.get("type") in RAW_CALLS else None
 
 
 def transcript_holds(path: str, text: str) -> bool:

@@ -4,11 +4,21 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._values.tools import MAX_OUTPUT_BYTES
 from ..._wire.mcp import SERVER_NAME
-from ...adapter import RunOptions, Tool, ToolKind, UnsupportedFeature, dig, listed, mapping, string
+from ...adapter import (
+    RunOptions,
+    Tool,
+    ToolKind,
+    UnsupportedFeature,
+    count,
+    dig,
+    listed,
+    mapping,
+    string,
+)
 from .schema import tool_description
 
 SHELL = "exec_command"
@@ -37,7 +47,6 @@ GREETING = {
     "capabilities": {
         "experimentalApi": True,
         "optOutNotificationMethods": [
-            "account/rateLimits/updated",
             "item/commandExecution/outputDelta",
             "rawResponse/completed",
             "thread/readState/changed",
@@ -50,12 +59,38 @@ GREETING = {
 }
 
 _A_YEAR_IN_SECONDS = 365 * 24 * 3600
+_USUAL_STREAM_SECONDS = 300
+_STREAM_SETTING = "stream_idle_timeout_ms"
 _LINKED_MENTION = r"(?<=\[\$)(?=[\w:-]+\]\s*\()"
 
 
 def is_sandboxed(options: RunOptions) -> bool:
     """Whether Codex's sandbox is on. Nothing else could keep a shell read-only."""
     return options.confined or options.access == "read-only"
+
+
+class StreamWatch(NamedTuple):
+    """How long Codex lets a model's stream go without even a ping, which only Codex can see."""
+
+    usual: float
+    """By the user's settings."""
+    seconds: float
+    config: Mapping[str, Any]
+
+    def covers(self, idle: float) -> bool:
+        """Whether we have not made it shorter than a turn's `Timeouts.idle`."""
+        return self.seconds >= min(self.usual, idle)
+
+
+def watch_stream(settings: object, idle: float) -> StreamWatch:
+    """Bring Codex's limit down to just above `Timeouts.idle`. A built-in provider's is fixed."""
+    name = string(dig(settings, "model_provider"))
+    provider = dig(settings, "model_providers", name)
+    usual = count(dig(provider, _STREAM_SETTING)) / 1000 or _USUAL_STREAM_SECONDS
+    if (seconds := idle + 1) >= usual or not dig(provider, "name") or "." in name:
+        return StreamWatch(usual, usual, {})
+    key = f"model_providers.{name}.{_STREAM_SETTING}"
+    return StreamWatch(usual, seconds, {key: int(seconds * 1000)})
 
 
 def for_thread(

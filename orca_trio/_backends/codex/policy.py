@@ -30,6 +30,7 @@ from .settings import AskServer, CodexSettings, SettingsCache, codex_home
 
 _PROBE = {"command": ["/bin/sh", "-c", ":"], "cwd": "/", "permissionProfile": BARE_READ_ONLY}
 _OWN_LOOPBACK = "A command has no network, but can reach a server that it starts on loopback."
+_NO_GIT_INIT = "`git init` works in a subfolder, and not in the work folder itself."
 # Codex opens files for these in its sandbox.
 _WITHOUT_A_SANDBOX = {"features.shell_tool": False, "features.view_image": False}
 
@@ -95,7 +96,7 @@ class PolicyMaker:
             raise UnsupportedFeature("sandbox", f"{lack}; {way_out}")
         share, skills = await self._project_share(options, settings)
         source = None
-        if options.approvals or share.rules:
+        if _hook_events(options, share):
             await self._require_hooks(options)
             source = await serve_hook()
         draft = _Draft(options, settings, confinement, bounds, share, lack)
@@ -132,7 +133,10 @@ class PolicyMaker:
     async def _require_hooks(self, options: RunOptions) -> None:
         answer = await self._server.call("configRequirements/read", {})
         if hooks.are_forbidden(dig(answer.ok(), "requirements")):
-            reason = "Codex's managed requirements forbid the hook that holds each command"
+            forbidden = "Codex's managed requirements forbid the hook that holds each"
+            if options.limits.requests is not None:
+                raise UnsupportedFeature("limits", f"{forbidden} request to Limits.requests")
+            reason = f"{forbidden} command"
             if options.approvals:
                 raise UnsupportedFeature("on_approval", f"{reason} for the handler")
             way_out = "trust_project=True leaves those to Codex"
@@ -147,6 +151,11 @@ async def current_bounds(confinement: Confinement, options: RunOptions) -> Bound
     bounds = await confinement.enforce(options, by_agent=True)
     hidden = await in_thread(lambda: tuple(filter(os.path.exists, bounds.hidden)))
     return attrs.evolve(bounds, hidden=hidden)
+
+
+def _hook_events(options: RunOptions, share: project.ProjectShare) -> list[str]:
+    events = [hooks.BEFORE_CALL] if options.approvals or share.rules else []
+    return events if options.limits.requests is None else [*events, hooks.BEFORE_REQUEST]
 
 
 @attrs.frozen
@@ -166,9 +175,11 @@ class _Draft:
         instructions = [self.bounds.instructions]
         notices = [notice_of_left_out(self.share.left_out)] if self.share.left_out else []
         profile = self._profile()
+        placeholders = tuple(profile.future_placeholders() if profile else ())
         if profile is not None:
             config |= profile.config()
             instructions += [_OWN_LOOPBACK] if profile.has_own_loopback else []
+            instructions += [_NO_GIT_INIT] if self._blocks_git_init(placeholders) else []
         if self.lack is not None:
             config |= _WITHOUT_A_SANDBOX
             notices.append(Notice(f"{self.lack}, so this read-only run has no shell to read with"))
@@ -180,16 +191,20 @@ class _Draft:
             instructions=tuple(instructions),
             of_the_project=project.read_instructions(self.bounds, self._in_force),
             notices=tuple(notices),
-            placeholders=tuple(profile.future_placeholders() if profile else ()),
+            placeholders=placeholders,
         )
 
     @property
     def _in_force(self) -> Mapping[str, Any]:
         return self.settings.in_force(self.options)
 
+    def _blocks_git_init(self, placeholders: tuple[Path, ...]) -> bool:
+        return Path(self.bounds.cwd, ".git") in placeholders
+
     def _hooks(self, source: str | None) -> dict[str, Any]:
         folder, python = self.confinement.folder / hooks.FOLDER, self.confinement.prefix[0]
-        ours = None if source is None else hooks.install(folder, python, source)
+        events = _hook_events(self.options, self.share)
+        ours = {} if source is None else hooks.install(folder, python, source, events)
         states, approvals = self.share.hook_states, self.options.approvals
         return hooks.config_for(self.settings, ours, states, approvals=approvals)
 
@@ -204,8 +219,12 @@ class _Draft:
     def _environment(
         self, profile: PermissionProfile | None, marks: Mapping[str, str]
     ) -> dict[str, Any]:
+        ours = environment.for_the_server(self.options.environ)
         if profile is None or not self.bounds.confined:
-            return environment.config_that_sets(self._in_force, marks)
+            return {
+                **environment.config_that_excludes(self._in_force, ours),
+                **environment.config_that_sets(self._in_force, marks),
+            }
         folder, drop_proxy = self.confinement.folder, profile.has_own_loopback
         variables = environment.prepare_shell(folder, self.bounds, drop_proxy=drop_proxy)
         return {

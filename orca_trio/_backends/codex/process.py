@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import attrs
 import trio
 
-from ..._tasks import in_thread
+from ..._tasks import in_thread, open_plain_nursery
 from ...adapter import (
     AnyError,
     Err,
@@ -25,15 +26,19 @@ from ...adapter import (
     Turn,
     UnsupportedFeature,
     dig,
+    load_prices,
     string,
 )
 from . import items, launch
+from .errors import wait_in_log
 from .requests import REFUSALS, CodexRequest, RpcResult
 from .schema import strict_form, without_placeholders
 from .threads import CodexThread, CodexThreads
-from .translator import DELTAS, FOLLOW, REFUSED, CodexTranslator
+from .translator import DELTAS, FOLLOW, MCP_STATUS, RATE_LIMITS, REFUSED, WAITS, CodexTranslator
 
 _EARLY_MESSAGES_KEPT = 256
+_LONGEST_LOG_LINE = 4096
+_SUBAGENT_COUNT_SECONDS = 0.25
 # It is about where the server started, and its advice is overruled by `trust_project`.
 _UNTRUSTED_WARNING = "Project-local config"
 
@@ -46,12 +51,21 @@ class Router(JsonRpcProcess):
         self.threads = CodexThreads(self)
         # A thread can speak before we learn whose it is.
         self._early: deque[dict[str, Any]] = deque(maxlen=_EARLY_MESSAGES_KEPT)
+        # They are the account's, so they name no thread. They come just before a limit's error.
+        self._rate_limits: object = None
+        self._log_line = b""
 
-    def attach(self, thread: CodexThread, feed: Feed[CodexTranslator]) -> None:
-        """Send what the thread says to `feed`, from now on."""
+    def attach(
+        self, thread: CodexThread, feed: Feed[CodexTranslator], idle: float = math.inf
+    ) -> None:
+        """Send what the thread says to `feed`, from now on. `idle` is its turn's timeout."""
         thread.feed = feed
-        sandboxed = launch.is_sandboxed(thread.options)
-        feed.push({"method": FOLLOW, "params": {"threadId": thread.id, "sandboxed": sandboxed}})
+        facts = {
+            "sandboxed": launch.is_sandboxed(thread.options),
+            "model": thread.model,
+            "keepsIdle": thread.watch.seconds >= idle,
+        }
+        feed.push({"method": FOLLOW, "params": {"threadId": thread.id, **facts}})
         self._recall(thread, thread.id)
 
     def fail(self, error: AnyError) -> None:
@@ -67,10 +81,26 @@ class Router(JsonRpcProcess):
                 for message in stretch:
                     self.receive(message)
 
+    def receive_stderr(self, data: bytes) -> None:
+        super().receive_stderr(data)
+        *lines, rest = (self._log_line + data).split(b"\n")
+        self._log_line = rest[:_LONGEST_LOG_LINE]
+        for line in lines:
+            if wait := wait_in_log(line[:_LONGEST_LOG_LINE].decode(errors="replace")):
+                self._report_wait(*wait)
+
+    def _report_wait(self, turn_id: str, seconds: float) -> None:
+        for thread_id, thread in self.threads.by_id.items():
+            if thread.feed is not None and thread.running.get(thread_id) == turn_id:
+                wait = {"threadId": thread_id, "seconds": math.ceil(seconds)}
+                thread.feed.push({"method": WAITS, "params": wait})
+
     def on_notification(self, message: dict[str, Any]) -> None:
         thread_id = string(dig(message, "params", "threadId"))
         if message["method"] == "thread/closed":
             self.threads.note_closed(thread_id)
+        elif message["method"] == "account/rateLimits/updated":
+            self._rate_limits = dig(message, "params", "rateLimits")
         elif thread := self.threads.by_id.get(thread_id):
             self._track(thread, thread_id, message)
             self._forward(thread, message)
@@ -102,6 +132,9 @@ class Router(JsonRpcProcess):
         match message["method"]:
             case "thread/tokenUsage/updated":
                 thread.token_counts[thread_id] = message
+            case "error" if thread.feed is not None and self._rate_limits is not None:
+                limits = {"threadId": thread.id, "rateLimits": self._rate_limits}
+                thread.feed.push({"method": RATE_LIMITS, "params": limits})
             case "turn/completed":
                 thread.running.pop(thread_id, None)
             case "turn/started":
@@ -112,7 +145,7 @@ class Router(JsonRpcProcess):
 
     def _forward(self, thread: CodexThread, message: dict[str, Any]) -> None:
         if (feed := thread.feed) is None:
-            if message["method"] == "warning":
+            if message["method"] in ("warning", MCP_STATUS):
                 self._early.append(message)
             return
         known = len(agents := feed.translator.agents)
@@ -145,11 +178,20 @@ def _streaming_thread(message: dict[str, Any]) -> str | None:
     return None
 
 
+async def _vouch_for_silent_work(feed: Feed[CodexTranslator]) -> None:
+    """Hold off the idle timeout while a model reasons unseen, which may take many minutes."""
+    while True:
+        await trio.sleep(feed.turn.options.timeouts.idle / 2)
+        if feed.translator.works_silently:
+            feed.turn.note_progress()
+
+
 class AppServer(Router):
     """Serves any number of conversations at once, each on a thread of its own."""
 
     async def greet(self) -> None:
         """The handshake, which must come before any other request."""
+        self.nursery.start_soon(load_prices)  # while we would only be waiting for Codex to start
         await self.threads.ask("initialize", launch.GREETING)
         self.notify("initialized", {})
 
@@ -166,8 +208,12 @@ class AppServer(Router):
         request["threadId"] = thread.id
         request |= launch.for_turn(turn.prompt, turn.options, thread.policy.profile_name, skills)
         request |= await self.threads.choose_model(thread, turn.options)
+        await load_prices()
         feed = await self._start_turn(turn, thread, request)
-        result = await feed.result()
+        async with open_plain_nursery() as nursery:
+            nursery.start_soon(_vouch_for_silent_work, feed)
+            result = await feed.result()
+            nursery.cancel_scope.cancel()
         if isinstance(result, Err):
             return result
         return Ok(await self._completed(result.ok_value, thread, feed))
@@ -209,14 +255,14 @@ class AppServer(Router):
             turn, CodexTranslator.for_turn(turn), interrupt, mark=thread.lineage.mark
         )
         thread.note_turn()  # the one that this repairs, if any
-        self.attach(thread, feed)
+        thread.model = request.get("model") or thread.model
+        self.attach(thread, feed, turn.options.timeouts.idle)
         for notice in thread.policy.notices:
             if notice not in thread.lineage.noticed:
                 thread.lineage.noticed.add(notice)
                 feed.notice(notice.message)
         chosen = {"model": turn.options.model, "effort": turn.options.effort}
         thread.lineage.overridden = {name for name, value in chosen.items() if value}
-        thread.model = request.get("model") or thread.model
         await self.call("turn/start", request, report_refusal)
         return feed
 
@@ -225,8 +271,12 @@ class AppServer(Router):
         await feed.until(lambda: translator.turn_id or translator.ended)
         if translator.turn_id is not None and not translator.ended:
             # Not awaited: a turn that ends by itself just now may leave the request unanswered.
-            self.nursery.start_soon(self.threads.interrupt, thread.id, translator.turn_id)
+            for thread_id, turn_id in {**thread.running, thread.id: translator.turn_id}.items():
+                self.nursery.start_soon(self.threads.interrupt, thread_id, turn_id)
             await feed.until(lambda: translator.ended)
+            # A response whose tools are running is counted only as its turn ends.
+            with trio.move_on_after(_SUBAGENT_COUNT_SECONDS):
+                await feed.until(lambda: not thread.running)
         await self.threads.stop_terminals(thread.id)
 
     async def _completed(

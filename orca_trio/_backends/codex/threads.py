@@ -18,6 +18,7 @@ event has announced ends when its run lets go of it.
 from __future__ import annotations
 
 import functools
+import math
 import os
 import uuid
 from collections.abc import Mapping
@@ -48,9 +49,10 @@ from ...adapter import (
 )
 from . import hooks, items, launch
 from .approvals import Approvals
+from .errors import explain_refusal
 from .policy import PolicyMaker, ThreadPolicy, current_bounds
 from .schema import tool_description
-from .translator import CodexTranslator, explain_refusal
+from .translator import REQUEST, CodexTranslator
 
 _FIXED_AT_LOAD = ("cwd", "access", "sandbox", "trust_project", "system_prompt", "tools")
 _TERMINAL_POLL_SECONDS = 0.01
@@ -87,7 +89,8 @@ class CodexThread:
     model: str = ""
     confinement: Confinement = attrs.field(init=False, repr=False)
     policy: ThreadPolicy = attrs.field(init=False, repr=False)
-    """These two are there once it has loaded without an error."""
+    watch: launch.StreamWatch = attrs.field(default=launch.watch_stream({}, math.inf), repr=False)
+    """These are there once it has loaded without an error."""
     placeholders: tuple[Path, ...] = ()
     """Empty folders that Codex makes for each command, and leaves if that is killed."""
     approved: set[tuple[str, str]] = attrs.Factory(set)
@@ -110,8 +113,10 @@ class CodexThread:
         """Whether it can take a turn with these options without being loaded again."""
         lacks_questions = options.questions and not self.options.questions
         lacks_approvals = options.approvals and not self.options.approvals
+        lacks_cap = options.limits.requests is not None and self.options.limits.requests is None
+        is_hasty = not self.watch.covers(options.timeouts.idle)
         differs = self.options.differences(options, _FIXED_AT_LOAD)
-        return not (lacks_questions or lacks_approvals or differs)
+        return not (lacks_questions or lacks_approvals or lacks_cap or is_hasty or differs)
 
     async def is_outdated(self, options: RunOptions) -> bool:
         """Whether what it must protect has changed since it was loaded, as after `git init`."""
@@ -245,6 +250,10 @@ class CodexThreads:
         return Approvals(feed, thread.policy, thread.approved, self.ask)
 
     async def _answer_hook(self, thread: CodexThread, call: Mapping[str, Any]) -> str | None:
+        if call.get("hook_event_name") == hooks.BEFORE_REQUEST:
+            await self._admit_request(thread, call)
+            return None
+
         async def decide(feed: Feed[CodexTranslator]) -> str | None:
             return await self.approvals(thread, feed).at_the_hook(call)
 
@@ -252,6 +261,15 @@ class CodexThreads:
         refusal: str | None = "the run is over"
         self._server.answer(thread.feed, decide, send.send_nowait, refusal)
         return await receive.receive()
+
+    async def _admit_request(self, thread: CodexThread, request: Mapping[str, Any]) -> None:
+        """Count a request, and hold one that may not be made until an interrupt ends its hook."""
+        if not hooks.is_new_request(request):
+            return
+        if (feed := thread.feed) is not None and feed.live:
+            feed.push({"method": REQUEST, "params": {"threadId": thread.id}})
+        if feed is None or not feed.live:
+            await thread.closing.wait()
 
     # Stopping its work
 
@@ -352,8 +370,10 @@ class CodexThreads:
         thread.placeholders = thread.policy.placeholders
         texts = [options.system_prompt, *thread.policy.instructions, thread.policy.of_the_project]
         tool_server = await self._serve_late_tools(thread, nursery)
+        thread.watch = launch.watch_stream(settings, options.timeouts.idle)
+        config = {**thread.policy.config, **thread.watch.config}
         method, request = launch.for_thread(
-            options, settings, tool_server, thread.policy.config, _paragraphs(texts)
+            options, settings, tool_server, config, _paragraphs(texts)
         )
         if thread.policy.profile is not None:
             request["cwd"] = str(thread.policy.profile.cwd)
