@@ -26,13 +26,7 @@ from ...adapter import (
     listed,
     string,
 )
-from .messages import (
-    AFTER_THE_TOOLS,
-    BEFORE_A_SKILLS_COMMAND,
-    BEFORE_A_SUBAGENT,
-    BEFORE_A_TOOL,
-    INSTEAD_OF_A_WORKTREE,
-)
+from . import messages
 from .project import Configuration, as_pattern
 from .schema import loosened
 from .shells import write_file, write_prefix, write_shell
@@ -128,12 +122,12 @@ def handshake(options: RunOptions, bounds: Bounds) -> dict[str, Any]:
     gate = {"timeout": _HOOK_SECONDS, "onFailure": "block"}
     hooks = {
         event: [{"hookCallbackIds": [event], **gate}]
-        for event in (BEFORE_A_TOOL, BEFORE_A_SKILLS_COMMAND)
+        for event in (messages.BEFORE_A_TOOL, messages.BEFORE_A_SKILLS_COMMAND)
     }
-    for event in (BEFORE_A_SUBAGENT, AFTER_THE_TOOLS):
-        hooks[event] = [{"hookCallbackIds": [event]}]
+    others = [messages.BEFORE_A_SUBAGENT, messages.AFTER_THE_TOOLS]
     if bounds.read_only:  # Claude makes no worktree for a subagent if a hook is there to do that
-        hooks[INSTEAD_OF_A_WORKTREE] = [{"hookCallbackIds": [INSTEAD_OF_A_WORKTREE]}]
+        others.append(messages.INSTEAD_OF_A_WORKTREE)
+    hooks |= {event: [{"hookCallbackIds": [event]}] for event in others}
     request: dict[str, Any] = {"subtype": "initialize", "forwardSubagentText": True, "hooks": hooks}
     if added := [text for text in (options.system_prompt, bounds.instructions) if text is not None]:
         request["appendSystemPrompt"] = "\n\n".join(added)
