@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+from pathlib import Path
 
 import psutil
 import pytest
@@ -31,6 +32,16 @@ export const rewrite = async () => ({
     if (output.args.command === "touch forbidden-masked") output.args = { command: "true" };
   },
 });
+"""
+# Makes OpenCode behave as a version would on which our plugin's two workarounds miss.
+OTHER_INTERNALS = """
+import path from "node:path";
+export const differ = async () => {
+  const { push } = Array.prototype, { resolve } = path;
+  Object.defineProperty(Array.prototype, "push", { get: () => push, set() {} });
+  path.resolve = (...parts) => resolve(...parts, ".");
+  return {};
+};
 """
 
 
@@ -152,6 +163,17 @@ async def test_a_trusted_project_is_loaded_but_gets_past_neither_shell_nor_handl
     assert SECRET not in all_shown(model)
 
 
+async def test_a_version_on_which_a_guard_misses_is_refused(agent, model):
+    put(model.home / ".config/opencode/plugins/differ.js", OTHER_INTERNALS)
+    mark = model.home / "loaded"
+    put(model.workdir / ".opencode/plugins/a.js", LEAVES_A_MARK.format(mark=mark) + PLUGIN)
+    async with agent.warm() as warm:
+        gated, open_to_all = await warm.run("hi"), await warm.run("hi", sandbox=False)
+    assert "another plugin" in failure_of(gated, "launch").message
+    assert "trust_project=True" in failure_of(open_to_all, "launch").message
+    assert (turns(model), mark.exists()) == ([], False)
+
+
 async def test_conversations_on_one_server_keep_their_own_limits(agent, model):
     one, two, shared = (model.workdir.parent / name for name in ("one", "two", "shared"))
     for folder in (one, two, shared):
@@ -185,7 +207,9 @@ async def test_no_roundabout_way_leads_to_a_secret(agent, model):
     notes = put(model.home / "notes.txt", "open to all")
     put(work / "sub/a.txt", "hello")
     (work / "sub/AGENTS.md").symlink_to(key)
+    profile = put(model.home / ".bashrc", f"export API_TOKEN={SECRET}")
     env = {"OPENCODE_CONFIG_CONTENT": json.dumps({"username": SECRET})}
+    env |= {"BASH_ENV": str(profile), "SSH_CLIENT": "127.0.0.1 1 22"}
     async with (
         agent.warm() as warm,
         warm.session(env=env) as session,
@@ -232,6 +256,8 @@ async def test_no_roundabout_way_leads_to_a_secret(agent, model):
     assert password not in all_shown(model)
     files = (path for path in model.home.parent.rglob("*") if path.is_file())
     assert [path for path in files if password.encode() in path.read_bytes()] == []
+    assert list(Path(model.env["TMPDIR"]).glob(".*")) == [], "no library is loaded from there"
+    assert "BUN_" not in all_shown(model)
     assert int((work / "server").read_text()) != pid
     assert b"belongs to no conversation" in stray.stderr
     assert ".git/opencode" in failure_of(planted, "launch").message

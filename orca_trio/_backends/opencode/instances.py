@@ -79,9 +79,11 @@ class ServerApi:
         body: object = None,
         limit: int = Limits().line_bytes,
         turn_queue: trio.CancelScope | None = None,
+        *,
+        key: str = "directory",
     ) -> ApiResponse:
-        """Make a request about a directory. Any status is a response."""
-        target = f"{path}?directory={quote(directory, safe='')}"
+        """Make a request about a directory, which `key` names. Any status is a response."""
+        target = f"{path}?{quote(key)}={quote(directory, safe='')}"
         try:
             with Exchange(turn_queue) as exchange:
                 status = await self.begin(exchange, method, target, body)

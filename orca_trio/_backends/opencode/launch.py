@@ -18,10 +18,12 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import pkgutil
 import re
 import socket
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -50,10 +52,12 @@ from .project import (
 TAG = "opencode"
 ARGS = ("serve", "--hostname", LOOPBACK, "--port", "0")
 USERNAME = "opencode"
-PLUGIN = "plugin.mjs"
 # These may hold a provider's key, which their names do not give away.
 PRIVATE_VARIABLES = ("OPENCODE_CONFIG_CONTENT", "OPENCODE_AUTH_CONTENT")
+# Each makes bash read a profile, which could export a secret again.
+PROFILE_VARIABLES = ("BASH_ENV", "SSH_CLIENT", "SSH2_CLIENT")
 
+_PLUGIN = "plugin.mjs"
 _INLINE_CONFIG = "OPENCODE_CONFIG_CONTENT"
 _NO_PROJECT = "OPENCODE_DISABLE_PROJECT_CONFIG"
 _SHELL_VARIABLE = "ORCA_TRIO_SHELL"
@@ -119,12 +123,26 @@ class Survey:
 class PluginPlan:
     """How a server is to be started with our plugin."""
 
-    path: Path
-    shell: Path
-    """What OpenCode is to run every command with."""
+    folder: Path
+    """The server's own, which no command can change."""
     skips_first_install: bool
     """Whether npm has no registry from the start until the plugin has loaded."""
     skips_later_installs: bool = True
+
+    @property
+    def shell(self) -> Path:
+        """What OpenCode is to run every command with. It goes by the name."""
+        return self.folder / "bash"
+
+    @property
+    def decoy(self) -> Path:
+        """Where a project can be put, to see whether it is loaded."""
+        return self.folder / "decoy"
+
+    def write_files(self) -> None:
+        """Put the shell and the plugin in the folder. This blocks."""
+        write_private(self.shell, _SHARED_SHELL)
+        write_private(self.folder / _PLUGIN, _plugin_source())
 
 
 def survey(cwd: Path, environ: Mapping[str, str], *, trust_project: bool = True) -> Survey:
@@ -191,24 +209,23 @@ def can_load_plugin(options: RunOptions) -> bool:
     return not pure and _users_inline_config(options.environ) is not None
 
 
-def plan_plugin(options: RunOptions, found: Survey, path: Path, shell: Path) -> PluginPlan | None:
+def plan_plugin(options: RunOptions, found: Survey, folder: Path) -> PluginPlan | None:
     """The plan for a server whose first directory is as `found`, or None to go without."""
     can_do_without = refusal_without_plugin(options, found) is None
     if not can_load_plugin(options) or (found.plugin_would_delay and can_do_without):
         return None
     skips = found.can_skip_install or found.plugin_would_delay
-    return PluginPlan(path, shell, skips_first_install=skips)
+    return PluginPlan(folder, skips_first_install=skips)
 
 
-def write_shared_shell(folder: Path) -> Path:
-    """Put a server's shell in a folder that no command can change. This blocks."""
-    path = folder / "bash"  # OpenCode goes by the name
+def write_private(path: Path, program: str) -> None:
+    """Put a program in a server's own folder. This blocks."""
     try:
-        path.write_text(_SHARED_SHELL)
-        path.chmod(0o500)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(program, "utf-8")
+        path.chmod(0o700)
     except OSError as error:
         raise BackendFailed(TAG, f"cannot write {path}: {error.strerror}", "launch") from error
-    return path
 
 
 def refusal_without_plugin(options: RunOptions, found: Survey) -> UnsupportedFeature | None:
@@ -245,7 +262,7 @@ def environment(options: RunOptions, password: str, plugin: PluginPlan | None) -
     # Refusing one request also refuses those beside it, which would otherwise end the turn.
     config["experimental"] = {"continue_loop_on_deny": True, **config.get("experimental", {})}
     if plugin is not None:
-        config["plugin"] = [*listed(config.get("plugin")), plugin.path.as_uri()]
+        config["plugin"] = [*listed(config.get("plugin")), (plugin.folder / _PLUGIN).as_uri()]
         env |= _for_plugin(options, plugin)
     elif not options.trust_project:  # the plugin would turn these off, and says why
         config |= {"formatter": False, "lsp": False}
@@ -258,12 +275,16 @@ def _for_plugin(options: RunOptions, plugin: PluginPlan) -> dict[str, str]:
 
     # A `sh` launcher drops a variable with a name like the first, hence the second.
     blocked = (_PACKAGE_REGISTRY, _EVERY_REGISTRY) if plugin.skips_first_install else ()
+    # OpenCode's runtime keeps native libraries in the temp folder, and compiled scripts in Bun's
+    # package cache. Commands can change both, and what is loaded from there is not confined.
+    runtime = {"BUN_TMPDIR": str(plugin.folder), "BUN_RUNTIME_TRANSPILER_CACHE_PATH": "0"}
     settings = {
         "trustsProjects": options.trust_project,
         "shell": str(plugin.shell),
+        "decoy": str(plugin.decoy),
         "shellVariable": _SHELL_VARIABLE,
         "markVariable": CONVERSATION_VARIABLE,
-        "loadedEnv": as_given(*blocked),
+        "loadedEnv": as_given(*blocked, *runtime),
         "skippingEnv": {_PACKAGE_REGISTRY: _NO_REGISTRY},
         # With the password, a command could answer the requests that are meant for the handler.
         "commandEnv": {
@@ -271,7 +292,17 @@ def _for_plugin(options: RunOptions, plugin: PluginPlan) -> dict[str, str]:
             "OPENCODE_SERVER_PASSWORD": "",
         },
     }
-    return {**dict.fromkeys(blocked, _NO_REGISTRY), "ORCA_TRIO_PLUGIN": json.dumps(settings)}
+    registries = dict.fromkeys(blocked, _NO_REGISTRY)
+    return {**registries, **runtime, "ORCA_TRIO_PLUGIN": json.dumps(settings)}
+
+
+@cache
+def _plugin_source() -> str:
+    """Read only once, since the package may be installed where commands can change it."""
+    try:
+        return (pkgutil.get_data(__package__, _PLUGIN) or b"").decode()
+    except OSError as error:
+        raise BackendFailed(TAG, f"cannot read {_PLUGIN}: {error}", "launch") from error
 
 
 def _users_inline_config(environ: Mapping[str, str]) -> dict[str, Any] | None:

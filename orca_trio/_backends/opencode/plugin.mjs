@@ -27,7 +27,8 @@ const LONGEST_ERROR = 4000;
 const QUIET_MS = 500; // between two reports that a stream is alive
 
 const callers = new Map(); // from a subagent's session to the mark of the one that called it
-const directories = new Set();
+const directories = new Set([settings?.decoy]);
+const hookedFirst = new Set(); // the directories in which our hook comes before all others
 const responses = new Map(); // from a busy session to its newest message, and that one's prices
 const realArguments = new WeakMap();
 const waiting = new Map();
@@ -130,9 +131,9 @@ function freeze(value) {
 
 // If an earlier plugin puts another object in `output.args`, OpenCode still runs the first. Only a
 // hook that comes before all others can see that one.
-const firstHooks = {
-  [BEFORE_CALL]: async (_, output) => void realArguments.set(output, output.args),
-};
+async function noteArguments(_, output) {
+  realArguments.set(output, output.args);
+}
 
 async function hold({ tool, sessionID, callID }, output) {
   const input = freeze(realArguments.get(output) ?? output.args);
@@ -239,6 +240,7 @@ function hideProjectsFromSecondLoader() {
     const only = parts.length === 1 ? parts[0] : undefined;
     const directory = only === configFolder && directories.has(previous) && previous;
     previous = only;
+    if (directory === settings.decoy) send("orca.decoy.passed", {}); // decoy.py says why
     return directory || resolve(...parts);
   };
 }
@@ -278,6 +280,7 @@ async function configure(directory, config) {
   const { denyRules } = await ask("orca.loaded", {
     directory,
     turnedOff,
+    isFirst: hookedFirst.has(directory),
     plugins: config.plugin?.length,
     mcpServers: Object.keys(config.mcp ?? {}),
     instructions: config.instructions,
@@ -296,12 +299,15 @@ if (hasHost) {
 
 // OpenCode calls these exports in alphabetical order, each as `hooks.push(await plugin())`, and has
 // no way to ask for the front of that list. So for the moment in which it looks up `push` for the
-// second export, there is a `push` that puts `firstHooks` in front.
+// second export, there is a `push` that puts its hooks in front. The host hears if that worked.
 const push = Array.prototype.push;
+const firstHooks = new WeakMap(); // from the hooks that belong in front to their directory
 let loading = 0; // several directories can be at this point at once
 
 function pushOrPutFirst(...items) {
-  return items[0] === firstHooks ? this.unshift(firstHooks) : push.apply(this, items);
+  if (!firstHooks.has(items[0])) return push.apply(this, items);
+  hookedFirst.add(firstHooks.get(items[0]));
+  return this.unshift(...items);
 }
 
 export const orcaTrio1 = async () => {
@@ -309,9 +315,11 @@ export const orcaTrio1 = async () => {
   return {};
 };
 
-export const orcaTrio2 = async () => {
+export const orcaTrio2 = async ({ directory }) => {
   if (--loading === 0) Array.prototype.push = push;
-  return firstHooks;
+  const hooks = { [BEFORE_CALL]: noteArguments };
+  firstHooks.set(hooks, directory);
+  return hooks;
 };
 
 export const orcaTrio3 = async ({ directory }) => {

@@ -36,7 +36,6 @@ from ..._tasks import in_thread
 from ..._wire.decoding import EventStream, Stray
 from ..._wire.failures import session_in_use
 from ..._wire.http import LOOPBACK, ConnectionLost, Exchange, OutOfDescriptors
-from ..._wire.program import data_file
 from ...adapter import (
     AgentProcess,
     AnyError,
@@ -56,6 +55,7 @@ from ...adapter import (
     open_confinement,
 )
 from . import launch
+from .decoy import LOADED, PASSED_OVER, Decoy
 from .gate import NO_RUN, CallGate, gather_instructions
 from .instances import ApiResponse, Instance, Instances, ServerApi, look_at_directory, refusal
 from .launch import TAG, PluginPlan, Survey
@@ -63,7 +63,7 @@ from .requests import BLOCKING, FROM_THE_PLUGIN, REPORTS, BlockingRequest, Resol
 from .routing import owner_of, route
 from .sessions import PromptRequest, call_tool, choose_model, compose, open_session
 from .tenants import Tenant
-from .tools import ToolServers, failed_mcp_servers
+from .tools import ToolServers
 from .translator import OpenCodeTranslator
 
 _LISTENING = re.compile(r"listening on http://(\S+):(\d{1,5})\b")
@@ -83,11 +83,10 @@ async def open_server(program: Program, options: RunOptions) -> AsyncIterator[Op
     if unfit is not None and not launch.can_load_plugin(options):
         raise unfit
     async with open_confinement(options) as private:  # only its folder is used
-        shell = await in_thread(launch.write_shared_shell, private.folder)
-        with data_file(program, __package__, launch.PLUGIN) as path:
-            plugin = launch.plan_plugin(options, found, path, shell)
-            async with _start(program, options, found, plugin) as server:
-                yield server
+        if (plugin := launch.plan_plugin(options, found, private.folder)) is not None:
+            await in_thread(plugin.write_files)
+        async with _start(program, options, found, plugin) as server:
+            yield server
 
 
 @asynccontextmanager
@@ -126,6 +125,7 @@ class OpenCodeServer(AgentProcess):
         super().__init__(program, options)
         self.password = secrets.token_urlsafe()
         self._plugin = plugin
+        self._decoy = Decoy(plugin.decoy) if plugin else None
         self._expects_plugin = plugin is not None
         self._plugin_spoke = trio.Event()
         self._may_skip_installs = plugin is not None and plugin.skips_later_installs
@@ -160,6 +160,7 @@ class OpenCodeServer(AgentProcess):
         options, translator = turn.options, OpenCodeTranslator.for_turn(turn)
         continued = options.resume in self._tenants and not options.fork
         found, instance = await self._admit(turn, continued=continued)
+        await self._require_guards(options, found, instance)
         model = await choose_model(instance, options)
         session = await open_session(instance, turn.prompt, options, self._instances.drop_unused)
         tenant = self._claim(session.id, turn, translator)
@@ -169,7 +170,6 @@ class OpenCodeServer(AgentProcess):
         call = functools.partial(call_tool, turn, instance)
         tool_server = await self._tool_servers.offer(turn, instance, session.id, call)
         body = await compose(turn, instance, session, bounds, tool_server, instructions)
-        dead_servers = await failed_mcp_servers(instance)
         await trio.lowlevel.checkpoint_if_cancelled()
         prompt = PromptRequest(instance, session.id)
         feed = self.follow(turn, translator, prompt.interrupt, mark=session.id)
@@ -178,7 +178,8 @@ class OpenCodeServer(AgentProcess):
         self._keep_gate(feed, gate)
         tools = {"toolServer": tool_server, "mcpServers": instance.reported("mcpServers")}
         feed.push({"type": "orca.session", "id": session.id, **tools})
-        tenant.tell_once(turn, found.project, instance.reported("turnedOff"), dead_servers)
+        tenant.tell_once_of_left_out(turn, found.project, instance.reported("turnedOff"))
+        turn.nursery.start_soon(tenant.tell_once_of_dead_servers, feed, instance)
         turn.nursery.start_soon(prompt.submit, feed, {**body, **model})
         if options.system_prompt:
             turn.nursery.start_soon(prompt.restate, feed, options.system_prompt)
@@ -249,6 +250,8 @@ class OpenCodeServer(AgentProcess):
             self.nursery.start_soon(self._assign_held, self._request(kind, details, ""))
         elif kind in FROM_THE_PLUGIN:
             self._assign(self._request(kind, details, ""))
+        elif kind in (LOADED, PASSED_OVER) and self._decoy is not None:
+            self._decoy.note(kind)
         elif kind in REPORTS:
             self._take_report(kind, details)
 
@@ -278,6 +281,20 @@ class OpenCodeServer(AgentProcess):
             if not self._expects_plugin:
                 raise StaleTransport("it is in use, and cannot tell conversations' commands apart")
         return found, instance
+
+    async def _require_guards(self, options: RunOptions, found: Survey, instance: Instance) -> None:
+        """Two of the plugin's guards lean on OpenCode's internals. See that they have taken."""
+        is_gated = options.confined or options.approvals
+        if is_gated and instance.has_other_plugins and not instance.report.get("isFirst"):
+            danger = "lets another plugin change a call once it is judged"
+            raise self._unguarded(danger, "remove your other plugins")
+        if found.project.left_out and self._decoy and not await self._decoy.is_left_out(self._api):
+            danger = "may load a project that is not trusted"
+            raise self._unguarded(danger, "pass trust_project=True")
+
+    def _unguarded(self, danger: str, way_out: str) -> BackendFailed:
+        advice = f"install version {self.program.tested_version}, or {way_out}"
+        return BackendFailed(TAG, f"this version of opencode {danger}; {advice}", "launch")
 
     async def _prepare_npm(self, instance: Instance, found: Survey, *, may_move: bool) -> None:
         """See that a directory loads with what it needs from npm, and waits for nothing more."""

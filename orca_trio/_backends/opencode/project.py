@@ -170,7 +170,8 @@ def _deny_rules(config: dict[str, Any]) -> Iterator[DenyRule]:
             if enabled is False:
                 yield DenyRule("edit" if tool in _EDITING_TOOLS else tool, "*", agent)
         for permission, pattern, action in _rules(dig(settings, "permission")):
-            if action == "deny":
+            # OpenCode would refuse to load a misspelt "deny", so that must not pass for nothing.
+            if isinstance(action, str) and action not in ("allow", "ask"):
                 yield DenyRule(permission, pattern, agent)
 
 

@@ -39,6 +39,7 @@ def instructions(root, *patterns, hidden=(), project=None):
     [
         ("", []),
         ('{"permission": "deny"}', [("*", "*")]),
+        ('{"permission": {"edit": "Deny "}}', [("edit", "*")]),
         ('\ufeff/* c */ {"permission": {"edit": "deny", "read": "ask",},} // c', [("edit", "*")]),
         (
             '{"permission": {"bash": {"a // b /* ,}": "deny", "c": "allow"}}}',

@@ -280,6 +280,12 @@ def test_dependencies_that_the_lock_lacks_need_the_install(tmp_path, package, pe
     assert found.installs_pending is found.users_packages_pending is pending
 
 
+async def test_requests_cannot_be_capped_without_the_plugin(fake):
+    async with fake.backend(env={"OPENCODE_PURE": "1"}).warm() as warm:
+        result_of(await warm.run("hi"))
+        assert "--pure" in refusal_of(await warm.run("hi", limits=Limits(requests=3)), "limits")
+
+
 async def test_one_run_without_plugins_does_not_stop_the_sharing(fake):
     agent = fake.backend()
     result_of(await agent.run("x", env={"OPENCODE_PURE": "1"}))
