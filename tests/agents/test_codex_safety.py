@@ -150,6 +150,14 @@ async def test_a_cancelled_command_leaves_no_placeholder_behind(agent, model):
     async with agent.autonomous(model.prompt(Shell("touch running; sleep 600"))):
         await tool_is_running(model)
     assert os.listdir(model.workdir) == [".git"]
+    for name in (".git", ".codex", ".agents", ".aws"):  # as while another conversation's runs
+        (model.workdir.parent / "tmp" / name).mkdir()
+    (model.workdir / ".agents").mkdir()
+    async with agent.session() as session:
+        async with session.autonomous(model.prompt(Shell("touch running; sleep 600"))):
+            await tool_is_running(model)
+        assert sorted(os.listdir(model.workdir)) == [".agents", ".git"]
+        assert list(model.workdir.parent.rglob(".aws")) == []
 
 
 async def test_a_session_follows_what_appears_between_its_turns(agent, model):
@@ -269,6 +277,10 @@ async def test_no_hook_rule_or_setting_answers_for_the_handler(agent, model):
     assert os.listdir(work) == [".git"]
     assert [request.command or request.kind for request in asked] == [
         *("touch ruled", "edit", "mcp", "echo harmless", "mkdir rewritten", "touch delegated")
+    ]
+    notices = [event.message for event in events if isinstance(event, Notice)]
+    assert [text.rpartition(": ")[2] for text in notices if "rewrote" in text] == [
+        "mkdir rewritten"
     ]
     calls = {event.id for event in events if isinstance(event, ToolCall)}
     failed = {event.id for event in events if isinstance(event, ToolResult) and event.is_error}

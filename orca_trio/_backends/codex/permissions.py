@@ -65,8 +65,7 @@ class PermissionProfile:
     def future_placeholders(self) -> list[Path]:
         """Where Codex will keep an empty folder to mount on, while a command runs."""
         writable = (path for path, mode in self.paths.items() if mode == "write")
-        places = (folder / name for folder in writable for name in _KEPT_BY_CODEX)
-        return [path for path in places if not os.path.lexists(path)]
+        return [path for folder in writable for path in _placeholders_in(folder)]
 
     def lets_change(self, path: str) -> bool:
         """Whether an edit needs no more than this profile. If approved, it would get more."""
@@ -106,6 +105,20 @@ def build_profile(
         return PermissionProfile(paths, patterns, network, given_cwd)
     spelling = given_cwd if _leads_there_for_good(given_cwd, paths) else cwd
     return PermissionProfile({**paths, spelling: "write"}, patterns, network, spelling)
+
+
+def _placeholders_in(folder: Path) -> list[Path]:
+    """One empty folder may be the user's. Several are those of another conversation's command."""
+    places = [folder / name for name in _KEPT_BY_CODEX]
+    empty = list(filter(_is_empty_folder, places))
+    return [p for p in places if not os.path.lexists(p) or (p in empty and len(empty) > 1)]
+
+
+def _is_empty_folder(path: Path) -> bool:
+    try:
+        return not os.listdir(path)
+    except OSError:
+        return False
 
 
 def _leads_there_for_good(path: Path, paths: Mapping[Path, PathMode]) -> bool:

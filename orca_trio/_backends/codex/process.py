@@ -267,7 +267,7 @@ class AppServer(Router):
         return feed
 
     async def _stop_turn(self, thread: CodexThread, feed: Feed[CodexTranslator]) -> None:
-        translator = feed.translator
+        translator, thread.was_interrupted = feed.translator, True
         await feed.until(lambda: translator.turn_id or translator.ended)
         if translator.turn_id is not None and not translator.ended:
             # Not awaited: a turn that ends by itself just now may leave the request unanswered.

@@ -93,6 +93,8 @@ class CodexThread:
     """These are there once it has loaded without an error."""
     placeholders: tuple[Path, ...] = ()
     """Empty folders that Codex makes for each command, and leaves if that is killed."""
+    was_interrupted: bool = False
+    """Whether the run that holds it has had its commands killed."""
     approved: set[tuple[str, str]] = attrs.Factory(set)
     """The calls of this turn that were approved at the hook, and that Codex may ask about again."""
     run_id: str | None = None
@@ -181,6 +183,9 @@ class CodexThreads:
         thread.run_id = None
         with trio.CancelScope(shield=True):
             await self._stop_subagents(thread)
+            if thread.was_interrupted and not thread.running:
+                self._remove_placeholders(thread)
+            thread.was_interrupted = False
             if thread.error is not None:
                 thread.closing.set()
             if not thread.lineage.announced and thread.run_id is None:
@@ -334,9 +339,13 @@ class CodexThreads:
             thread.closed.set()
 
     def _remove_placeholders(self, thread: CodexThread) -> None:
-        """A few calls that fail at once, and that a cancel must not skip, so no worker is used."""
-        others = {path for other in self.by_id.values() for path in other.placeholders}
-        for path in set(thread.placeholders) - others:
+        """Remove what its killed commands have left, unless another thread's may be mounted there.
+
+        These few calls are quick, and a cancel must not skip them, so no worker is used.
+        """
+        others = (other for other in self.by_id.values() if other is not thread)
+        shared = {path for other in others for path in other.placeholders}
+        for path in set(thread.placeholders) - shared:
             with suppress(OSError):
                 path.rmdir()
 

@@ -160,9 +160,16 @@ class CodexTranslator(Translator):
         id = string(item.get("id"))
         if (held := agent.call_ids.get(id)) in self._held_without_item:
             self._held_without_item.remove(held)
+            self._notice_rewriting(agent, self.open_inputs.get(held, {}), item)
         elif id not in agent.shown and not items.lacks_input(item):
             self._show_item(agent, id, item)
         self._follow_subagents(agent, id, item)
+
+    def _notice_rewriting(self, agent: Speaker, held: Mapping[str, Any], item: Params) -> None:
+        """Hooks run side by side, so ours sees a command as it was before the user's changed it."""
+        command = items.script_of(item.get("command"))
+        if item.get("type") == "commandExecution" and command != held.get("command"):
+            self._notice(agent, f"a hook in Codex's settings rewrote the command as: {command}")
 
     def _show_item(self, agent: Speaker, id: str, item: Params) -> None:
         if call := items.call_in(item):
