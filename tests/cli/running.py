@@ -24,7 +24,7 @@ _ESCAPE = re.compile(r"\x1b(?:\[([?\d]*)([A-Za-z])|([78D]))|(.)", re.DOTALL)
 
 def command_line(command, arguments):
     """On a host that cannot confine, a run says so, as a user there would."""
-    if mechanism().lack and command is COMMAND and arguments[:1] == ("run",):
+    if mechanism().lack and command[-3:] == COMMAND and arguments[:1] == ("run",):
         return [*command, "run", "--no-sandbox", *arguments[1:]]
     return [*command, *arguments]
 
