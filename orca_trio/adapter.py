@@ -7,7 +7,7 @@ from ._conversation.sink import RunSoFar
 from ._conversation.turn import Turn
 from ._process.descendants import CONVERSATION_VARIABLE
 from ._sandbox.bounds import Bounds
-from ._sandbox.confinement import Confinement, open_confinement
+from ._sandbox.confinement import Confinement, open_confinement, write_private
 from ._values.errors import (
     AnyError,
     BackendFailed,
@@ -117,4 +117,5 @@ __all__ = [
     "string",
     "text_of",
     "tools_of_kind",
+    "write_private",
 ]

@@ -46,12 +46,11 @@ WIRE_HELPERS = {
     "_values.shapes": {"UNREADABLE"},
     "_values.tools": {"MAX_OUTPUT_BYTES"},
     "_wire.decoding": {"EventStream", "MessageDecoder", "Stray", "encode_message"},
-    "_wire.failures": {"kind_named_in", "seconds_until", "session_in_use"},
+    "_wire.failures": {"kind_named_in", "session_in_use"},
     "_wire.feed": {"ask_questions"},
     "_wire.http": {"LOOPBACK", "BodyTooLong", "ConnectionLost", "Exchange", "OutOfDescriptors"},
     "_wire.mcp": {"SERVER_NAME", "image_blocks"},
-    "_wire.prices": {"load_prices", "priced"},
-    "_wire.program": {"cwd_as_text", "data_file"},
+    "_wire.program": {"cwd_as_text", "shipped_text"},
     "_wire.stamps": {"Stamp", "home", "stamp_files"},
 }
 

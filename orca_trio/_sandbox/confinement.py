@@ -47,6 +47,8 @@ for code in modules:
     exec(code)
 {call}
 """
+# Each makes bash read a profile, which could export a secret again.
+_LOAD_A_PROFILE = ("BASH_ENV", "SSH_CLIENT", "SSH2_CLIENT")
 _WAY_OUT = "pass sandbox=False if something else, such as a container, confines the agent"
 
 
@@ -179,6 +181,22 @@ async def open_confinement(options: RunOptions) -> AsyncIterator[Confinement]:
             await in_thread(_remove, made)
 
 
+def write_private(file: Path, text: str) -> str:
+    """Write a file in `Confinement.folder`, so that it can be run, and give its path. This blocks.
+
+    Raises:
+        FileSystemError: If that fails.
+    """
+    try:
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with fork_guard.lock:  # a fork that kept the file open would keep it from being run
+            using_reserve(lambda: file.write_bytes(text.encode(errors="surrogateescape")))
+        file.chmod(0o700)
+    except OSError as error:
+        raise FileSystemError(str(file), error.strerror or str(error)) from error
+    return str(file)
+
+
 def is_launchers_failure(exit_code: int | None, stderr: str) -> bool:
     """Whether a command that was given `Confinement.prefix` ended before it could start."""
     from . import launcher  # it loads only on POSIX
@@ -202,9 +220,7 @@ def _furnish(options: RunOptions, made: list[tempfile.TemporaryDirectory[str]]) 
     }
     for script, call in calls.items():
         text = _SCRIPT.format(folder=folder, plan=f"{folder}/plan", call=call)
-        with fork_guard.lock:  # a fork that kept the file open would keep it from being run
-            Path(script).write_bytes(os.fsencode(text))
-        os.chmod(script, 0o700)
+        write_private(Path(script), text)
     return confinement
 
 
@@ -250,10 +266,11 @@ def _can_confine_commands(options: RunOptions) -> bool:
 
 def _plan(bounds: Bounds, spare: str) -> dict[str, Any]:
     if not bounds.confined:
-        return {"prefix": [], "pass_env": None, "set_env": {}}
+        return {"prefix": [], "pass_env": None, "unset_env": set(), "set_env": {}}
     assert bounds.temp is not None
     plan = {
         "pass_env": set(map(os.fsencode, bounds.pass_env)),
+        "unset_env": {name.encode() for name in _LOAD_A_PROFILE if name not in bounds.pass_env},
         "set_env": {b"TMPDIR": os.fsencode(bounds.temp)},
     }
     if not (mechanism := host.mechanism()).landlock:

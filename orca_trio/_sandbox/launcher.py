@@ -97,7 +97,7 @@ def print_withheld(
 def _environment(
     plan: "dict[str, Any]", find_secrets: "Callable[[dict[str, str]], set[str]]"
 ) -> dict[bytes, bytes]:
-    environ = dict(posix.environ)
+    environ = {name: v for name, v in posix.environ.items() if name not in plan["unset_env"]}
     if plan["pass_env"] is not None:
         as_text = {k.decode("latin-1"): v.decode("latin-1") for k, v in environ.items()}
         for name in {name.encode("latin-1") for name in find_secrets(as_text)} - plan["pass_env"]:

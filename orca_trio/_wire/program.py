@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import pkgutil
 import shutil
 import signal
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from collections.abc import Sequence
 
 import attrs
 
 from .._conversation.options import RunOptions
 from .._process.child import SpawnError
-from .._values.errors import BackendFailed
+from .._values.errors import BackendFailed, FileSystemError
 from .._values.shapes import encodable
 from .failures import describe_failure, kind_named_in
 
@@ -51,24 +51,19 @@ class Program:
         return [name, *prefix, *args, *options.extra_args]
 
 
-@contextmanager
-def data_file(program: Program, package: str, name: str) -> Iterator[Path]:
-    """A path at which the program can read a file that is shipped in one of our packages.
+@functools.cache
+def shipped_text(package: str, name: str) -> str:
+    """A file that is shipped in one of our packages, for a CLI to be given a copy of. This blocks.
 
-    A package in a zip archive has no such path, so it gets a temporary copy. Keep the block open
-    for as long as the process runs, since a CLI may read the file again for each session.
+    It is read only once, since the package may be installed where commands can change it.
 
     Raises:
-        BackendFailed: With `kind="launch"`, if the copy cannot be written.
+        FileSystemError: If it cannot be read.
     """
-    from importlib import resources  # it is slow to import, and few backends need it
-
-    with ExitStack() as stack:
-        try:
-            path = stack.enter_context(resources.as_file(resources.files(package) / name))
-        except OSError as error:
-            raise BackendFailed(program.tag, f"cannot unpack {name}: {error}", "launch") from error
-        yield path
+    try:
+        return (pkgutil.get_data(package, name) or b"").decode()
+    except OSError as error:
+        raise FileSystemError(name, f"cannot read it from {package}: {error}") from error
 
 
 def cwd_as_text(tag: str, options: RunOptions) -> str:

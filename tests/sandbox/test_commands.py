@@ -162,6 +162,15 @@ async def test_keys_that_are_linked_from_elsewhere_are_hidden_there_too(world):
     assert await world.can(tried) == {"read-4"}
 
 
+async def test_no_profile_brings_a_secret_back(world):
+    (world.home / ".bashrc").write_text(f"export PROFILE_TOKEN={SECRET}\n")
+    for env in ({"BASH_ENV": str(world.home / ".bashrc")}, {"SSH_CLIENT": "::1 1 22"}):
+        assert await world.can({"seen": "printenv PROFILE_TOKEN"}, env=env) == set()
+    env = {"BASH_ENV": str(world.home / ".bashrc")}
+    passed = Sandbox(pass_env=["BASH_ENV"])
+    assert await world.can({"seen": "printenv PROFILE_TOKEN"}, env=env, sandbox=passed) == {"seen"}
+
+
 async def test_a_home_in_a_temp_folder_is_still_a_home(world):
     tried = {"harm": "rm ~/precious", "temp": "mktemp"}
     assert await world.can(tried, env={"TMPDIR": str(world.home.parent)}) == {"temp"}

@@ -25,11 +25,12 @@ from ...adapter import (
     dig,
     listed,
     string,
+    write_private,
 )
 from . import messages
 from .project import Configuration, as_pattern
 from .schema import loosened
-from .shells import write_file, write_prefix, write_shell
+from .shells import write_prefix, write_shell
 from .tools import QUESTION_TOOL, SEARCH_TOOLS
 
 OLDEST_VERSION = (2, 1, 345)
@@ -103,7 +104,7 @@ def prepare(
     if not options.trust_project:
         stand_in = confinement.folder / "project"
         # In a file of their own, since Claude drops a whole file over one bad entry.
-        write_file(
+        write_private(
             stand_in / ".claude/settings.json", json.dumps({"permissions": found.restrictions})
         )
         flags.append(f"--project-config-root={stand_in}")
@@ -111,7 +112,7 @@ def prepare(
             env[_PREFIX_VARIABLE] = write_prefix(confinement, stand_in, bounds)
     if settings:
         flags.append(
-            f"--settings={write_file(confinement.folder / 'flags.json', json.dumps(settings))}"
+            f"--settings={write_private(confinement.folder / 'flags.json', json.dumps(settings))}"
         )
     return ClaudeLaunch(flags, env, env.get(SHELL_VARIABLE))
 
@@ -213,7 +214,7 @@ def _flags_for_session(options: RunOptions) -> list[str]:
 def _confining_settings(
     options: RunOptions, confinement: Confinement, bounds: Bounds, found: Configuration
 ) -> Mapping[str, Any]:
-    write_file(scratch_folder(confinement) / ".keep", "")
+    write_private(scratch_folder(confinement) / ".keep", "")
     # A command could add an import of one of these to an instruction file.
     inside = (path for path in bounds.hidden if Path(path).is_relative_to(bounds.cwd))
     excluded = [as_pattern(path) + end for path in inside for end in ("", "/**")]

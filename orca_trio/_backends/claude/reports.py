@@ -6,9 +6,7 @@ from collections.abc import Iterator
 
 import attrs
 
-from ..._wire.failures import seconds_until
-from ..._wire.prices import priced
-from ...adapter import Usage, amount, count, dig, listed, mapping, string
+from ...adapter import Usage, amount, count, dig, listed, mapping, priced, seconds_until, string
 from .messages import ClaudeMessage
 
 SESSION_NOT_FOUND = ("No conversation found", "does not match any session")

@@ -23,7 +23,6 @@ import trio
 from ..._conversation.callbacks import NOBODY_TO_ASK
 from ..._tasks import in_thread
 from ..._wire.feed import ask_questions
-from ..._wire.prices import load_prices
 from ...adapter import (
     Allow,
     ApprovalRequest,
@@ -36,6 +35,7 @@ from ...adapter import (
     dig,
     judge,
     listed,
+    load_prices,
     mapping,
     refuse_mcp,
     string,

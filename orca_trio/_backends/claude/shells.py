@@ -7,8 +7,7 @@ import shlex
 import shutil
 from pathlib import Path
 
-from ..._values.errors import FileSystemError
-from ...adapter import Bounds, Confinement, RunOptions
+from ...adapter import Bounds, Confinement, RunOptions, write_private
 
 _NO_PROFILE = "--noprofile --norc"
 _EXPORTS_FILE = "shell/after-exports"
@@ -63,12 +62,12 @@ def write_shell(options: RunOptions, confinement: Confinement) -> str:
     cleaning = _CLEANING.format(list_secrets=shlex.join(confinement.list_secrets))
     script = _AFTER_EXPORTS.format(options=flags, cleaning=shlex.quote(cleaning))
     shell = _SHELL.format(
-        after_exports=shlex.quote(write_file(confinement.folder / _EXPORTS_FILE, script)),
+        after_exports=shlex.quote(write_private(confinement.folder / _EXPORTS_FILE, script)),
         bash=shlex.quote(os.path.abspath(bash or "/bin/sh")),
         confined=shlex.quote(str(confinement.shell)),
         options=flags,
     )
-    return write_file(confinement.folder / "shell/bash", shell)
+    return write_private(confinement.folder / "shell/bash", shell)
 
 
 def write_prefix(confinement: Confinement, stand_in: Path, bounds: Bounds) -> str:
@@ -79,19 +78,4 @@ def write_prefix(confinement: Confinement, stand_in: Path, bounds: Bounds) -> st
         cwd=shlex.quote(bounds.cwd),
         run=after_exports if bounds.confined else '"$SHELL" -c',
     )
-    return write_file(confinement.folder / "prefix", script)
-
-
-def write_file(file: Path, text: str) -> str:
-    """Write a private file that can be run, and return its path.
-
-    Raises:
-        FileSystemError: If that fails.
-    """
-    try:
-        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        file.write_bytes(os.fsencode(text))
-        file.chmod(0o700)
-    except OSError as error:
-        raise FileSystemError(str(file), error.strerror or str(error)) from error
-    return str(file)
+    return write_private(confinement.folder / "prefix", script)

@@ -13,8 +13,8 @@ import attrs
 import trio
 
 from ..._tasks import in_thread
+from ...adapter import write_private
 from .instances import ServerApi
-from .launch import write_private
 
 PASSED_OVER, LOADED = "orca.decoy.passed", "orca.decoy.loaded"
 _DECOY_PLUGIN = f"""console.log('\\n{{"type": "{LOADED}", "properties": {{}}}}');"""

@@ -27,7 +27,7 @@ from ...adapter import (
 )
 from .calls import BOOKKEEPING_TOOLS
 from .instances import Instance
-from .launch import PRIVATE_VARIABLES, PROFILE_VARIABLES, instruction_names
+from .launch import PRIVATE_VARIABLES, instruction_names
 from .project import INSTRUCTION_FILES, Project, read_instructions
 from .translator import OpenCodeTranslator
 
@@ -83,8 +83,7 @@ class CallGate:
         """What the plugin is to run a command with. With no shell named, it uses the user's."""
         if not self._bounds.confined:
             return {"shell": None, "unset": []}
-        withheld = (*PRIVATE_VARIABLES, *PROFILE_VARIABLES)
-        unset = [name for name in withheld if name not in self._bounds.pass_env]
+        unset = [name for name in PRIVATE_VARIABLES if name not in self._bounds.pass_env]
         return {"shell": str(self._shell), "unset": unset}
 
     async def judge_model_request(self, details: dict[str, Any]) -> Deny | dict[str, Any]:

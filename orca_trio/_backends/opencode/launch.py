@@ -18,27 +18,26 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import pkgutil
 import re
 import socket
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import attrs
 
 from ..._wire.http import LOOPBACK
+from ..._wire.program import shipped_text
 from ..._wire.stamps import Stamp, home, stamp_files
 from ...adapter import (
     CONVERSATION_VARIABLE,
-    BackendFailed,
     RunOptions,
     UnsupportedFeature,
     dig,
     listed,
     mapping,
+    write_private,
 )
 from .project import (
     CONFIG_FILES,
@@ -54,8 +53,6 @@ ARGS = ("serve", "--hostname", LOOPBACK, "--port", "0")
 USERNAME = "opencode"
 # These may hold a provider's key, which their names do not give away.
 PRIVATE_VARIABLES = ("OPENCODE_CONFIG_CONTENT", "OPENCODE_AUTH_CONTENT")
-# Each makes bash read a profile, which could export a secret again.
-PROFILE_VARIABLES = ("BASH_ENV", "SSH_CLIENT", "SSH2_CLIENT")
 
 _PLUGIN = "plugin.mjs"
 _INLINE_CONFIG = "OPENCODE_CONFIG_CONTENT"
@@ -142,7 +139,7 @@ class PluginPlan:
     def write_files(self) -> None:
         """Put the shell and the plugin in the folder. This blocks."""
         write_private(self.shell, _SHARED_SHELL)
-        write_private(self.folder / _PLUGIN, _plugin_source())
+        write_private(self.folder / _PLUGIN, shipped_text(__package__, _PLUGIN))
 
 
 def survey(cwd: Path, environ: Mapping[str, str], *, trust_project: bool = True) -> Survey:
@@ -218,16 +215,6 @@ def plan_plugin(options: RunOptions, found: Survey, folder: Path) -> PluginPlan 
     return PluginPlan(folder, skips_first_install=skips)
 
 
-def write_private(path: Path, program: str) -> None:
-    """Put a program in a server's own folder. This blocks."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(program, "utf-8")
-        path.chmod(0o700)
-    except OSError as error:
-        raise BackendFailed(TAG, f"cannot write {path}: {error.strerror}", "launch") from error
-
-
 def refusal_without_plugin(options: RunOptions, found: Survey) -> UnsupportedFeature | None:
     """What a server without our plugin says to a run, or None if the run can do without."""
     missing = (
@@ -294,15 +281,6 @@ def _for_plugin(options: RunOptions, plugin: PluginPlan) -> dict[str, str]:
     }
     registries = dict.fromkeys(blocked, _NO_REGISTRY)
     return {**registries, **runtime, "ORCA_TRIO_PLUGIN": json.dumps(settings)}
-
-
-@cache
-def _plugin_source() -> str:
-    """Read only once, since the package may be installed where commands can change it."""
-    try:
-        return (pkgutil.get_data(__package__, _PLUGIN) or b"").decode()
-    except OSError as error:
-        raise BackendFailed(TAG, f"cannot read {_PLUGIN}: {error}", "launch") from error
 
 
 def _users_inline_config(environ: Mapping[str, str]) -> dict[str, Any] | None:

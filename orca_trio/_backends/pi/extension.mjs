@@ -118,16 +118,9 @@ function replaceShell(pi, shellPath, cwd) {
   const tool = createBashToolDefinition(cwd, {
     shellPath,
     commandPrefix: pi.getSettings().shellCommandPrefix,
-    spawnHook: (spawn) => ({ ...spawn, env: withoutProfile(spawn.env) }),
   });
   pi.registerTool(tool);
   return tool;
-}
-
-// A profile could export the secrets that the sandbox has dropped. Bash reads the file in BASH_ENV,
-// and also ~/.bashrc if it takes itself for the outermost shell of an SSH login.
-function withoutProfile({ BASH_ENV, ...env }) {
-  return { ...env, SHLVL: "1" };
 }
 
 // The file of the extension that a tool comes from, unless it is Pi's own.

@@ -7,9 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from ..._values.json_schemas import map_schemas, put_in_words
-from ...adapter import Bounds, RunOptions, ToolKind, UnsupportedFeature, listed, tools_of_kind
+from ..._wire.program import shipped_text
+from ...adapter import (
+    Bounds,
+    RunOptions,
+    ToolKind,
+    UnsupportedFeature,
+    listed,
+    tools_of_kind,
+    write_private,
+)
 
-EXTENSIONS = ("extension.mjs", "provider.mjs")
+_EXTENSIONS = ("extension.mjs", "provider.mjs")
 ANSWER_TOOL = "StructuredOutput"
 QUESTION_TOOL = "ask_user"
 TOOL_KINDS: Mapping[str, ToolKind] = {
@@ -33,7 +42,12 @@ _QUESTION_SCHEMA = {
 }
 
 
-def arguments(options: RunOptions, extensions: Iterable[Path]) -> list[str]:
+def copy_extensions(folder: Path) -> list[str]:
+    """Put ours where no command can change them, since Pi reads them again for each session."""
+    return [write_private(folder / name, shipped_text(__package__, name)) for name in _EXTENSIONS]
+
+
+def arguments(options: RunOptions, extensions: Iterable[str]) -> list[str]:
     """Pi's flags. Unlike its commands, they outlast `new_session` and change no user's settings."""
     flags = ["--mode", "rpc"]
     for extension in extensions:

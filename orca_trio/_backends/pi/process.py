@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, Self
 
@@ -19,8 +19,6 @@ import trio
 from ..._tasks import in_thread
 from ..._wire.decoding import encode_message
 from ..._wire.mcp import image_blocks
-from ..._wire.prices import load_prices
-from ..._wire.program import data_file
 from ...adapter import (
     AgentProcess,
     AnyError,
@@ -39,6 +37,7 @@ from ...adapter import (
     describe_failure,
     dig,
     listed,
+    load_prices,
     notice_of_left_out,
     open_confinement,
     text_of,
@@ -75,15 +74,9 @@ class PiProcess(AgentProcess):
         """Start it with our extension, and keep a confined shell for it."""
         await in_thread(project.require_harmless_start, self.options)
         env = await in_thread(project.environment, self.options)
-        with ExitStack() as files:
-            extensions = [
-                files.enter_context(data_file(self.program, __package__, name))
-                for name in launch.EXTENSIONS
-            ]
-            async with (
-                open_confinement(self.options) as self._confinement,
-                self.running(launch.arguments(self.options, extensions), env),
-            ):
+        async with open_confinement(self.options) as self._confinement:
+            extensions = await in_thread(launch.copy_extensions, self._confinement.folder)
+            async with self.running(launch.arguments(self.options, extensions), env):
                 yield self
 
     async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:

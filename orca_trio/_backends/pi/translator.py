@@ -10,7 +10,6 @@ import msgspec
 
 from ..._values.schemas import answer_json
 from ..._wire.decoding import encode_message
-from ..._wire.prices import priced
 from ..._wire.stamps import home
 from ...adapter import (
     CallFacts,
@@ -27,6 +26,7 @@ from ...adapter import (
     dig,
     listed,
     mapping,
+    priced,
     text_of,
 )
 from .launch import ANSWER_TOOL, TOOL_KINDS
