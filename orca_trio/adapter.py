@@ -2,7 +2,7 @@
 
 from ._conversation.adapter import StaleTransport, Transport
 from ._conversation.backend import Backend, Wrapper
-from ._conversation.options import Limits, Options, RunOptions, all_but
+from ._conversation.options import Limits, Options, RunOptions, Timeouts, all_but
 from ._conversation.sink import RunSoFar
 from ._conversation.turn import Turn
 from ._process.descendants import CONVERSATION_VARIABLE
@@ -83,6 +83,7 @@ __all__ = [
     "Started",
     "TextDelta",
     "ThinkingDelta",
+    "Timeouts",
     "Tool",
     "ToolCall",
     "ToolKind",

@@ -73,6 +73,8 @@ class ToolServer:
     _tools: Sequence[Tool]
     _call: Callable[[str, object], Awaitable[ToolOutput]]
     _token: str = attrs.field(init=False, repr=False, factory=secrets.token_urlsafe)
+    contacted: trio.Event = attrs.field(init=False, repr=False, eq=False, factory=trio.Event)
+    """Set once the agent has sent it a request."""
 
     @property
     def headers(self) -> dict[str, str]:
@@ -97,6 +99,7 @@ class ToolServer:
             await self._respond(message, client)
 
     async def _respond(self, message: object, client: Client) -> None:
+        self.contacted.set()
         await client.start_events(_COMMENT)
         async with open_plain_nursery() as nursery:
             nursery.start_soon(_keep_alive, client, done := trio.Event())

@@ -11,6 +11,7 @@ from ...adapter import (
     Options,
     Program,
     RunOptions,
+    Timeouts,
     TranslatingBackend,
     all_but,
 )
@@ -26,7 +27,7 @@ class AcpBackend(TranslatingBackend):
     tag = "acp"
     translator = AcpTranslator
     supports = PROCESS_OPTIONS | {
-        *("model", "effort", "images", "resume", "fork"),
+        *("model", "effort", "images", "resume", "fork", "system_prompt", "tools"),
         *("access", "on_approval", "on_question", "trust_project"),
     }
     # A model is set for each session too, but an agent may keep the last choice as its default.
@@ -42,13 +43,17 @@ class AcpBackend(TranslatingBackend):
 def acp(**options: Unpack[Options]) -> Backend:
     """Make a backend for any agent that speaks the Agent Client Protocol, version 1, on stdio.
 
-    Nothing is started until a run is. The protocol cannot carry `system_prompt`, `tools` or
-    `access="read-only"`, so a run with one fails as `UnsupportedFeature`. So does one with
-    `images`, `resume`, `fork`, `model` or `effort`, if this agent does not offer that.
+    It is tested with Gemini CLI, Copilot CLI, Qwen Code and OpenCode. Nothing is started until a
+    run is. The protocol cannot carry `access="read-only"` or `Limits.requests`, so a run with one
+    fails as `UnsupportedFeature`. So does one with `system_prompt`, `tools`, `images`, `resume`,
+    `fork`, `model` or `effort`, if this agent does not offer that.
 
     The agent is not confined, and a run with a `Sandbox` is refused. The agent also chooses which
     of the project's settings it loads, and what it asks about, so `on_approval` may not see every
-    command. `on_question` gets the questions that it asks as a choice among options.
+    command. Without `on_approval`, it may run commands and edit within `cwd`.
+
+    An agent shows nothing while its model reasons in silence, so the default for `timeouts` is
+    `Timeouts(idle=900)`.
 
     Args:
         **options: Defaults for every run, as listed in `Options`. `command` is required.
@@ -57,8 +62,10 @@ def acp(**options: Unpack[Options]) -> Backend:
         TypeError: Without `command`, for an unknown option, or for a value of the wrong type.
 
     Example:
-        outcome = await acp(command=["opencode", "acp"]).run("Fix the failing test.")
+        outcome = await acp(command=["gemini", "--acp"]).run("Fix the failing test.")
     """
     if options.get("command") is None:
         raise TypeError('acp() needs the agent to start, such as command=["opencode", "acp"]')
+    if options.get("timeouts") is None:
+        options["timeouts"] = Timeouts(idle=900)
     return AcpBackend(**options)

@@ -10,30 +10,39 @@ import re
 import secrets
 from collections.abc import Mapping
 
-from ...adapter import ToolKind
+from ...adapter import RunOptions
+from .dialects import COPILOT_EVENTS
 
-TOOL_KINDS: Mapping[str, ToolKind] = {
-    "execute": "shell",
-    **dict.fromkeys(("edit", "delete", "move"), "edit"),
-    **dict.fromkeys(("read", "search"), "read"),
-    "fetch": "web",
+CAPABILITIES = {
+    "elicitation": {"form": {}},
+    "session": {"notices": {}, "compaction": {}},
+    "_meta": {"github.com/copilot": {"events": COPILOT_EVENTS}},
 }
-"""By the protocol's own kinds, since its calls have no names."""
+"""What we offer an agent. That is no files and no terminal: it uses its own."""
 
+# A finished background job or a schedule would wake the agent after the run has its outcome.
+_NO_LATE_WORK = dict.fromkeys(
+    ("CLAUDE_CODE_DISABLE_BACKGROUND_TASKS", "CLAUDE_CODE_DISABLE_CRON", "QWEN_CODE_DISABLE_CRON"),
+    "1",
+)
 _PASSWORD = "OPENCODE_SERVER_PASSWORD"
 _PERMISSIONS = "OPENCODE_PERMISSION"
-_LOOKS_LIKE_A_COMMAND = re.compile(r"[\s\ufeff]*/")
+_LOOKS_LIKE_A_COMMAND = re.compile(r"[\s\ufeff]*[/$]")
 
 
-def environment(environ: Mapping[str, str]) -> dict[str, str]:
+def environment(options: RunOptions) -> dict[str, str]:
     """What to lay over the run's environment."""
     # `opencode acp` also listens on a TCP port, where any local user could run commands.
-    password = environ.get(_PASSWORD) or secrets.token_urlsafe(24)
-    return {_PASSWORD: password, **_without_subagents(environ)}
+    password = options.environ.get(_PASSWORD) or secrets.token_urlsafe(24)
+    trust = {"GEMINI_CLI_TRUST_WORKSPACE": "true"} if options.trust_project else {}
+    # Qwen Code would otherwise begin the first turn before it has fetched the tools.
+    patience = {"QWEN_CODE_LEGACY_MCP_BLOCKING": "1"} if options.tools else {}
+    subagents = _without_subagents(options.environ)
+    return {_PASSWORD: password, **_NO_LATE_WORK, **trust, **patience, **subagents}
 
 
 def as_text(prompt: str) -> str:
-    """The prompt in a form that no agent takes for a slash command."""
+    """The prompt in a form that no agent takes for a command of its own."""
     # The protocol has no escape, and agents trim ordinary spaces before they look.
     return f"\N{ZERO WIDTH SPACE}{prompt}" if _LOOKS_LIKE_A_COMMAND.match(prompt) else prompt
 

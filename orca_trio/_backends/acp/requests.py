@@ -16,7 +16,9 @@ from ...adapter import (
     listed,
     text_of,
 )
-from .translator import AcpCall, AcpTranslator
+from .calls import AcpCall
+from .forms import NO_HANDLER, is_same_answer, refuse_question
+from .translator import AcpTranslator
 
 CANCELLED = {"outcome": {"outcome": "cancelled"}}
 
@@ -39,14 +41,20 @@ async def decide(params: object, feed: Feed[AcpTranslator]) -> dict[str, Any]:
 
 
 async def _is_allowed(turn: Turn[Any], call: AcpCall) -> bool:
-    if turn.options.access == "full" and not turn.options.approvals:
+    options, input, (kind, command, paths) = turn.options, call.input, call.facts
+    if kind == "python" or (options.access == "full" and not options.approvals):
         return True
-    input, (kind, command, paths) = call.input, call.facts
-    reached = await follow_links(paths, turn.options.cwd)
+    reached = await follow_links(paths, options.cwd)
     request = ApprovalRequest(
         call.name, input, kind=kind, command=command, paths=reached, call_id=call.id
     )
-    return not isinstance(await turn.ask(request), Deny)
+    if options.approvals or call.switches_mode:
+        return not isinstance(await turn.ask(request), Deny)
+    outside = [path for path in reached if not path.is_relative_to(options.cwd)]
+    if kind == "edit" and outside:
+        turn.refuse(request, f'{outside[0]} is outside cwd; access="full" or on_approval allows it')
+        return False
+    return True
 
 
 async def _answer(
@@ -60,18 +68,13 @@ async def _answer(
     else:
         text = text.partition(f"\n- {labels[0]}")[0]  # Qwen Code lists the choices there too
         if (said := await turn.ask(Question(text, labels))) is None:
-            problem = "there is nobody to ask; set on_question"
-        elif matches := [each for each in choices if _is_same(text_of(each.get("name")), said)]:
+            problem = NO_HANDLER
+        elif matches := [each for each in choices if is_same_answer(each.get("name"), said)]:
             return sorted(matches, key=lambda each: each.get("name") != said)
         else:
             problem = f"the agent takes only one of its choices, not {said!r}"
-    if not turn.signal.aborted:
-        turn.emit(Notice(f"the question {text!r} was refused: {problem}"))
+    refuse_question(turn, text, problem)
     return []
-
-
-def _is_same(label: str, answer: str) -> bool:
-    return label.strip().casefold() == answer.strip().casefold()
 
 
 def _options(params: object, kind: str) -> list[dict[str, Any]]:
@@ -80,6 +83,6 @@ def _options(params: object, kind: str) -> list[dict[str, Any]]:
 
 def _call_in(translator: AcpTranslator, report: object) -> AcpCall:
     if (call := translator.calls.get(text_of(dig(report, "toolCallId")))) is None:
-        call = AcpCall()  # a subagent's, in a session that we do not follow
+        call = AcpCall(translator.python_tools)  # a subagent's, in a session that we do not follow
         call.update(report if isinstance(report, dict) else {})
     return call

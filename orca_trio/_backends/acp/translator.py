@@ -1,107 +1,40 @@
-"""One prompt's session updates and its response, as events and a reply."""
+"""One prompt's session updates and its response, as events and a reply.
+
+The answer is the agent's own last message after its last call. A `Dialect` first takes out of the
+updates whatever is not the model's, and knows when `end_turn` hides a failure.
+"""
 
 from __future__ import annotations
 
-import shlex
+from collections import Counter
 from typing import Any
 
+import attrs
+
 from ...adapter import (
-    CallFacts,
+    Denial,
+    Notice,
     TextDelta,
     ThinkingDelta,
-    ToolKind,
     Translator,
     Usage,
     amount,
     count,
     dig,
-    listed,
-    text_of,
+    mapping,
+    string,
 )
-from .launch import TOOL_KINDS
+from .calls import AcpCall
+from .dialects import Billed, Dialect, Repeat, Sign, chunk_text, parent_of
+from .quirks import quirks_of
 
 TURN = "orca/turn"
-"""Our own message: the prompt is being sent to `sessionId`, which has cost `spent` so far."""
-UPDATE = "session/update"
+"""Our own message: the prompt is being sent to `sessionId`, of the `agent` of that name. The
+session has `spent` these dollars, its last response `counted` this usage, and `turnId` is new."""
+TOOL_USE = "orca/tool"
+"""Our own message: the Python tool `name` has been called with `arguments`."""
 PERMISSION = "session/request_permission"
 AUTH_REQUIRED = -32000
-
-_PATH_ARGUMENTS = ("path", "file_path", "filePath", "filepath")
-
-
-class AcpCall:
-    """A tool call, put together from reports that each hold only the fields that have changed."""
-
-    def __init__(self) -> None:
-        self._fields: dict[str, Any] = {}
-        self._first_title = ""
-
-    def update(self, report: dict[str, Any]) -> None:
-        """Take a `tool_call`, a `tool_call_update`, or the call in a permission request."""
-        self._fields |= {name: value for name, value in report.items() if value is not None}
-        self._first_title = self._first_title or text_of(report.get("title"))
-
-    @property
-    def id(self) -> str | None:
-        """The agent's id for it."""
-        return text_of(self._fields.get("toolCallId")) or None
-
-    @property
-    def name(self) -> str:
-        """Calls have titles and no names. The first title is nearest: later ones tell progress."""
-        return self._first_title or text_of(self._fields.get("kind")) or "tool"
-
-    @property
-    def input(self) -> dict[str, Any]:
-        """The arguments, with a shell command as a string under `command`."""
-        raw = self._fields.get("rawInput")
-        arguments = dict(raw) if isinstance(raw, dict) else {}
-        if self._kind == "shell":
-            command = arguments.get("command") or text_of(self._fields.get("title"))
-            is_argv = isinstance(command, list)
-            arguments["command"] = shlex.join(map(str, command)) if is_argv else command
-        return arguments
-
-    @property
-    def facts(self) -> CallFacts:
-        """What it does, by the agent's own account."""
-        if self._kind == "shell":
-            return CallFacts("shell", command=text_of(self.input["command"]))
-        if self._kind not in ("read", "edit"):
-            return CallFacts(self._kind)
-        # Each agent names the files in some of these places, and none in all.
-        places = [*listed(self._fields.get("locations")), *listed(self._fields.get("content"))]
-        paths = [dig(place, "path") for place in places]
-        paths += [dig(self._fields, "rawInput", name) for name in _PATH_ARGUMENTS]
-        return CallFacts(self._kind, paths=list(dict.fromkeys(filter(None, map(text_of, paths)))))
-
-    @property
-    def _kind(self) -> ToolKind:
-        return TOOL_KINDS.get(text_of(self._fields.get("kind")), "other")
-
-    def is_question(self, ways_to_allow: int) -> bool:
-        """Whether its permission request is really a question, with an option for each answer."""
-        if dig(self._fields, "_meta", "qwenInteractionKind") == "user_question":
-            return True
-        return ways_to_allow > 1 and self._fields.get("kind") in (None, "think", "other")
-
-    @property
-    def over(self) -> bool:
-        """Whether it has its result."""
-        return self._fields.get("status") in ("completed", "failed")
-
-    @property
-    def failed(self) -> bool:
-        """OpenCode calls a command completed whatever its exit code."""
-        exit_code = dig(self._fields, "rawOutput", "metadata", "exit")
-        return self._fields.get("status") == "failed" or count(exit_code) > 0
-
-    @property
-    def output(self) -> str:
-        """Its text for the user, else its raw result if that is text."""
-        blocks = [dig(item, "content") for item in listed(self._fields.get("content"))]
-        raw = self._fields.get("rawOutput")
-        return text_of(blocks) or text_of(raw) or text_of(dig(raw, "output"))
 
 
 class AcpTranslator(Translator):
@@ -110,89 +43,182 @@ class AcpTranslator(Translator):
     def __init__(self, tag: str, retries: int) -> None:
         super().__init__(tag, retries)
         self.calls: dict[str, AcpCall] = {}
+        self.dialect = Dialect()
+        self._opening: dict[str, Any] = {}
         self._answer: list[str] = []
         self._message_id: str | None = None
+        self._messages_ended: Counter[str | None] = Counter()
         self._last_call: AcpCall | None = None
-        self._spent_before: float | None = None
+        self._billed = Usage()
         self._cost: float | None = None
 
     def feed(self, message: Any) -> None:
-        method, params = dig(message, "method"), dig(message, "params")
-        session_id = dig(params, "sessionId")
+        method, params = dig(message, "method"), mapping(dig(message, "params"))
+        session_id = params.get("sessionId")
         if method == TURN and isinstance(session_id, str):
-            self._spent_before = amount(params.get("spent"))
+            self._opening, self.dialect = params, quirks_of(string(params.get("agent"))).dialect()
             self.start(session_id)
         elif self.session_id is None or self.ended:
             return
         elif method is None and dig(message, "id") is not None:
             self._on_response(message)
-        elif method == UPDATE and session_id == self.session_id:
-            self._on_update(params.get("update"))
+        elif method == TOOL_USE:
+            self._on_tool_use(params)
         elif method == PERMISSION and session_id == self.session_id:
-            self._on_call(params.get("toolCall"), input_is_whole=True)
+            request = {**mapping(params.get("toolCall")), "sessionUpdate": "tool_call"}
+            for sign in self.dialect.read_update({**request, PERMISSION: True}):
+                self._on_sign(sign)
+        elif isinstance(method, str) and session_id == self.session_id:
+            for sign in self.dialect.read(method, params):
+                self._on_sign(sign)
 
-    def _on_update(self, update: Any) -> None:
-        match dig(update, "sessionUpdate"):
-            case "agent_message_chunk" if text := _text_in(update):
-                self._on_text(text, _message_id(update))
-            case "agent_thought_chunk" if text := _text_in(update):
-                self.events.append(ThinkingDelta(text, message_id=_message_id(update)))
-            case "tool_call":
-                self._on_call(update, input_is_whole=False)
-            case "tool_call_update":
-                self._on_call(update, input_is_whole=bool(update.get("rawInput")))
-            case "plan":
+    def _on_sign(self, sign: Sign) -> None:
+        match sign:
+            case dict():
+                self._on_update(sign)
+            case Notice():
+                self.events.append(sign)
+            case Denial():
+                self.denials.append(sign)
+            case Repeat():
+                self._on_repeat(sign)
+            case Billed(usage, parent_id, is_sound):
+                if is_sound:
+                    self.reset_retries(parent_id)
+                # The event waits, since the tools that this response calls have yet to be reported.
+                self._billed += usage
+                self.usage, self.progressed = self._billed, True
+
+    def _on_update(self, update: dict[str, Any]) -> None:
+        match update.get("sessionUpdate"):
+            case "agent_message_chunk" if text := chunk_text(update):
+                self._on_text(text, self._id_of(update), parent_of(update))
+            case "agent_thought_chunk" if text := chunk_text(update):
+                id, parent_id = self._id_of(update), parent_of(update)
+                self.events.append(ThinkingDelta(text, message_id=id, parent_id=parent_id))
+            case "tool_call" | "tool_call_update":
+                self._on_call(update)
+            case "plan" | "compaction_summary_chunk":
                 self.progressed = True
+            case "notice":
+                self.events.append(Notice(_joined(update.get("title"), update.get("description"))))
+            case "compaction_update":
+                self._on_compaction(update)
             case "usage_update":
                 self._on_cost(dollars_spent(update))
 
-    def _on_text(self, text: str, message_id: str | None) -> None:
-        if message_id != self._message_id:
-            self._message_id, self._answer = message_id, []
-        self._answer.append(text)
-        self.events.append(TextDelta(text, message_id=message_id))
+    def _id_of(self, chunk: object) -> str | None:
+        """A repeat can void only deltas that have an id, so one is made up for those without."""
+        if (given := string(dig(chunk, "messageId"))) or not self.dialect.starts_over:
+            return given or None
+        return self._made_up_id(parent_of(chunk))
 
-    def _on_call(self, report: Any, *, input_is_whole: bool) -> None:
-        if not isinstance(id := dig(report, "toolCallId"), str):
+    def _made_up_id(self, parent_id: str | None) -> str:
+        return f"{parent_id or self._opening.get('turnId')}-{self._messages_ended[parent_id]}"
+
+    def _end_message(self, parent_id: str | None) -> None:
+        self._messages_ended[parent_id] += 1
+        if parent_id is None:
+            self._answer = []
+
+    def _on_text(self, text: str, message_id: str | None, parent_id: str | None) -> None:
+        if parent_id is None:
+            if message_id != self._message_id:
+                self._message_id, self._answer = message_id, []
+            self._answer.append(text)
+        self.events.append(TextDelta(text, message_id=message_id, parent_id=parent_id))
+
+    def _on_repeat(self, repeat: Repeat) -> None:
+        void = self._made_up_id(repeat.parent_id) if self.dialect.starts_over else None
+        self.retry(**attrs.asdict(repeat.trouble), message_id=void, parent_id=repeat.parent_id)
+        if void is not None:
+            self._end_message(repeat.parent_id)
+
+    def _on_compaction(self, update: dict[str, Any]) -> None:
+        self.progressed = True
+        if update.get("status") == "completed":
+            self.events.append(Notice("the agent compacted the conversation"))
+        elif update.get("status") == "failed":
+            self.events.append(Notice(_joined("compaction failed", update.get("error"))))
+
+    def _on_call(self, report: dict[str, Any]) -> None:
+        if not isinstance(id := report.get("toolCallId"), str):
             return
         self.progressed = True
-        if (call := self.calls.get(id)) is None:
-            call = self.calls[id] = self._last_call = AcpCall()
-            self._answer = []  # what came before a call was commentary
+        is_first_report = report["sessionUpdate"] == "tool_call"
+        # Some providers give every call the same id.
+        if (call := self.calls.get(id)) is None or (call.over and is_first_report):
+            call = self.calls[id] = AcpCall(self.python_tools)
+        elif call.over:
+            return
         call.update(report)
         # While a call is pending, the model may still be writing its input.
-        if input_is_whole or report.get("status") not in (None, "pending"):
-            self.call(id, call.name, call.input, facts=call.facts)
+        input_is_whole = PERMISSION in report or (not is_first_report and report.get("rawInput"))
+        is_ready = input_is_whole or report.get("status") not in (None, "pending")
+        if call.over or (is_ready and (call.has_arguments or call.kind != "python")):
+            self._announce_call(id, call)
+        self._end_message(call.parent_id)  # what came before a call's result was commentary
+        if call.parent_id is None:
+            self._last_call = call
         if call.over:
+            self.reset_retries(call.parent_id)
             self.end_call(id, call.output, is_error=call.failed)
 
+    def _on_tool_use(self, use: dict[str, Any]) -> None:
+        for id, call in self.calls.items():
+            if call.kind == "python" and call.name == use.get("name") and not call.is_announced:
+                call.update({"rawInput": use.get("arguments")})
+                self._announce_call(id, call)
+                return
+
+    def _announce_call(self, id: str, call: AcpCall) -> None:
+        if not call.is_announced:
+            call.is_announced = True
+            self.call(id, call.name, call.input, call.parent_id, facts=call.facts, is_new=True)
+
     def _on_cost(self, spent: float | None) -> None:
-        if spent is not None and self._spent_before is not None and spent > self._spent_before:
-            self._cost = spent - self._spent_before
+        before = amount(self._opening.get("spent"))
+        if spent is not None and before is not None and spent > before:
+            self._cost = spent - before
 
     def _on_response(self, response: dict[str, Any]) -> None:
         self.ended = True
-        for id, call in self.calls.items():
-            self.call(id, call.name, call.input, facts=call.facts)
-            self.end_call(id, "the turn ended with no result for this call", is_error=True)
-        usage = _usage(dig(response, "result", "usage"), self._cost)
+        reported, before = dig(response, "result", "usage"), self._opening.get("counted")
+        tokens = self.dialect.usage_of_turn(reported, before, self._billed)
+        usage = attrs.evolve(tokens, cost_usd=self._cost)
         self.usage = None if usage == Usage() else usage
+        for id, call in self.calls.items():
+            self._announce_call(id, call)
+            self.end_call(id, "the turn ended with no result for this call", is_error=True)
         if (error := response.get("error")) is None:
             self._conclude(dig(response, "result", "stopReason"))
         else:
-            needs_login = dig(error, "code") == AUTH_REQUIRED
-            self.fail(_complaint(error), kind="auth" if needs_login else None)
+            self._on_error(error)
+
+    def _on_error(self, error: object) -> None:
+        code, data = dig(error, "code"), dig(error, "data")
+        details = string(data) or dig(data, "details") or dig(data, "message")
+        # Gemini CLI gives the HTTP status as the code, and 500 for an error that had none.
+        status = code if 400 <= count(code) < 600 and code != 500 else None
+        self.fail(
+            _joined(dig(error, "message"), details),
+            kind="auth" if code == AUTH_REQUIRED else None,
+            code=string(dig(data, "errorKind")),
+            status=status,
+        )
 
     def _conclude(self, reason: object) -> None:
         match reason:
-            case "end_turn":
+            case "end_turn" if (trouble := self.dialect.trouble) is not None:
+                self.fail(trouble.message, code=trouble.code, status=trouble.status)
+            case "end_turn" if not self.dialect.was_cut_off:
                 self._on_end_of_turn()
-            case "max_tokens":
+            case "end_turn" | "max_tokens":
                 self.fail_truncated()
             case "max_turn_requests":
                 self.fail("the agent reached its limit on model requests in a turn", kind="limit")
             case "refusal":
-                self.fail("the agent refused to continue", kind="model")
+                self.fail("the agent refused to continue", code="refusal")
             case _:
                 self.fail(f"the agent stopped with no answer ({reason!r:.80})", kind="protocol")
 
@@ -205,7 +231,7 @@ class AcpTranslator(Translator):
             self.fail("the agent ended the turn without a word or a tool call", kind="protocol")
         else:
             message = f"the agent stopped with no answer after {call.name} failed or was refused"
-            self.fail(f"{message}: {call.output}" if call.output else message, kind="model")
+            self.fail(_joined(message, call.output), kind="model")
 
 
 def dollars_spent(update: object) -> float | None:
@@ -214,28 +240,5 @@ def dollars_spent(update: object) -> float | None:
     return amount(dig(update, "cost", "amount")) if in_dollars else None
 
 
-def _text_in(chunk: object) -> str:
-    return text_of(dig(chunk, "content", "text"))
-
-
-def _message_id(chunk: object) -> str | None:
-    return text_of(dig(chunk, "messageId")) or None
-
-
-def _complaint(error: object) -> str:
-    data = dig(error, "data")
-    details = text_of(data) or text_of(dig(data, "details")) or text_of(dig(data, "message"))
-    return ": ".join(filter(None, (text_of(dig(error, "message")), details)))
-
-
-def _usage(reported: object, cost: float | None) -> Usage:
-    names = ("input", "output", "thought", "cachedRead", "cachedWrite", "total")
-    input, output, thought, read, written, total = (
-        count(dig(reported, f"{name}Tokens")) for name in names
-    )
-    # The protocol does not say whether the counts overlap, but the total gives it away.
-    if total in (input + output, input + output + thought) and read + written != thought:
-        input = max(0, input - read - written)
-    if total != input + output + read + written:
-        output += thought
-    return Usage(input, output, read, written, cost)
+def _joined(*parts: object) -> str:
+    return ": ".join(dict.fromkeys(filter(None, map(string, parts))))

@@ -19,7 +19,11 @@ from .request import HistoryEntry, ModelRequest, ModelTurn, UserText, conversati
 UNSCRIPTED_CALL = "call_unscripted_"  # starts the id of a call that stands for no step
 _TAG = re.compile(r"script-[0-9a-f]{8}")
 _LASTING_OVERFLOW = ProviderError("overflow")
-_CLAUDE_FILLER = "No response requested."  # put in the model's mouth when a broken turn is resumed
+# What Claude Code and Gemini CLI put in the model's mouth when a broken turn is resumed.
+_FILLERS = (
+    "No response requested.",
+    "[The previous response was interrupted before it completed.]",
+)
 
 
 @attrs.frozen
@@ -141,7 +145,7 @@ def _completes(step: Step, entry: HistoryEntry) -> bool:
         return False
     if isinstance(step, Stall):  # never finishes: only the user's next message gets past it
         return isinstance(entry, UserText)
-    if isinstance(entry, UserText) or entry.text == _CLAUDE_FILLER:
+    if isinstance(entry, UserText) or entry.text in _FILLERS:
         return False
     return not any(call_id.startswith(UNSCRIPTED_CALL) for call_id in entry.call_ids)
 

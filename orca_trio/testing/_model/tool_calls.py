@@ -112,7 +112,7 @@ def _cli(request: ModelRequest) -> str:
         return only_client
     agent = request.headers.get("user-agent", "").lower()
     # Copilot CLI and Pi both send the user agent of the API's own library.
-    unnamed = "copilot" if "x-interaction-type" in request.headers else "pi"
+    unnamed = "copilot" if request.headers.keys() & {"x-interaction-type", "x-initiator"} else "pi"
     return next((cli for cli in ("claude", "opencode", "qwen") if cli in agent), unnamed)
 
 
@@ -127,7 +127,7 @@ def _choose(request: ModelRequest, job: str, *older_names: str) -> OfferedTool:
 def _resolve(name: str, request: ModelRequest) -> OfferedTool:
     tools = offered_tools(request)
     exact = [tool for tool in tools if name in (tool.name, f"{tool.namespace}__{tool.name}")]
-    prefixed = [tool for tool in tools if tool.name.endswith((f"_{name}", f".{name}"))]
+    prefixed = [tool for tool in tools if tool.name.endswith((f"_{name}", f".{name}", f"-{name}"))]
     # The shortest, so that `add` finds `orca_add` and not `orca_bulk_add`.
     return min(exact or prefixed, key=lambda tool: len(tool.name), default=OfferedTool(name))
 

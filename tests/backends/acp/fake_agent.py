@@ -1,7 +1,7 @@
 """A strict ACP agent: it exits with a complaint on anything that the protocol forbids.
 
-Its argument is JSON: `script` for every prompt, `capabilities`, `version`, and `refuse`, which
-maps methods to errors. Each step of a script is a list, of a method below and its arguments.
+Its argument is JSON: `script` for every prompt, `capabilities`, `version`, `name`, and `refuse`,
+which maps methods to errors. Each step of a script is a list, of a method below and its arguments.
 """
 
 import json
@@ -9,6 +9,7 @@ import os
 import select
 import subprocess
 import sys
+from pathlib import Path
 
 CONFIG = json.loads(sys.argv[1])
 CAPABILITIES = CONFIG["capabilities"]
@@ -39,6 +40,7 @@ def receive():
 class Agent:
     greeted = False
     deaf = False
+    wakes = False
 
     def __init__(self):
         self.sessions = {}
@@ -54,6 +56,11 @@ class Agent:
             elif method != "session/cancel":
                 handle = getattr(self, method.replace("/", "_"))
                 send(id=message["id"], **handle(**params))
+            if self.wakes:
+                self.wakes = False
+                self.say("a job has finished")
+                require(receive()["method"] == "session/cancel", "late work was not cancelled")
+                Path(CONFIG["stopped"]).touch()
             if self.deaf:
                 select.select([sys.stdin], [], [])
                 sys.exit(3)
@@ -62,13 +69,18 @@ class Agent:
         require(protocolVersion == 1, "unknown version")
         self.greeted = True
         version = CONFIG.get("version", 1)
-        return {"result": {"protocolVersion": version, "agentCapabilities": CAPABILITIES}}
+        greeting = {"protocolVersion": version, "agentCapabilities": CAPABILITIES}
+        return {"result": {**greeting, "agentInfo": {"name": CONFIG.get("name", "fake")}}}
 
-    def session_new(self, cwd, mcpServers, history=(), id=None):
-        require(os.path.isabs(cwd) and mcpServers == [], "bad session parameters")
+    def session_new(self, cwd, mcpServers, systemPrompt=None, history=(), id=None):
+        require(os.path.isabs(cwd), "the directory is not absolute")
+        require(mcpServers == [] or "mcpCapabilities" in CAPABILITIES, "MCP was not offered")
+        if systemPrompt is not None:
+            self.require_offered("systemPrompt")
         self.opened += 1
         self.id = id or f"s-{os.getpid()}-{self.opened}"
         self.sessions[self.id] = {"history": list(history), "model": MODELS[0]}
+        self.sessions[self.id] |= {"system": systemPrompt, "servers": mcpServers}
         return {"result": {**self.settings(), **({} if id else {"sessionId": self.id})}}
 
     def session_load(self, sessionId, **place):
@@ -156,6 +168,10 @@ class Agent:
 
     def respond(self, response):
         self.response = response
+
+    def wake_later(self):
+        """After this turn, speak unprompted, and touch the file `stopped` once cancelled."""
+        self.wakes = True
 
     def go_deaf(self):
         """After this turn, exit without reading as soon as more is sent."""

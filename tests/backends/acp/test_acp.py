@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import trio
+import trio.testing
 
 import orca_trio
 import orca_trio.adapter
@@ -24,6 +25,7 @@ from orca_trio import (
     Started,
     TextDelta,
     ThinkingDelta,
+    Timeouts,
     ToolCall,
     ToolResult,
     UnsupportedFeature,
@@ -31,8 +33,8 @@ from orca_trio import (
     acp,
 )
 from orca_trio.testing import check_backend
-from tests.agents.helpers import PNG
-from tests.support import collect, failure_of, first, is_alive, result_of
+from tests.agents.helpers import PNG, refusal_of
+from tests.support import collect, failure_of, first, is_alive, result_of, until
 
 EVERYTHING = {
     "promptCapabilities": {"image": True},
@@ -87,6 +89,11 @@ def question(*labels, marked=True):
 
 def option_chosen(outcome):
     return json.loads(result_of(outcome).output)["outcome"]["optionId"]
+
+
+def double(n: int) -> int:
+    """Double a number."""
+    return 2 * n
 
 
 async def report(backend, prompt="go", **options):
@@ -194,6 +201,8 @@ async def test_another_protocol_version_is_refused():
     [
         ("access", {"access": "read-only"}),
         ("system_prompt", {"system_prompt": "be brief"}),
+        ("tools", {"tools": [double]}),
+        ("limits", {"limits": Limits(requests=3)}),
         ("images", {"images": [PNG]}),
         ("resume", {"resume": "s"}),
         ("fork", {"resume": "s", "fork": True}),
@@ -353,11 +362,30 @@ async def test_calls_and_requests_say_what_they_do(tmp_path):
     assert [(each.call_id, each.kind, each.command, each.paths) for each in asked] == expected
 
 
-async def test_with_no_handler_only_full_access_allows_and_never_for_always():
-    async with fake(permission()).warm() as agent:
-        refused = result_of(await agent.run("go"))
-        assert ("reject_once" in refused.output, len(refused.denials)) == (True, 1)
-        assert "allow_once" in result_of(await agent.run("go", access="full")).output
+@pytest.mark.parametrize(
+    ("call", "chosen"),
+    [
+        ({"kind": "execute"}, "allow_once"),
+        ({"kind": "edit", "locations": [{"path": "src/a"}]}, "allow_once"),
+        ({"kind": "read", "locations": [{"path": "../a"}]}, "allow_once"),
+        ({"kind": "edit", "locations": [{"path": "a"}, {"path": "../a"}]}, "reject_once"),
+        ({"kind": "delete", "rawInput": {"path": "link/a"}}, "reject_once"),
+        ({"kind": "switch_mode"}, "reject_once"),
+    ],
+)
+async def test_default_access_runs_commands_and_edits_only_in_cwd(tmp_path, call, chosen):
+    (tmp_path / "link").symlink_to(tmp_path.parent)
+    asks = permission()
+    asks[2]["toolCall"] |= call
+    async with fake(asks).warm() as agent:
+        outcome = await agent.run("go", cwd=tmp_path)
+        assert option_chosen(outcome) == chosen
+        assert len(outcome.result.denials) == (chosen == "reject_once")
+        assert option_chosen(await agent.run("go", cwd=tmp_path, access="full")) == "allow_once"
+
+
+async def test_nothing_is_allowed_for_always():
+    async with fake().warm() as agent:
         events, outcome = await collect(agent, scripted(permission("allow_always")), access="full")
         assert "cancelled" in result_of(outcome).output
         assert any(isinstance(event, Notice) for event in events)
@@ -436,3 +464,82 @@ async def test_usage_is_disjoint_and_for_this_turn_alone(counts):
         assert (await session.run(costing(0.5))).usage == Usage(60, 10, 40, 0, 0.5)
         assert (await session.run(costing(0.75))).usage.cost_usd == 0.25
     assert (await fake().run(costing(9), resume="old")).usage.cost_usd is None
+
+
+async def test_a_system_prompt_is_appended_but_cannot_go_to_a_fork():
+    offers = {"sessionCapabilities": {"systemPrompt": {}, "resume": {}, "fork": {}}}
+    agent = fake(REPORT, capabilities=offers)
+    seen = await report(agent, system_prompt="be brief", resume="old")
+    assert seen["system"] == {"mode": "append", "content": [{"type": "text", "text": "be brief"}]}
+    refusal_of(await agent.run("go", system_prompt="x", resume="old", fork=True), "system_prompt")
+
+
+async def test_tools_that_the_agent_never_fetches_bring_a_notice():
+    agent = fake(REPORT, capabilities={"mcpCapabilities": {"http": True}})
+    events, outcome = await collect(agent, "go", tools=[double])
+    [server] = json.loads(result_of(outcome).output)["servers"]
+    assert server["url"].startswith("http://127.0.0.1:")
+    assert "never asked for the run's tools" in events[-1].message
+
+
+async def test_an_agent_that_speaks_after_the_outcome_is_cancelled(tmp_path):
+    stopped = tmp_path / "stopped"
+    async with fake(REPORT, stopped=str(stopped)).session() as session:
+        seen = await report(session, scripted(REPORT, ["wake_later"]))
+        await until(stopped.exists)
+        assert (await report(session))["pid"] == seen["pid"]
+    assert seen["env"]["CLAUDE_CODE_DISABLE_BACKGROUND_TASKS"] == "1"
+
+
+@pytest.fixture
+def clock():
+    return trio.testing.MockClock(rate=1)
+
+
+async def test_ten_minutes_of_silence_pass_but_a_dead_stream_ends(clock):
+    async with fake(["say", "x"], ["stall"]).autonomous("go") as convo:
+        await first(convo, TextDelta)
+        clock.jump(660)
+        await trio.testing.wait_all_tasks_blocked(0.05)
+        assert convo.outcome is None
+        clock.jump(Timeouts().idle)
+        assert "900 s" in failure_of(await convo.await_result(), "timeout").message
+
+
+COLOURS = {"type": "string", "oneOf": [{"const": "r", "title": "Red"}, {"const": "b"}]}
+
+
+@pytest.mark.parametrize(
+    ("fields", "answers", "content"),
+    [
+        ({"a": COLOURS}, [" red"], {"a": "r"}),
+        ({"a": COLOURS}, ["green"], None),
+        ({"a": COLOURS, "a_custom": {"type": "string"}}, ["green"], {"a_custom": "green"}),
+        ({"a": COLOURS, "a_custom": {"type": "string"}}, ["b"], {"a": "b"}),
+        ({"a": {"type": "array", "items": {"enum": ["x", "y"]}}}, ["Y, x"], {"a": ["y", "x"]}),
+        ({"a": {"type": "boolean"}, "b": {"type": "integer"}}, ["No", "0"], {"a": False, "b": 0}),
+        ({"a": {"type": "number"}}, ["nan"], None),
+        ({"a": {"type": "string"}}, ["anything"], {"a": "anything"}),
+        ({}, ["yes"], {}),
+        ({}, ["no"], None),
+    ],
+)
+async def test_each_field_of_a_form_is_a_question(fields, answers, content):
+    async def answer(question):
+        assert question.text.startswith("Choose")
+        return unsaid.pop(0)
+
+    unsaid = list(answers)
+    form = {"mode": "form", "message": "Choose", "requestedSchema": {"properties": fields}}
+    agent = fake(["request", "elicitation/create", form])
+    async with agent.interactive("go", on_question=answer) as convo:
+        response = json.loads(result_of(await convo.await_result()).output)
+    action = "decline" if content is None else "accept"
+    assert (response["action"], response.get("content"), unsaid) == (action, content, [])
+
+
+async def test_a_form_with_nobody_to_ask_is_declined():
+    form = {"message": "Choose", "requestedSchema": {"properties": {"a": COLOURS}}}
+    events, outcome = await collect(fake(["request", "elicitation/create", form]), "go")
+    assert json.loads(result_of(outcome).output) == {"action": "decline"}
+    assert "on_question" in events[1].message
