@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -80,6 +80,22 @@ class ToolServer:
     def headers(self) -> dict[str, str]:
         """What the agent must send with each request."""
         return {"authorization": f"Bearer {self._token}"}
+
+    @staticmethod
+    def past_any_proxy(environ: Mapping[str, str]) -> dict[str, str]:
+        """The variables that keep an agent from sending its calls, and the secret, to a proxy.
+
+        Args:
+            environ: The agent's environment, over which to lay them.
+        """
+        exempt = environ.get("no_proxy") or environ.get("NO_PROXY")
+        proxies = map(environ.get, ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"))
+        if exempt == "*" or not any(proxies):
+            return {}
+        from .http import LOOPBACK
+
+        hosts = f"{exempt},{LOOPBACK}" if exempt else LOOPBACK
+        return dict.fromkeys(("no_proxy", "NO_PROXY"), hosts)
 
     async def run(self, *, task_status: trio.TaskStatus[str]) -> None:
         """Serve on a free port until cancelled. `nursery.start(server.run)` returns the URL."""

@@ -10,7 +10,7 @@ import re
 import secrets
 from collections.abc import Mapping
 
-from ...adapter import RunOptions
+from ...adapter import RunOptions, ToolServer
 from .dialects import COPILOT_EVENTS
 
 CAPABILITIES = {
@@ -35,16 +35,20 @@ def environment(options: RunOptions) -> dict[str, str]:
     # `opencode acp` also listens on a TCP port, where any local user could run commands.
     password = options.environ.get(_PASSWORD) or secrets.token_urlsafe(24)
     trust = {"GEMINI_CLI_TRUST_WORKSPACE": "true"} if options.trust_project else {}
-    # Qwen Code would otherwise begin the first turn before it has fetched the tools.
-    patience = {"QWEN_CODE_LEGACY_MCP_BLOCKING": "1"} if options.tools else {}
+    tools = _for_tools(options.environ) if options.tools else {}
     subagents = _without_subagents(options.environ)
-    return {_PASSWORD: password, **_NO_LATE_WORK, **trust, **patience, **subagents}
+    return {_PASSWORD: password, **_NO_LATE_WORK, **trust, **tools, **subagents}
 
 
 def as_text(prompt: str) -> str:
     """The prompt in a form that no agent takes for a command of its own."""
     # The protocol has no escape, and agents trim ordinary spaces before they look.
     return f"\N{ZERO WIDTH SPACE}{prompt}" if _LOOKS_LIKE_A_COMMAND.match(prompt) else prompt
+
+
+def _for_tools(environ: Mapping[str, str]) -> dict[str, str]:
+    # Qwen Code would otherwise begin the first turn before it has fetched them.
+    return {"QWEN_CODE_LEGACY_MCP_BLOCKING": "1", **ToolServer.past_any_proxy(environ)}
 
 
 def _without_subagents(environ: Mapping[str, str]) -> dict[str, str]:

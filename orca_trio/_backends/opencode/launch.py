@@ -33,6 +33,7 @@ from ..._wire.stamps import Stamp, home, stamp_files
 from ...adapter import (
     CONVERSATION_VARIABLE,
     RunOptions,
+    ToolServer,
     UnsupportedFeature,
     dig,
     listed,
@@ -241,7 +242,7 @@ def environment(options: RunOptions, password: str, plugin: PluginPlan | None) -
     env = {
         "OPENCODE_SERVER_USERNAME": USERNAME,
         "OPENCODE_SERVER_PASSWORD": password,
-        **_without_proxy_on_loopback(options.environ),
+        **ToolServer.past_any_proxy(options.environ),
         **({} if options.trust_project else {_NO_PROJECT: "1"}),
     }
     if (config := _users_inline_config(options.environ)) is None:
@@ -291,16 +292,6 @@ def _users_inline_config(environ: Mapping[str, str]) -> dict[str, Any] | None:
         return None
     readable = isinstance(config, dict) and isinstance(config.get("experimental", {}), dict)
     return config if readable else None
-
-
-def _without_proxy_on_loopback(environ: Mapping[str, str]) -> dict[str, str]:
-    # OpenCode would send its calls of Python tools, and their token, to the proxy.
-    if not any(map(environ.get, ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"))):
-        return {}
-    exempt = environ.get("no_proxy") or environ.get("NO_PROXY")
-    if exempt == "*":
-        return {}
-    return dict.fromkeys(("no_proxy", "NO_PROXY"), f"{exempt},{LOOPBACK}" if exempt else LOOPBACK)
 
 
 def _brings_code(path: Path, folders: list[Path], files: list[Path]) -> bool:

@@ -31,6 +31,7 @@ from orca_trio import (
     UnsupportedFeature,
     Usage,
     acp,
+    retry,
 )
 from orca_trio.testing import check_backend
 from tests.agents.helpers import PNG, refusal_of
@@ -482,6 +483,13 @@ async def test_tools_that_the_agent_never_fetches_bring_a_notice():
     assert "never asked for the run's tools" in events[-1].message
 
 
+async def test_calls_of_tools_go_past_a_proxy():
+    agent = fake(REPORT, capabilities={"mcpCapabilities": {"http": True}})
+    env = {"HTTP_PROXY": "http://proxy.invalid", "NO_PROXY": "intranet"}
+    seen = await report(agent, tools=[double], env=env, inherit_env=False)
+    assert seen["env"]["NO_PROXY"] == "intranet,127.0.0.1"
+
+
 async def test_an_agent_that_speaks_after_the_outcome_is_cancelled(tmp_path):
     stopped = tmp_path / "stopped"
     async with fake(REPORT, stopped=str(stopped)).session() as session:
@@ -496,8 +504,9 @@ def clock():
     return trio.testing.MockClock(rate=1)
 
 
-async def test_ten_minutes_of_silence_pass_but_a_dead_stream_ends(clock):
-    async with fake(["say", "x"], ["stall"]).autonomous("go") as convo:
+@pytest.mark.parametrize("wrap", [lambda agent: agent, lambda agent: retry(agent, attempts=1)])
+async def test_ten_minutes_of_silence_pass_but_a_dead_stream_ends(clock, wrap):
+    async with wrap(fake(["say", "x"], ["stall"])).autonomous("go") as convo:
         await first(convo, TextDelta)
         clock.jump(660)
         await trio.testing.wait_all_tasks_blocked(0.05)
