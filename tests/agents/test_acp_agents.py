@@ -56,10 +56,10 @@ def cli(request):
     return request.param
 
 
-def backend(cli, model, **options):
+def backend(cli, model, access="full", **options):
     # Qwen Code would otherwise ask the model, and not us, whether a tool call is safe.
     flags = ["--approval-mode=default"] if cli == "qwen" else []
-    return acp(command=[cli, "--acp", *flags], **model.options, **options)
+    return acp(command=[cli, "--acp", *flags], **model.options, access=access, **options)
 
 
 def documented(cli):
@@ -145,8 +145,6 @@ async def commands_and_edits(session, model):
 
 
 async def refusals(session, model):
-    await session.run(model.prompt(WriteFile(model.home / "outside", "x")))
-    assert not (model.home / "outside").exists()
     prompt = model.prompt(Shell("touch refused"), Say("without it"))
     outcome = await session.run(prompt, on_approval=lambda request: Deny("no"))
     assert not (model.workdir / "refused").exists()
@@ -187,6 +185,15 @@ async def subagents(session, model):
     else:
         assert [denial.tool for denial in outcome.result.denials] == [task.name]
     return {"Subagents": yes_if(delegates)}
+
+
+async def test_default_access_edits_in_cwd_and_is_refused_the_rest(cli, model):
+    async with backend(cli, model, access=None).session() as session:
+        assert result_of(await session.run(model.prompt(WriteFile("made", "x")))).denials == ()
+        for step in (WriteFile(model.home / "outside", "x"), Shell("touch ran")):
+            await session.run(model.prompt(step))
+    assert not (model.home / "outside").exists()
+    assert {path.name for path in model.workdir.iterdir()} == {".git", "made"}
 
 
 async def test_a_providers_failure_is_a_failure_of_its_kind(cli, model, slow_clock):

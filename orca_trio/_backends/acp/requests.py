@@ -50,11 +50,13 @@ async def _is_allowed(turn: Turn[Any], call: AcpCall) -> bool:
     )
     if options.approvals or call.switches_mode:
         return not isinstance(await turn.ask(request), Deny)
-    outside = [path for path in reached if not path.is_relative_to(options.cwd)]
-    if kind == "edit" and outside:
-        turn.refuse(request, f'{outside[0]} is outside cwd; access="full" or on_approval allows it')
-        return False
-    return True
+    # Nothing confines this agent, so only a file in `cwd` is known to be within `access="write"`.
+    inside = reached and all(path.is_relative_to(options.cwd) for path in reached)
+    if kind == "agent" or (kind in ("edit", "read") and inside):
+        return True
+    what = "this is outside cwd" if reached else "nothing would confine this"
+    turn.refuse(request, f'{what}; access="full" or on_approval allows it')
+    return False
 
 
 async def _answer(

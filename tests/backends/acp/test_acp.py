@@ -366,15 +366,16 @@ async def test_calls_and_requests_say_what_they_do(tmp_path):
 @pytest.mark.parametrize(
     ("call", "chosen"),
     [
-        ({"kind": "execute"}, "allow_once"),
+        ({"kind": "execute"}, "reject_once"),
+        ({"kind": "edit"}, "reject_once"),
         ({"kind": "edit", "locations": [{"path": "src/a"}]}, "allow_once"),
-        ({"kind": "read", "locations": [{"path": "../a"}]}, "allow_once"),
+        ({"kind": "read", "locations": [{"path": "../a"}]}, "reject_once"),
         ({"kind": "edit", "locations": [{"path": "a"}, {"path": "../a"}]}, "reject_once"),
         ({"kind": "delete", "rawInput": {"path": "link/a"}}, "reject_once"),
         ({"kind": "switch_mode"}, "reject_once"),
     ],
 )
-async def test_default_access_runs_commands_and_edits_only_in_cwd(tmp_path, call, chosen):
+async def test_default_access_allows_only_what_is_known_to_stay_in_cwd(tmp_path, call, chosen):
     (tmp_path / "link").symlink_to(tmp_path.parent)
     asks = permission()
     asks[2]["toolCall"] |= call
