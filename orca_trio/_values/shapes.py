@@ -11,7 +11,7 @@ import msgspec
 from .errors import Err, Ok, Result
 from .json_schemas import map_schemas, with_items
 from .reading.annotations import reader_for
-from .reading.encoding import ENCODER
+from .reading.encoding import DECODER, ENCODER
 from .reading.readers import Definitions, Misfit, Reader
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ class Shape(Generic[T]):
 
     def _decoder(self) -> Callable[[bytes | str], Any]:
         read = self._reader.read
-        return lambda data: read(msgspec.json.decode(data))
+        return lambda data: read(DECODER.decode(data))
 
     @functools.cached_property
     def json_schema(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import decimal
 import enum
 import ipaddress
 import json
+import math
 import re
 import subprocess
 import sys
@@ -430,6 +431,90 @@ def test_a_wrapped_root_means_what_it_did(schema, good, bad):
 )
 def test_what_was_saved_comes_back(annotation, value):
     assert shape_of(annotation).decode(encode_json(value)).unwrap() == value
+
+
+def read(annotation, text):
+    return shape_of(annotation, saved=False).decode(text)
+
+
+class Rate(enum.Enum):
+    HALF = 0.5
+
+
+class Row(msgspec.Struct, array_like=True):
+    x: int
+
+
+@attrs.define(slots=False)
+class Prepared:
+    x: int
+
+    def __attrs_pre_init__(self):
+        self.offset = 1
+
+    def __attrs_post_init__(self):
+        self.x += self.offset
+
+
+@pytest.mark.parametrize(
+    ("annotation", "text", "value"),
+    [
+        (decimal.Decimal, "1.10", decimal.Decimal("1.10")),
+        (
+            list[decimal.Decimal],
+            "[12345678901234567.89]",
+            [decimal.Decimal("12345678901234567.89")],
+        ),
+        (dict[str, Any], '{"a": [1.10], "b": 2e0}', {"a": [1.1], "b": 2.0}),
+        (decimal.Decimal | float, "1.5", 1.5),
+        (Rate, "0.50", Rate.HALF),
+        (Edit, '{"ignored": 1e400}', Edit()),
+        (Annotated[float, Meta(multiple_of=0.5)], "1e30", 1e30),
+        (Row, "[1, 2]", Row(1)),
+        (Prepared, '{"x": 1}', Prepared(1)),
+    ],
+)
+def test_a_value_is_read_as_msgspec_would(annotation, text, value):
+    assert repr(read(annotation, text).unwrap()) == repr(value)
+
+
+class Approved(msgspec.Struct, tag=True):
+    why: str
+
+
+class Rejected(msgspec.Struct, tag=True):
+    why: str
+
+
+def test_a_missing_tag_is_not_guessed():
+    assert "missing required field `type`" in read(Approved | Rejected, '{"why": "bad"}').err()[0]
+    assert read(Approved | Rejected | Fixed, '{"commit": "a"}').unwrap() == Fixed(commit="a")
+    assert read(Approved | None, '{"why": "good"}').unwrap() == Approved("good")
+
+
+@dataclasses.dataclass
+class Section:
+    parts: "list[Section | Aside]"
+    title: str
+
+
+@dataclasses.dataclass
+class Aside:
+    parts: "list[Section | Aside]"
+    kind: Annotated[Literal["aside"], "What it is."]
+
+
+def test_a_deep_tree_of_unions_is_read_once():
+    tree = Section([], "leaf")
+    for _ in range(20):
+        tree = Section([Aside([tree], "aside")], "branch")
+    assert read(Section | Aside, encode_json(tree)).unwrap() == tree
+
+
+def test_an_infinite_default_is_not_shown_as_null():
+    def wait(seconds: float = math.inf): ...
+
+    assert Tool.of(wait).input_schema["properties"]["seconds"] == {"type": "number"}
 
 
 def test_none_of_this_needs_pydantic():

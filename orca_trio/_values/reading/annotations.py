@@ -24,6 +24,7 @@ from .readers import (
     PydanticReader,
     Reader,
     ScalarReader,
+    TaggedReader,
     TextReader,
     TupleReader,
     UnionReader,
@@ -83,7 +84,14 @@ class _Chooser:
 
     def _union(self, members: tuple[Any, ...]) -> Reader:
         present = [each for each in members if each not in (types.NoneType, msgspec.UnsetType)]
-        named = [(_name_of(member), self.choose(member)) for member in present]
+        tags = [_tag_field_of(member) for member in present]
+        has_rival_tags = len(tags) - tags.count(None) > 1
+        named = []
+        for member, tag in zip(present, tags, strict=True):
+            reader = self.choose(member)
+            named.append(
+                (_name_of(member), TaggedReader(reader, tag) if tag and has_rival_tags else reader)
+            )
         return UnionReader(named, types.NoneType in members) if named else ScalarReader(None)
 
     def _container(self, annotation: Any, origin: type, inside: tuple[Any, ...]) -> Reader | None:
@@ -136,10 +144,20 @@ def _unwrapped(annotation: Any) -> Any:
     return Any if annotation is object else annotation
 
 
-def _name_of(annotation: Any) -> str:
+def _class_of(annotation: Any) -> Any:
+    """The annotation without its metadata and its type arguments."""
     if get_origin(annotation) is Annotated:
-        return _name_of(annotation.__origin__)
-    return str(getattr(get_origin(annotation) or annotation, "__name__", None) or "Literal")
+        return _class_of(annotation.__origin__)
+    return get_origin(annotation) or annotation
+
+
+def _name_of(annotation: Any) -> str:
+    return str(getattr(_class_of(annotation), "__name__", None) or "Literal")
+
+
+def _tag_field_of(annotation: Any) -> str | None:
+    config = getattr(_class_of(annotation), "__struct_config__", None)
+    return None if config is None else config.tag_field
 
 
 def _is_alias(annotation: object) -> bool:

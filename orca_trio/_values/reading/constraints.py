@@ -17,6 +17,8 @@ from ..json_schemas import with_remark
 from .encoding import as_json_data
 from .readers import Definitions, Misfit, Reader, users_checks
 
+_WIDE = decimal.Context(prec=700)  # enough digits for the quotient of any two floats
+
 
 @attrs.frozen
 class _Test:
@@ -35,7 +37,7 @@ def _plain(value: Any) -> Any:
 
 def _is_multiple(value: Any, step: Any) -> bool:
     if isinstance(value, float) or isinstance(step, float):  # in binary, 0.3 is no multiple of 0.1
-        value, step = decimal.Decimal(str(value)), decimal.Decimal(str(step))
+        return not _WIDE.remainder(decimal.Decimal(str(value)), decimal.Decimal(str(step)))
     return not value % step
 
 

@@ -35,6 +35,10 @@ def _encode_other(value: Any) -> Any:
 
 ENCODER = msgspec.json.Encoder(enc_hook=_encode_other)
 
+DECODER = msgspec.json.Decoder(float_hook=msgspec.Raw)
+"""Gives the data that readers take. A number with a point or an exponent stays as it was written,
+in a `msgspec.Raw`, because a float would lose the digits of one that is meant for a `Decimal`."""
+
 UNWRITABLE = (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError)
 """All that `ENCODER` raises for a value that has no JSON."""
 

@@ -74,7 +74,7 @@ class Layout:
     about: Mapping[str, str] = attrs.field(factory=dict)
     """The schema's `title` and `description`."""
     closed: bool = False
-    """Whether a key that is no field is an error."""
+    """Whether a key or an item that is no field is an error."""
     as_array: bool = False
 
 
@@ -85,7 +85,7 @@ class FieldsReader(Reader):
         self._layout = layout
         fields = [field.with_field_info() for field in layout.fields]
         self._fields = [(field, reader_for(field.annotation)) for field in fields]
-        # A union tries each member. With tags first, a wrong one fails before it reads a subtree.
+        # If a union tries the wrong member, its tag is the most telling thing to complain of.
         self._tags_first = sorted(self._fields, key=lambda f: not isinstance(f[1], ChoiceReader))
         self._required = [field.key for field in fields if field.default is REQUIRED]
         self._as_tuple = TupleReader([reader for _, reader in self._fields], len(self._required))
@@ -93,6 +93,8 @@ class FieldsReader(Reader):
     def read(self, data: Any) -> Any:
         if self._layout.as_array:
             names = (field.name for field, _ in self._fields)
+            if isinstance(data, list) and not self._layout.closed:
+                data = data[: len(self._fields)]
             values = dict(zip(names, self._as_tuple.read(data), strict=False))
         else:
             values = self._read_object(data)
@@ -107,12 +109,19 @@ class FieldsReader(Reader):
         expect(dict, data)
         if self._layout.closed and (extra := data.keys() - {f.key for f, _ in self._fields}):
             raise Misfit.here(f"Object contains unknown field `{min(extra)}`")
-        values = {}
+        # A union tries each member, so a wrong one must fail before it reads a subtree. Otherwise
+        # the time would double with each level of a recursive type.
+        values, subtrees = {}, []
         for field, reader in self._tags_first:
-            if field.key in data:
+            if field.key not in data:
+                if field.default is REQUIRED and field.name != _TAG:
+                    raise Misfit.missing(field.key)
+            elif isinstance(data[field.key], (dict, list)):
+                subtrees.append((field, reader))
+            else:
                 values[field.name] = reader.read_at(field.key, data[field.key])
-            elif field.default is REQUIRED and field.name != _TAG:
-                raise Misfit.here(f"Object missing required field `{field.key}`")
+        for field, reader in subtrees:
+            values[field.name] = reader.read_at(field.key, data[field.key])
         return {field.name: values[field.name] for field, _ in self._fields if field.name in values}
 
     def describe(self, definitions: Definitions) -> dict[str, Any]:
@@ -130,7 +139,8 @@ class FieldsReader(Reader):
 def _shown_default(field: Field) -> dict[str, Any]:
     with contextlib.suppress(*UNWRITABLE):
         default = as_json_data(field.default)
-        if not _holds_a_secret(field.name, default):
+        is_infinite = default is None and isinstance(field.default, float)  # JSON has only null
+        if not (is_infinite or _holds_a_secret(field.name, default)):
             return {"default": default}
     return {}
 
@@ -179,7 +189,7 @@ def layout_of(cls: Any, hints: Mapping[str, Any]) -> Layout:
         named: Any = cls
         defaults = named._field_defaults
         fields = [Field(n, hints.get(n, Any), defaults.get(n, REQUIRED)) for n in named._fields]
-        return Layout(fields, lambda values: named(**values), about, as_array=True)
+        return Layout(fields, lambda values: named(**values), about, closed=True, as_array=True)
     slots = list(_attrs_defaults(cls) if attrs.has(cls) else _dataclass_defaults(cls))
     fields = [Field(name, hints.get(name, Any), _shown(default)) for name, default in slots]
     return Layout(fields, functools.partial(_instantiate, cls, slots), about)
@@ -230,6 +240,8 @@ def _instantiate(cls: Any, slots: Sequence[tuple[str, Any]], values: Mapping[str
     `__init__` is passed over, since it need not take the fields, and converters expect raw values.
     """
     instance = cls.__new__(cls)
+    if attrs.has(cls) and (begin := getattr(cls, "__attrs_pre_init__", None)):
+        begin(instance)
     for name, default in slots:
         if name not in values and isinstance(default, _FACTORY):
             default = default.factory(instance) if default.takes_self else default.factory()

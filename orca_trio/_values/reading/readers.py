@@ -25,7 +25,12 @@ _SCALAR_SCHEMAS: Mapping[Any, Mapping[str, str]] = {
     datetime.datetime: {"format": "date-time"},
     datetime.time: {"format": "time"},
 }
-_KINDS: Mapping[type, str] = {list: "array", dict: "object", type(None): "null"}
+_KINDS: Mapping[type, str] = {
+    list: "array",
+    dict: "object",
+    type(None): "null",
+    msgspec.Raw: "float",
+}
 
 
 class Misfit(ValueError):
@@ -39,6 +44,11 @@ class Misfit(ValueError):
     def here(cls, problem: str) -> Misfit:
         """A problem with the data as a whole."""
         return cls(("", problem))
+
+    @classmethod
+    def missing(cls, key: str) -> Misfit:
+        """The data is an object that lacks this key."""
+        return cls.here(f"Object missing required field `{key}`")
 
 
 @contextlib.contextmanager
@@ -62,8 +72,11 @@ def _path(steps: Sequence[int | str]) -> str:
 def expect(kind: type, data: object) -> None:
     """Raise `Misfit` unless the data is a JSON value of this kind."""
     if not isinstance(data, kind):
-        wanted, given = (_KINDS.get(each, each.__name__) for each in (kind, type(data)))
-        raise Misfit.here(f"Expected `{wanted}`, got `{given}`")
+        raise Misfit.here(f"Expected `{_json_name(kind)}`, got `{_json_name(type(data))}`")
+
+
+def _json_name(kind: type) -> str:
+    return _KINDS.get(kind, kind.__name__)
 
 
 def docstring_of(cls: type) -> dict[str, str]:
@@ -139,7 +152,7 @@ class ScalarReader(Reader):
         self._decoder = msgspec.json.Decoder(annotation)
 
     def read(self, data: Any) -> Any:
-        if type(data) is self._annotation or self._annotation is Any:
+        if type(data) is self._annotation:
             return data
         try:
             return self._decoder.decode(ENCODER.encode(data))
@@ -175,6 +188,8 @@ class ChoiceReader(Reader):
         self._cls = cls
 
     def read(self, data: Any) -> Any:
+        if isinstance(data, msgspec.Raw):
+            data = float(bytes(data))
         for written, choice in self._choices:
             if written == data and isinstance(written, bool) == isinstance(data, bool):
                 return choice
@@ -330,6 +345,22 @@ class UnionReader(Reader):
         return dict(any_of([*members, {"type": "null"}] if self._optional else members))
 
 
+@attrs.frozen(eq=False)
+class TaggedReader(Reader):
+    """A msgspec struct that only its tag tells from others. Alone, it could do without the tag."""
+
+    _inner: Reader
+    _tag_field: str
+
+    def read(self, data: Any) -> Any:
+        if isinstance(data, dict) and self._tag_field not in data:
+            raise Misfit.missing(self._tag_field)
+        return self._inner.read(data)
+
+    def describe(self, definitions: Definitions) -> dict[str, Any]:
+        return self._inner.describe(definitions)
+
+
 def _distance_from(data: object) -> Callable[[object], tuple[int, int]]:
     """A measure of a value: how many parts of the data it has lost, then how many it has added."""
     given = set(_outline(data))
@@ -346,7 +377,7 @@ def _distance_from(data: object) -> Callable[[object], tuple[int, int]]:
 
 def _outline(data: object, path: tuple[object, ...] = ()) -> Iterator[tuple[object, ...]]:
     """The place and the JSON type of each part of the data."""
-    yield *path, type(data)
+    yield *path, _json_name(type(data))
     if isinstance(data, dict | list):
         for step, part in data.items() if isinstance(data, dict) else enumerate(data):
             yield from _outline(part, (*path, step))
