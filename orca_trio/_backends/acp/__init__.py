@@ -50,7 +50,8 @@ def acp(**options: Unpack[Options]) -> Backend:
 
     The agent is not confined, and a run with a `Sandbox` is refused. The agent also chooses which
     of the project's settings it loads, and what it asks about, so `on_approval` may not see every
-    command. Without `on_approval`, it may run commands and edit within `cwd`.
+    command. Without `on_approval`, it is allowed to read and edit within `cwd`, and a command that
+    it asks about is refused unless `access="full"`.
 
     An agent shows nothing while its model reasons in silence, so the default for `timeouts` is
     `Timeouts(idle=900)`.

@@ -46,6 +46,8 @@ class AcpTranslator(Translator):
         self.dialect = Dialect()
         self._opening: dict[str, Any] = {}
         self._answer: list[str] = []
+        self._said_during_call: list[str] = []
+        """It is the answer if the last call goes well, and nothing is said after its result."""
         self._message_id: str | None = None
         self._messages_ended: Counter[str | None] = Counter()
         self._last_call: AcpCall | None = None
@@ -147,9 +149,9 @@ class AcpTranslator(Translator):
         self.progressed = True
         is_first_report = report["sessionUpdate"] == "tool_call"
         # Some providers give every call the same id.
-        if (call := self.calls.get(id)) is None or (call.over and is_first_report):
-            call = self.calls[id] = AcpCall(self.python_tools)
-        elif call.over:
+        if is_new := id not in self.calls or (self.calls[id].over and is_first_report):
+            self.calls[id] = AcpCall(self.python_tools)
+        if (call := self.calls[id]).over:
             return
         call.update(report)
         # While a call is pending, the model may still be writing its input.
@@ -157,12 +159,18 @@ class AcpTranslator(Translator):
         is_ready = input_is_whole or report.get("status") not in (None, "pending")
         if call.over or (is_ready and (call.has_arguments or call.kind != "python")):
             self._announce_call(id, call)
-        self._end_message(call.parent_id)  # what came before a call's result was commentary
-        if call.parent_id is None:
-            self._last_call = call
+        if is_new or call.over or PERMISSION in report:  # mere progress may come amid the answer
+            self._end_message_at(call, is_new=is_new)
         if call.over:
             self.reset_retries(call.parent_id)
             self.end_call(id, call.output, is_error=call.failed)
+
+    def _end_message_at(self, call: AcpCall, *, is_new: bool) -> None:
+        """What comes before a call, or before its result, is commentary."""
+        if call.parent_id is None:
+            self._last_call = call
+            self._said_during_call = [] if is_new else self._answer or self._said_during_call
+        self._end_message(call.parent_id)
 
     def _on_tool_use(self, use: dict[str, Any]) -> None:
         for id, call in self.calls.items():
@@ -226,7 +234,7 @@ class AcpTranslator(Translator):
         # Agents also say `end_turn` when they drop a prompt, or give up on a refused call.
         call = self._last_call
         if self._answer or (call is not None and call.over and not call.failed):
-            self.succeed("".join(self._answer))
+            self.succeed("".join(self._answer or self._said_during_call))
         elif call is None:
             self.fail("the agent ended the turn without a word or a tool call", kind="protocol")
         else:

@@ -67,6 +67,24 @@ def test_a_call_has_its_name_and_no_stale_description_for_a_result():
 
 
 @pytest.mark.parametrize(
+    "rest",
+    [
+        [says("It is "), call("in_progress"), says("serving.")],
+        [says("It is serving."), call("in_progress")],
+        [says("It is serving."), call("completed")],
+    ],
+)
+def test_a_call_that_runs_in_the_background_takes_nothing_from_the_answer(rest):
+    turn = translate("another", says("Starting."), call("pending"), *rest, ends())
+    assert turn.result.unwrap().output == "It is serving."
+
+
+def test_words_before_a_failed_result_are_no_answer():
+    turn = translate("another", call("pending"), says("Trying."), call("failed"), ends())
+    assert turn.result.err().kind == "model"
+
+
+@pytest.mark.parametrize(
     ("fields", "name", "kind"),
     [
         ({"name": "mcp__orca__add"}, "add", "python"),
