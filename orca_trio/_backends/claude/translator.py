@@ -182,7 +182,8 @@ class ClaudeTranslator(Translator):
             response.pings_left -= 1
             self.progressed |= not response.complete and response.pings_left >= 0
             return
-        self.progressed = True
+        # Claude makes these two up when it gives up on a dead stream, just as our timeout is due.
+        self.progressed |= event.type not in ("content_block_stop", "message_stop")
         if event.type == "message_start":
             self._on_response_start(response, event.message, parent)
         elif event.type == "message_delta":

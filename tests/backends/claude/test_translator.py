@@ -130,6 +130,10 @@ def test_pings_are_progress_for_an_hour_while_work_is_hidden(block, pings):
     assert not translated(stream("ping")).progressed
 
 
+def test_closing_a_dead_stream_is_no_progress():
+    assert not translated(stream("content_block_stop"), stream("message_stop")).progressed
+
+
 def test_a_repeated_call_id_gives_both_calls():
     translator = translated(*tool_step("a", output="one"), *tool_step("b", output="two"))
     assert len(of_type(translator, ToolCall)) == 2
