@@ -8,6 +8,8 @@ a provider's error, and `orca.billed` its count of a response's tokens.
 OpenCode announces each of the model's messages before it sends the request for it, and the plugin
 holds that request until `lets_through` says so. One that `Limits.requests` has no room for stays
 held. The turn then fails, as soon as its other subagents have finished with what they were allowed.
+A request is counted once it has called a tool, been followed by another, or given the answer. So
+one that fails the turn is left for the attempt that repeats it. A compaction is never counted.
 """
 
 from __future__ import annotations
@@ -65,6 +67,8 @@ class _ModelMessage:
     is_over_cap: bool = False
     is_counted: bool = False
     """Whether its tokens are in the turn's usage."""
+    is_settled: bool = False
+    """Whether those are the provider's counts, which a late report of OpenCode's would repeat."""
     texts: dict[str, str] = attrs.Factory(dict)
     used_tools: bool = False
     completed: bool = False
@@ -102,6 +106,7 @@ class OpenCodeTranslator(Translator):
         self._repeating: set[str] = set()  # the sessions whose next message repeats a request
         self._rejections: dict[str, list[object]] = {}
         self._bills: dict[str, object] = {}
+        self._has_uncounted_request = False
         self._reached_cap = False
         self._answer: str | None = None
         self._error: object = None
@@ -132,7 +137,12 @@ class OpenCodeTranslator(Translator):
         """Once the agent is stopped, add what it was billed for calls that it did not finish."""
         for id, message in self._messages.items():
             if id in self._bills and not message.is_counted:
+                message.is_settled = True
                 self._count(message, usage_of_stream(self._bills[id], message.model))
+
+    def succeed(self, output: str, structured: Any = None) -> None:
+        self._count_request()
+        super().succeed(output, structured)
 
     def feed(self, message: Any) -> None:
         try:  # the path of every token
@@ -198,14 +208,22 @@ class OpenCodeTranslator(Translator):
             message.texts.clear()
 
     def _on_request(self, session: str, message: _ModelMessage) -> None:
-        if session in self._repeating and not message.is_summary:
-            self._repeating.remove(session)
-        elif self.may_request:
-            self.begin_request()
+        if session in self._repeating:
+            if not message.is_summary:
+                self._repeating.remove(session)
+            return
+        self._count_request()
+        if self.may_request:
+            self._has_uncounted_request = not message.is_summary
         else:
             message.is_over_cap = self._reached_cap = True
             if self._answer is not None and message.is_summary:  # the answer does not need it
                 self.succeed(self._answer)
+
+    def _count_request(self) -> None:
+        if self._has_uncounted_request:
+            self._has_uncounted_request = False
+            self.begin_request()
 
     def _is_working(self, session: str) -> bool:
         """Whether its model or its tools are at work. Waiting for a subagent is no work."""
@@ -256,7 +274,7 @@ class OpenCodeTranslator(Translator):
             message.texts.clear()
             if message.is_over_cap:  # the plugin has failed to hold it
                 self.fail_out_of_requests()
-        elif kind == "step-finish" and self._is_new(id):
+        elif kind == "step-finish" and self._is_new(id) and not message.is_settled:
             self._count(message, usage_of_step(part, message.model))
 
     def _count(self, message: _ModelMessage, usage: Usage) -> None:
@@ -297,6 +315,8 @@ class OpenCodeTranslator(Translator):
 
     def _on_tool(self, session: str, message: _ModelMessage, part: object) -> None:
         key = _CallKey(session, string(dig(part, "messageID")), string(dig(part, "callID")))
+        if not message.used_tools:
+            self._count_request()
         self.called_tools = message.used_tools = True
         if (status := dig(part, "state", "status")) not in ("running", "completed", "error"):
             return
@@ -304,7 +324,9 @@ class OpenCodeTranslator(Translator):
             self._running[key] = self._begin_call(self._id_for(key), part, message.parent_id)
         subagent = dig(part, "state", "metadata", "sessionId")
         if dig(part, "tool") == "task" and isinstance(subagent, str):
-            self.sessions.setdefault(subagent, self._running[key].id)
+            is_woken = status == "running" and self.sessions.get(subagent) is not None
+            if is_woken or subagent not in self.sessions:  # it works for the latest call
+                self.sessions[subagent] = self._running[key].id
         if status != "running":
             self._end_call(self._running.pop(key), part)
 

@@ -7,7 +7,7 @@ from email.utils import formatdate
 import attrs
 import pytest
 
-from orca_trio import Retrying, Usage
+from orca_trio import Retrying, ToolCall, Usage
 from orca_trio._backends.opencode.translator import OpenCodeTranslator
 from tests.backends.opencode.test_translator import (
     OPENING,
@@ -18,7 +18,15 @@ from tests.backends.opencode.test_translator import (
     translate,
     turn,
 )
-from tests.backends.opencode.wire import Response, api_error, compaction, event, prompted, retrying
+from tests.backends.opencode.wire import (
+    Response,
+    api_error,
+    compaction,
+    event,
+    prompted,
+    reply,
+    retrying,
+)
 
 RATES = {"input": 1e6, "output": 2e6, "cache": {"read": 3e6, "write": 4e6}}
 
@@ -118,6 +126,34 @@ def test_a_subagent_finishes_its_calls_though_another_has_met_the_cap():
     assert capped.result.unwrap_err().kind == "limit"
 
 
+def test_a_subagent_that_is_woken_again_works_for_the_new_call_and_meets_the_cap():
+    state = {"metadata": {"sessionId": "ses_a"}}
+    first = Response("first").tool("task", "running", {}, **state)
+    first.then(*Response("a", "ses_a").says("ok").ends().events)
+    first.tool("task", "completed", {}, **state).ends("tool-calls")
+    second = Response("second").tool("task", "running", {}, **state)
+    capped = Capped(4, first, second, Response("b", "ses_a").calls("read", {}))
+    assert of(capped, ToolCall)[-1].parent_id == "call_second"
+    capped.feed(announced("over", "ses_a"))
+    assert capped.result.unwrap_err().kind == "limit"
+
+
+def test_a_request_that_fails_the_turn_is_left_for_another_attempt():
+    refused = Response("m").ends(None, error=api_error(429))
+    assert Capped(2, shell(), refused, reply(refused.info)).left == 1
+    assert Capped(2, shell(), answer(), reply(answer().info)).left == 0
+    assert Capped(2, Response("m").tool("bash", "running", {})).left == 1
+
+
+@pytest.mark.parametrize("overflow", [False, True])
+def test_a_compaction_is_no_step_of_the_agents(overflow):
+    before = [shell(), Response("refused").ends(None)] if overflow else [shell()]
+    summary = Response("sum", summary=True).says("so far").ends()
+    last = answer()
+    capped = Capped(2, *before, compaction(overflow=overflow), summary, last, reply(last.info))
+    assert (capped.result.unwrap().output, capped.left) == ("done", 0)
+
+
 def test_a_compaction_after_the_answer_does_not_break_the_cap():
     capped = Capped(1, answer("real"), compaction(), announced("sum", summary=True))
     assert capped.result.unwrap().output == "real"
@@ -151,6 +187,15 @@ def test_a_response_that_is_stopped_in_a_tool_is_counted_once(counts, written):
     stopped.count_unreported_responses()
     stopped.count_unreported_responses()
     assert stopped.usage == before + Usage(7, 5, 3, written, 26.0 + 4 * written)
+
+
+def test_a_count_that_comes_after_the_stop_is_not_added_to_the_providers():
+    response = Response("m").says("so")
+    bill = event("orca.billed", messageID="m", usage={"input_tokens": 7})
+    stopped = translate(response, bill)
+    stopped.count_unreported_responses()
+    stopped.feed_all(response.ends().events[-2:])
+    assert stopped.usage.total == 7
 
 
 def test_a_model_that_opencode_cannot_price_has_its_list_price():
