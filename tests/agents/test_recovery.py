@@ -38,7 +38,7 @@ def notes(model):
 
 async def test_a_usage_limit_is_waited_out_and_no_command_is_repeated(name, clock):
     async with ScriptedModel(subscription=True) as model:
-        agent = retry(getattr(orca_trio, name)(**model.options))
+        agent = retry(getattr(orca_trio, name)(**model.options, limits=Limits(requests=3)))
         steps = note("one"), UsageLimit(resets_in=7200, times=1), note("two"), Say("finished")
         async with agent.autonomous(model.prompt(*steps)) as convo:
             assert "trying again in" in (await first(convo, Retrying)).message

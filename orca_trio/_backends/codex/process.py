@@ -56,7 +56,12 @@ class Router(JsonRpcProcess):
         self._log_line = b""
 
     def attach(
-        self, thread: CodexThread, feed: Feed[CodexTranslator], idle: float = math.inf
+        self,
+        thread: CodexThread,
+        feed: Feed[CodexTranslator],
+        idle: float = math.inf,
+        *,
+        is_capped: bool = False,
     ) -> None:
         """Send what the thread says to `feed`, from now on. `idle` is its turn's timeout."""
         thread.feed = feed
@@ -64,6 +69,7 @@ class Router(JsonRpcProcess):
             "sandboxed": launch.is_sandboxed(thread.options),
             "model": thread.model,
             "keepsIdle": thread.watch.seconds >= idle,
+            "capped": is_capped,
         }
         feed.push({"method": FOLLOW, "params": {"threadId": thread.id, **facts}})
         self._recall(thread, thread.id)
@@ -256,7 +262,8 @@ class AppServer(Router):
         )
         thread.note_turn()  # the one that this repairs, if any
         thread.model = request.get("model") or thread.model
-        self.attach(thread, feed, turn.options.timeouts.idle)
+        is_capped = turn.requests_left is not None
+        self.attach(thread, feed, turn.options.timeouts.idle, is_capped=is_capped)
         for notice in thread.policy.notices:
             if notice not in thread.lineage.noticed:
                 thread.lineage.noticed.add(notice)

@@ -48,6 +48,10 @@ _DEAD_STREAM = (
     "idle timeout: the model's stream went dead while it was reasoning; "
     "raise Timeouts.idle if that is too short"
 )
+_NO_CAP = (
+    "Codex did not run the hook that holds each request to Limits.requests; "
+    "this version may be too old, so upgrade it"
+)
 # While one of these is open the model is at work, and Codex passes on none of its pings.
 _SILENT_ITEMS = ("reasoning", "contextCompaction", "webSearch", "imageGeneration")
 
@@ -72,6 +76,8 @@ class CodexTranslator(Translator):
         self._thread_id = ""
         self._sandboxed = False
         self._codex_keeps_idle = False
+        self._awaits_request_hook = False
+        self._has_uncounted_request = False
         self._rate_limits: object = None
         self._stopped_by_hook: str | None = None
         self._partial_answers: dict[str, str] = {}
@@ -138,6 +144,7 @@ class CodexTranslator(Translator):
         self._thread_id = thread_id
         self._sandboxed = params.get("sandboxed") is True
         self._codex_keeps_idle = params.get("keepsIdle") is True
+        self._awaits_request_hook = params.get("capped") is True
         self.agents[thread_id] = Speaker(None, string(params.get("model")))
 
     def _handle(self, method: str, agent: Speaker, params: Params) -> None:
@@ -185,6 +192,9 @@ class CodexTranslator(Translator):
 
     def _open_call(self, agent: Speaker, id: str, name: str, input: Mapping[str, Any]) -> str:
         """Emit a call, and return the id that it is given."""
+        if self._awaits_request_hook:  # Codex passes over a kind of hook that it does not know
+            self.fail(_NO_CAP, kind="launch")
+        self._count_request()
         agent.note_output()
         agent.shown.add(id)
         agent.call_ids[id] = ours = f"{id}#{len(self._parents) + 1}" if id in self._parents else id
@@ -333,7 +343,18 @@ class CodexTranslator(Translator):
         self._rate_limits = params.get("rateLimits")
 
     def _request(self, *_: object) -> None:
-        self.begin_request()
+        self._awaits_request_hook = False
+        self._count_request()
+        if self.may_request:
+            self._has_uncounted_request = True
+        else:
+            self.fail_out_of_requests()
+
+    def _count_request(self) -> None:
+        """Count the latest one, now that it has served. If it fails, a later attempt may use it."""
+        if self._has_uncounted_request:
+            self._has_uncounted_request = False
+            self.begin_request()
 
     def _turn_completed(self, agent: Speaker, params: Params) -> None:
         turn = params.get("turn")
@@ -383,6 +404,7 @@ class CodexTranslator(Translator):
         if agent.fell_silent and not answer:
             self.fail(_NO_ANSWER)
         else:
+            self._count_request()
             self.succeed(answer or self._commentary)
 
     def _refused(self, _: Speaker, params: Params) -> None:

@@ -14,11 +14,28 @@ from orca_trio._backends.codex.translator import (
     HELD,
     MCP_STATUS,
     RATE_LIMITS,
+    REQUEST,
     WAITS,
     CodexTranslator,
 )
 from tests.backends.codex import wire
 from tests.backends.codex.test_translator import CHILD, ONE_RESPONSE, reply_to, translate
+
+
+class Capped(CodexTranslator):
+    """Keeps the count that a turn would."""
+
+    def __init__(self, requests, *messages):
+        super().__init__("codex")
+        self.left = requests
+        self.feed_all([wire.note(FOLLOW, capped=True), *wire.begins(), *messages])
+
+    @property
+    def may_request(self):
+        return self.left > 0
+
+    def begin_request(self):
+        self.left -= 1
 
 
 def error_of(*messages):
@@ -87,6 +104,20 @@ def test_only_a_long_wait_that_the_provider_asks_for_ends_the_turn():
     assert translate(wire.note(WAITS, seconds=3), throttled).result is None
     error = error_of(throttled, wire.note(WAITS, seconds=7200))
     assert (error.kind, error.status, error.retry_after) == ("rate_limited", 429, 7200)
+
+
+def test_a_request_that_fails_the_turn_is_left_for_another_attempt():
+    step = [wire.note(REQUEST), *wire.runs("ls"), wire.counts(1)]
+    assert Capped(2, *step).left == 1
+    assert Capped(2, *step, wire.note(REQUEST), failed("no", "usageLimitExceeded")).left == 1
+    assert Capped(2, *step, wire.note(REQUEST), *wire.says("done"), wire.ends()).left == 0
+    assert Capped(2, *[wire.note(REQUEST)] * 2).result is None
+    assert Capped(2, *[wire.note(REQUEST)] * 3).result.unwrap_err().kind == "limit"
+
+
+def test_a_cap_that_codex_does_not_keep_is_not_ignored():
+    error = Capped(5, *wire.runs("ls")).result.unwrap_err()
+    assert (error.kind, "Limits.requests" in error.message) == ("launch", True)
 
 
 def test_refused_websockets_use_up_no_retries():
