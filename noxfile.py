@@ -56,7 +56,9 @@ def types(session):
 def tests(session):
     """Everything that needs no agent CLI. Add `-- --hypothesis-profile=long` to search deeper."""
     install(session, "test")
-    session.run("pytest", "--ignore=tests/docs", "--numprocesses=auto", "--maxprocesses=4", *session.posargs)
+    session.run(
+        "pytest", "--ignore=tests/docs", "--numprocesses=auto", "--maxprocesses=4", *session.posargs
+    )
 
 
 @nox.session

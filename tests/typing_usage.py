@@ -126,8 +126,8 @@ async def forwards_what_it_is_given(
     of_session: SessionOptions,
     **options: Unpack[TurnOptions],
 ) -> FailureKind | StopReason:
-    async with Brief(claude(), 50).session(**of_session) as agent:
-        async with agent.interactive("go", on_approval=approve, on_question=answer, **options) as c:
+    async with Brief(claude(on_approval=approve), 50).session(**of_session) as agent:
+        async with agent.interactive("go", on_question=answer, **options) as c:
             outcome = await c.await_result()
         if isinstance(outcome, Failed) and isinstance(outcome.error, BackendFailed):
             return outcome.error.kind
