@@ -105,6 +105,7 @@ class ClaudeTranslator(Translator):
         self._text = ""
         self._earlier_parts = ""
         """Of an answer that was cut off. Claude asks for the rest, and returns only that."""
+        self._answer_is_whole = False
 
     @classmethod
     def for_turn(cls, turn: Turn[Any]) -> Self:
@@ -208,6 +209,8 @@ class ClaudeTranslator(Translator):
         if parent is None:
             self._count_request(_MAIN_AGENT)
             self._is_repeating, self._text = True, ""
+            if self._answer_is_whole:  # so this is another, as when a Stop hook asks for more
+                self._earlier_parts, self._answer_is_whole = "", False
 
     def _on_response_end(
         self, response: _StreamedResponse, event: ClaudeStreamEvent, parent: str | None
@@ -218,6 +221,8 @@ class ClaudeTranslator(Translator):
             self._keep_text()
         elif parent is None and reason == "tool_use":
             self._earlier_parts = ""
+        elif parent is None and reason == "end_turn":
+            self._answer_is_whole = True
         self._on_answered({**response.usage, **mapping(event.usage)}, response.model, parent)
 
     def _on_answered(self, usage: object, model: str, parent: str | None) -> None:

@@ -182,6 +182,14 @@ def test_the_part_that_survives_a_broken_stream_is_in_the_answer(goes_on, answer
     assert translator.result.ok().output == answer
 
 
+@pytest.mark.parametrize(("later", "answer"), [([], "one two"), (["three"], "three")])
+def test_a_part_that_was_cut_off_joins_only_its_own_answer(later, answer):
+    messages = response("a", {"type": "text", "text": "one "}, "max_tokens")
+    for text in ["two", *later]:
+        messages += response(text, {"type": "text", "text": text}, "end_turn")
+    assert translated(*messages, result(result=text)).result.ok().output == answer
+
+
 def test_what_a_terminal_would_show_is_a_notice():
     servers = [{"name": "dead", "status": "failed"}, {"name": "well", "status": "connected"}]
     translator = translated(
