@@ -68,6 +68,10 @@ class Translator(ABC):
     """Whether its backend has a sandbox. If so, the first command that seems to have been stopped
     by it brings a `Notice` that names the options."""
 
+    lists_blocked_commands: ClassVar[bool] = False
+    """Whether it adds the commands that its CLI's own sandbox stopped to `denials`. Otherwise those
+    of a read-only run are known by their output."""
+
     def __init__(self, tag: str, retries: int = Limits().retries) -> None:
         self.tag = tag
         self.events: list[Event] = []
@@ -87,7 +91,8 @@ class Translator(ABC):
         """The names of the run's `tools`, for `describe`."""
         self._retries = retries
         self._advises = False
-        self._commands: set[str] = set()
+        self._is_read_only = False
+        self._commands: dict[str, str] = {}
         self._attempts: Counter[str | None] = Counter()
         self.longest_wait = _LONGEST_WAIT_SECONDS
         """A provider that asks for a wait of this many seconds fails the turn at once."""
@@ -102,6 +107,7 @@ class Translator(ABC):
         translator = cls(turn.backend, turn.options.limits.retries)
         translator.python_tools = {tool.name for tool in turn.options.tools}
         translator._advises = cls.confines and turn.options.confined
+        translator._is_read_only = translator._advises and turn.options.access == "read-only"
         translator.longest_wait = min(_LONGEST_WAIT_SECONDS, turn.options.timeouts.idle)
         translator._turn = turn
         return translator
@@ -154,7 +160,7 @@ class Translator(ABC):
             self._open_calls[id] = parent_id
             kind, command, paths = facts or self.describe(name, input)
             if kind == "shell":
-                self._commands.add(id)
+                self._commands[id] = name
             self.events.append(
                 ToolCall(
                     id, name, input, parent_id=parent_id, kind=kind, command=command, paths=paths
@@ -166,11 +172,20 @@ class Translator(ABC):
         if id in self._open_calls:
             parent_id = self._open_calls.pop(id)
             self.events.append(ToolResult(id, output, is_error, parent_id=parent_id))
-            if self._advises and id in self._commands and seems_refused(output):
-                self._advises = False
-                self.events.append(Notice(ADVICE))
+            if (self._advises or self._is_read_only) and id in self._commands:
+                self._look_for_refusal(self._commands[id], output, is_error=is_error)
             if parent_id not in self._open_calls.values():
                 self.announce_usage()
+
+    def _look_for_refusal(self, tool: str, output: str, *, is_error: bool) -> None:
+        if not seems_refused(output):
+            return
+        if self._advises:
+            self._advises = False
+            self.events.append(Notice(ADVICE))
+        # A host that cannot confine refuses such a command outright, and `denials` tells alike.
+        if self._is_read_only and is_error and not self.lists_blocked_commands:
+            self.denials.append(Denial(tool, "this run is read-only"))
 
     @property
     def may_request(self) -> bool:

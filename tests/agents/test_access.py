@@ -27,6 +27,11 @@ async def test_read_only_cannot_write_even_in_a_subagent(agent, model):
     assert written(model) == []
 
 
+async def test_a_command_that_read_only_stops_is_in_denials(agent, model):
+    prompt = model.prompt(Shell("git status"), Shell("false"), Shell("touch x"))
+    assert len(result_of(await agent.run(prompt, access="read-only")).denials) == 1
+
+
 async def test_read_only_holds_after_resume_and_fork_and_write_comes_back(agent, model):
     async with agent.warm() as warm:
         id = result_of(await warm.run(model.prompt(Say("hi")), access="write")).session_id

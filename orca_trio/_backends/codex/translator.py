@@ -62,6 +62,7 @@ class CodexTranslator(Translator):
     """Ignores other threads, and earlier turns, whose commands and counts can arrive late."""
 
     confines = True
+    lists_blocked_commands = True
 
     def __init__(self, tag: str, retries: int = Limits().retries) -> None:
         super().__init__(tag, retries)
