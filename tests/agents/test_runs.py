@@ -51,7 +51,8 @@ async def test_one_script_gives_the_same_events_answer_and_tokens(name, agent, m
     assert (model.workdir / "made.txt").read_text() == "hi\n"
     assert tokens(result.usage) == tokens_of(2)
     assert [e.usage for e in events if isinstance(e, UsageUpdate)][-1] == result.usage
-    assert result.usage.cost_usd > 0 if agent.reports_cost else result.usage.cost_usd is None
+    # Codex has no price of its own, and no price list has the scripted model.
+    assert result.usage.cost_usd is None if agent.tag == "codex" else result.usage.cost_usd > 0
 
 
 async def test_tools_work_in_cwd_with_env_and_a_failing_command_is_an_error(agent, model):

@@ -29,14 +29,19 @@ def for_the_server(environ: Mapping[str, str]) -> dict[str, str]:
     return {} if LOG_VARIABLE in environ else {LOG_VARIABLE: LOG_FILTER}
 
 
-def config_that_sets(config: Mapping[str, Any], variables: Mapping[str, str]) -> dict[str, Any]:
-    """Give commands these variables. Unlike a table, dotted keys add to the user's policy."""
-    ours: dict[str, Any] = {f"{_POLICY}.set.{name}": value for name, value in variables.items()}
+def config_that_sets(
+    config: Mapping[str, Any], variables: Mapping[str, str], excluding: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Add to `excluding` what gives commands these variables, and keeps the user's own."""
+    ours = {**excluding, **{f"{_POLICY}.set.{name}": value for name, value in variables.items()}}
     # Codex applies a list of what to include last, even to the variables that it has just set.
     if only := listed(dig(config, _POLICY, "include_only")):
         ours[f"{_POLICY}.include_only"] = [*only, *variables]
     elif "include" in mapping(dig(config, _POLICY, "filters")).values():
-        ours |= {f"{_POLICY}.filters.{name}": "include" for name in variables}
+        # In the one table: overrides apply in no set order, so it could replace dotted keys.
+        ours[f"{_POLICY}.filters"] = ours[f"{_POLICY}.filters"] | dict.fromkeys(
+            variables, "include"
+        )
     return ours
 
 

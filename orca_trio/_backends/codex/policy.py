@@ -221,13 +221,11 @@ class _Draft:
     ) -> dict[str, Any]:
         ours = environment.for_the_server(self.options.environ)
         if profile is None or not self.bounds.confined:
-            return {
-                **environment.config_that_excludes(self._in_force, ours),
-                **environment.config_that_sets(self._in_force, marks),
-            }
+            excluding = environment.config_that_excludes(self._in_force, ours)
+            return environment.config_that_sets(self._in_force, marks, excluding)
         folder, drop_proxy = self.confinement.folder, profile.has_own_loopback
         variables = environment.prepare_shell(folder, self.bounds, drop_proxy=drop_proxy)
-        return {
-            **environment.config_that_withholds(self._in_force, self.bounds, self.options.environ),
-            **environment.config_that_sets(self._in_force, {**variables, **marks}),
-        }
+        excluding = environment.config_that_withholds(
+            self._in_force, self.bounds, self.options.environ
+        )
+        return environment.config_that_sets(self._in_force, {**variables, **marks}, excluding)
