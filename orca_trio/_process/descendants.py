@@ -385,21 +385,23 @@ def _parse_identity(word: str) -> _Identity:
 
 def _sweep_as_guardian(arguments: list[str]) -> bool:
     """Carry out the host's order or, given none, kill every family. True if anything survived."""
+    if arguments[:1] == ["remove"]:
+        _remove_folders(arguments[1:])
+        return False
     if arguments:
         return bool(Family.from_description(arguments[0]).carry_out(*arguments[1:]))
     guarded = (text for name, text in os.environ.items() if name.startswith(FAMILY_VARIABLE_PREFIX))
     families = [Family.from_description(text) for text in guarded]
     survived = bool(families and Family.kill_together(families))
-    _remove_folders()
+    _remove_folders(v for name, v in os.environ.items() if name.startswith(FOLDER_VARIABLE_PREFIX))
     return survived
 
 
-def _remove_folders() -> None:
+def _remove_folders(in_hex: Iterable[str]) -> None:
     import shutil  # only now, so that it does not delay the killing
 
-    for name, path in os.environ.items():
-        if name.startswith(FOLDER_VARIABLE_PREFIX):
-            shutil.rmtree(bytes.fromhex(path), ignore_errors=True)
+    for path in in_hex:
+        shutil.rmtree(bytes.fromhex(path), ignore_errors=True)
 
 
 if __name__ == "__main__":

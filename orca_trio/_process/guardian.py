@@ -77,7 +77,10 @@ def guard_folder(path: str) -> None:
 
 
 def release_folder(path: str) -> None:
-    """Stop guarding a folder."""
+    """Stop guarding a folder, and first remove what a host short of descriptors has left of it."""
+    if os.path.lexists(path):
+        with suppress(OSError):
+            _guardian.ask(f"sweep remove {os.fsencode(path).hex()}")
     _guardian.forget(_folder_variable(path))
 
 

@@ -51,6 +51,8 @@ class Bounds:
     """Git's hooks and settings, which stay read-only. They need not exist."""
     locked: tuple[str, ...] = ()
     """What the user's own settings keep read-only, with all beneath it. They need not exist."""
+    unlocked: tuple[str, ...] = ()
+    """What stays writable inside the locked."""
     hidden: tuple[str, ...] = ()
     """What cannot be read or changed. They need not exist."""
     network: bool | None = None
@@ -111,7 +113,7 @@ class Bounds:
             if searches and any(map(lexists, within)):
                 return f"{path} holds files that the sandbox hides; search it with the shell"
             return None
-        if _depth_in(real, self.locked):
+        if _depth_in(real, self.locked) > _depth_in(real, self.unlocked):
             return f"the agent's own settings forbid changing {path}"
         if _depth_in(real, self.protected) > _depth_in(real, self.writable):
             return f"git runs what {path} says, so changing it needs Sandbox(write=[...])"

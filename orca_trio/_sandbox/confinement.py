@@ -94,6 +94,7 @@ class Confinement:
         def prepare() -> tuple[Bounds, list[str]]:
             bounds = self._resolve(options, also_write, by_agent)
             bounds = with_locks(bounds, lock, options.environ) if lock else bounds
+            bounds = self._out_of_reach(bounds, by_agent)
             if by_agent or "linux" not in self._save_plan(bounds, options):
                 return bounds, []
             return bounds, list(
@@ -123,10 +124,17 @@ class Confinement:
         bounds = resolve_bounds(options, str(self.temp), has_shell=has_shell)
         if not bounds.confined:
             return attrs.evolve(bounds, has_shell=bounds.has_shell or by_agent)
-        if any(places.is_within(str(self.folder), folder) for folder in bounds.writable):
+        return attrs.evolve(bounds, writable=(*bounds.writable, *also_write))
+
+    def _out_of_reach(self, bounds: Bounds, by_agent: bool) -> Bounds:
+        """With a `cwd` such as `/`, this folder has no place outside what commands can change."""
+        if not any(places.is_within(str(self.folder), folder) for folder in bounds.writable):
+            return bounds
+        if by_agent:
             reason = f"the sandbox's own files are in {self.folder.parent}, which would be writable"
             raise UnsupportedFeature("sandbox", f"{reason}; name narrower folders, or {_WAY_OUT}")
-        return attrs.evolve(bounds, writable=(*bounds.writable, *also_write))
+        own = tuple(path for path in bounds.writable if places.is_within(path, str(self.folder)))
+        return attrs.evolve(bounds, locked=(*bounds.locked, str(self.folder)), unlocked=own)
 
     def _save_plan(self, bounds: Bounds, options: RunOptions) -> dict[str, Any]:
         file = self.folder / "plan"
@@ -246,7 +254,7 @@ def _private_place(options: RunOptions) -> str:
             os.rmdir(tempfile.mkdtemp(dir=place))  # `os.access` is blind to a sandbox around us
             if not os.statvfs(place).f_flag & getattr(os, "ST_NOEXEC", 0):
                 return place
-    # Commands then go without that temp folder. `enforce` refuses if they can change it otherwise.
+    # Commands then go without that temp folder. If they can reach it otherwise, ours is locked.
     return os.path.realpath(tempfile.gettempdir())
 
 

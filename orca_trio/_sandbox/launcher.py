@@ -118,6 +118,8 @@ def _confine(libc: _Libc, plan: "dict[str, Any]") -> None:
     masked, locked = ([path for path in plan[key] if _kind(path)] for key in ("masked", "locked"))
     if masked or locked:
         _enter_own_mounts(libc)
+        for path in filter(_kind, plan["unlocked"]):  # a mount of its own escapes the lock above it
+            libc.call("mount", path, path, None, _BIND, None)
         _lock(libc, locked)
         _mask(libc, masked, plan["pinned"], plan["spare"])
     ruleset = libc.call("syscall", _CREATE_RULESET, plan["handled"], len(plan["handled"]), 0)

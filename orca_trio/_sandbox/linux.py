@@ -106,6 +106,7 @@ def plan(bounds: Bounds, version: int, spare: str, *, can_filter: bool) -> dict[
         "rules": [(os.fsencode(path), rights) for path, rights in rules],
         "masked": _encoded(masked),
         "locked": _encoded(bounds.locked),
+        "unlocked": _encoded(bounds.unlocked),
         "pinned": _encoded(sorted(pinned)),
         "spare": os.fsencode(spare),
         "filter": _filter(bounds, version) if can_filter else b"",

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import attrs
 import pytest
@@ -136,6 +137,20 @@ async def test_working_in_the_home_keeps_its_credentials_hidden(world):
     assert await world.can(tried, cwd=world.home) == {"work"}
 
 
+@needs_namespaces
+async def test_working_in_the_root_folder_leaves_the_sandbox_itself_whole(world):
+    async with open_confinement(options := world.options(cwd=Path("/"))) as confinement:
+        await confinement.enforce(options)
+        tried = {
+            "shell": f"echo >> {confinement.shell}",
+            "plan": f"rm {confinement.folder}/plan",
+            "move": f"mv {confinement.folder} {confinement.folder}-moved",
+            "key": "grep secret ~/.ssh/id_ed25519",
+            "work": f"touch {confinement.temp}/file {world.work}/file",
+        }
+        assert await probes.succeeding(tried, [confinement.shell], options) == {"work"}
+
+
 async def test_a_mask_that_would_bury_a_writable_folder_is_refused(world):
     (world.work / "data/out").mkdir(parents=True)
     with pytest.raises(UnsupportedFeature, match=r"cannot hide .*/data .*sandbox=False"):
@@ -244,6 +259,20 @@ async def test_a_command_starts_as_it_would_from_a_shell(world):
                 [confinement.shell, "-c", line], env=options.environ, stdout=file
             )
     assert output.read_bytes() == f"y\n{128 + signal.SIGPIPE}\né\n".encode() + b"\xff\n"
+
+
+async def test_the_folder_goes_when_the_host_has_no_descriptor_left(world):
+    code = (
+        "import os, pathlib, resource, trio\n"
+        "from orca_trio.adapter import RunOptions, open_confinement\n"
+        "async def main():\n"
+        "    async with open_confinement(RunOptions(cwd=pathlib.Path.cwd())) as confinement:\n"
+        "        resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))\n"
+        "    print(confinement.folder.exists())\n"
+        "trio.run(main)"
+    )
+    done = await trio.run_process([sys.executable, "-c", code], cwd=world.work, capture_stdout=True)
+    assert done.stdout == b"False\n"
 
 
 async def test_the_folder_goes_when_the_host_is_killed(world):
