@@ -51,10 +51,13 @@ class _Function(_ctypes.CFuncPtr):
 class _Libc:
     def __init__(self) -> None:
         self._handle = _ctypes.dlopen(None)  # type: ignore[arg-type]
+        self._functions: dict[str, _Function] = {}
 
     def call(self, name: str, *arguments: int | bytes | None) -> int:
-        values = (_Long(each) if isinstance(each, int) else each for each in arguments)
-        if (result := _Function((name, self))(*values)) < 0:  # type: ignore[arg-type]
+        if name not in self._functions:
+            self._functions[name] = _Function((name, self))  # type: ignore[arg-type]
+        values = [_Long(each) if type(each) is int else each for each in arguments]
+        if (result := self._functions[name](*values)) < 0:
             number = _ctypes.get_errno()
             raise OSError(number, f"{name}: {posix.strerror(number)}")
         return int(result)
@@ -152,7 +155,7 @@ class _Rules:
         posix.close(descriptor)
 
     def allow_open(self, descriptor: int, rights: int) -> None:
-        if _kind(descriptor) != _FOLDER:
+        if rights & ~self._for_files and _kind(descriptor) != _FOLDER:
             rights &= self._for_files
         rule = _pack(rights, 8) + _pack(descriptor, 4)
         try:  # noqa: SIM105  # `contextlib` is an import
