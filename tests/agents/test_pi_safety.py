@@ -136,7 +136,8 @@ async def test_read_only_in_code_mode_reads_and_has_a_shell_but_changes_nothing(
     events, outcome = await collect(agent, prompt, access="read-only", **options)
     assert turns(model)[-1].tools == ("codemode",)
     assert ["pods" in output for output in outputs(events)[:4]] == [True] * 4
-    assert [each.tool for each in result_of(outcome).denials] == ["read", "mcp__mine__erase"]
+    denied = [each.tool for each in result_of(outcome).denials]
+    assert denied == ["read", "bash", "mcp__mine__erase"]
     assert SECRET not in turns(model)[-1].text
     assert {path.name for path in model.workdir.iterdir()} == {".git", "notes"}
 
