@@ -119,9 +119,8 @@ class LoopPlan:
     @property
     def sandbox_of_gates(self) -> Sandbox | bool:
         """That of the first agent that can write, since gates run what it wrote."""
-        writers = (
-            step.given for step in self.agent_steps if step.given.get("access") != "read-only"
-        )
+        of_each = (step.given for step in self.agent_steps)
+        writers = (given for given in of_each if given.get("access") != "read-only")
         given = {**ambient_options(), **next(writers, {})}
         sandbox = given.get("sandbox", Sandbox())
         if not sandbox or given.get("access") == "full":

@@ -89,6 +89,8 @@ class Translator(ABC):
         """Append the calls that the CLI refused by itself. Those of `Turn.ask` are known."""
         self.python_tools: Set[str] = frozenset()
         """The names of the run's `tools`, for `describe`."""
+        self.has_uncounted_request = False
+        """Set this as a request is let go, if `count_served_request` is to count it later."""
         self._retries = retries
         self._advises = False
         self._is_read_only = False
@@ -202,6 +204,12 @@ class Translator(ABC):
             self.fail_out_of_requests()
         elif self._turn is not None:
             self._turn.note_request()
+
+    def count_served_request(self) -> None:
+        """Count the latest request, now that it has served. One that fails is left uncounted."""
+        if self.has_uncounted_request:
+            self.has_uncounted_request = False
+            self.begin_request()
 
     def fail_out_of_requests(self) -> None:
         """End a turn that needs another model request, when `may_request` is false."""

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ...adapter import Bounds, dig, listed, mapping, string
+from ...adapter import Bounds, dig, listed, mapping, string, write_private
 from .errors import LOG_FILTER, LOG_VARIABLE
 from .settings import codex_home
 
@@ -89,9 +89,9 @@ def prepare_shell(folder: Path, bounds: Bounds, *, drop_proxy: bool) -> dict[str
             only pip's check for a new version. Without the variables, such a request merely fails.
     """
     proxies = [*_PROXY_VARIABLES, *map(str.lower, _PROXY_VARIABLES)] if drop_proxy else []
-    (file := folder / ".zshenv").write_text(f"unset BASH_ENV ZDOTDIR {' '.join(proxies)}\n")
+    file = write_private(folder / ".zshenv", f"unset BASH_ENV ZDOTDIR {' '.join(proxies)}\n")
     return {
-        "BASH_ENV": str(file),
+        "BASH_ENV": file,
         "ZDOTDIR": str(folder),
         "SHLVL": "1",  # the outermost bash reads ~/.bashrc if its input is a socket, as it is here
         **({"TMPDIR": bounds.temp} if bounds.temp else {}),

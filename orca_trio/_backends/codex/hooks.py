@@ -21,7 +21,7 @@ from urllib.parse import urlsplit
 
 import trio
 
-from ...adapter import ToolOutput, ToolServer, dig, listed, mapping
+from ...adapter import ToolOutput, ToolServer, dig, listed, mapping, write_private
 from .settings import CodexSettings
 
 FOLDER = "hook"
@@ -75,11 +75,10 @@ async def serve(
 
 def install(folder: Path, python: str, source: str, events: Iterable[str]) -> dict[str, Any]:
     """Write the hook's program into a new folder, and define it for each event. This blocks."""
-    folder.mkdir()
-    (file := folder / "hook.py").write_text(source)
+    file = write_private(folder / "hook.py", source)
     handler = {
         "type": "command",
-        "command": f"exec {shlex.join([python, '-IS', str(file)])}",
+        "command": f"exec {shlex.join([python, '-IS', file])}",
         "timeout": _A_YEAR_IN_SECONDS,  # the run's own timeouts bound a handler
     }
     groups = {

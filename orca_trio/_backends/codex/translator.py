@@ -78,7 +78,6 @@ class CodexTranslator(Translator):
         self._sandboxed = False
         self._codex_keeps_idle = False
         self._awaits_request_hook = False
-        self._has_uncounted_request = False
         self._rate_limits: object = None
         self._stopped_by_hook: str | None = None
         self._partial_answers: dict[str, str] = {}
@@ -195,7 +194,7 @@ class CodexTranslator(Translator):
         """Emit a call, and return the id that it is given."""
         if self._awaits_request_hook:  # Codex passes over a kind of hook that it does not know
             self.fail(_NO_CAP, kind="launch")
-        self._count_request()
+        self.count_served_request()
         agent.note_output()
         agent.shown.add(id)
         agent.call_ids[id] = ours = f"{id}#{len(self._parents) + 1}" if id in self._parents else id
@@ -345,17 +344,11 @@ class CodexTranslator(Translator):
 
     def _request(self, *_: object) -> None:
         self._awaits_request_hook = False
-        self._count_request()
+        self.count_served_request()
         if self.may_request:
-            self._has_uncounted_request = True
+            self.has_uncounted_request = True
         else:
             self.fail_out_of_requests()
-
-    def _count_request(self) -> None:
-        """Count the latest one, now that it has served. If it fails, a later attempt may use it."""
-        if self._has_uncounted_request:
-            self._has_uncounted_request = False
-            self.begin_request()
 
     def _turn_completed(self, agent: Speaker, params: Params) -> None:
         turn = params.get("turn")
@@ -405,7 +398,7 @@ class CodexTranslator(Translator):
         if agent.fell_silent and not answer:
             self.fail(_NO_ANSWER)
         else:
-            self._count_request()
+            self.count_served_request()
             self.succeed(answer or self._commentary)
 
     def _refused(self, _: Speaker, params: Params) -> None:

@@ -106,7 +106,6 @@ class OpenCodeTranslator(Translator):
         self._repeating: set[str] = set()  # the sessions whose next message repeats a request
         self._rejections: dict[str, list[object]] = {}
         self._bills: dict[str, object] = {}
-        self._has_uncounted_request = False
         self._reached_cap = False
         self._answer: str | None = None
         self._error: object = None
@@ -141,7 +140,7 @@ class OpenCodeTranslator(Translator):
                 self._count(message, usage_of_stream(self._bills[id], message.model))
 
     def succeed(self, output: str, structured: Any = None) -> None:
-        self._count_request()
+        self.count_served_request()
         super().succeed(output, structured)
 
     def feed(self, message: Any) -> None:
@@ -212,18 +211,13 @@ class OpenCodeTranslator(Translator):
             if not message.is_summary:
                 self._repeating.remove(session)
             return
-        self._count_request()
+        self.count_served_request()
         if self.may_request:
-            self._has_uncounted_request = not message.is_summary
+            self.has_uncounted_request = not message.is_summary
         else:
             message.is_over_cap = self._reached_cap = True
             if self._answer is not None and message.is_summary:  # the answer does not need it
                 self.succeed(self._answer)
-
-    def _count_request(self) -> None:
-        if self._has_uncounted_request:
-            self._has_uncounted_request = False
-            self.begin_request()
 
     def _is_working(self, session: str) -> bool:
         """Whether its model or its tools are at work. Waiting for a subagent is no work."""
@@ -316,7 +310,7 @@ class OpenCodeTranslator(Translator):
     def _on_tool(self, session: str, message: _ModelMessage, part: object) -> None:
         key = _CallKey(session, string(dig(part, "messageID")), string(dig(part, "callID")))
         if not message.used_tools:
-            self._count_request()
+            self.count_served_request()
         self.called_tools = message.used_tools = True
         if (status := dig(part, "state", "status")) not in ("running", "completed", "error"):
             return
