@@ -10,7 +10,7 @@ import pytest
 import trio
 from distributed import Client, LocalCluster
 
-from orca_trio import BackendFailed, Timeouts, Usage
+from orca_trio import BackendFailed, Timeouts, Usage, fallback, retry
 from orca_trio.testing import Answer, FakeClaude, HttpError, Shell, Stall
 from tests.support import failure_of, processes_with, result_of, until
 
@@ -45,6 +45,13 @@ def test_outcomes_come_back_whole(client):
     assert (refused.error.retry_after, refused.usage) == (7, Usage(100, 7, 40))
     assert refused.session_id is not None
     failure_of(late, "timeout")
+
+
+def test_retry_and_fallback_run_on_a_worker(client):
+    first = retry(FakeClaude(HttpError(429, retry_after=7)), max_wait=1)
+    agent = fallback(first, FakeClaude(Answer({"files": 3})))
+    outcome = client.submit(run_agent, agent, "count", schema=Count, pure=False).result(timeout=60)
+    assert result_of(outcome).structured == Count(3)
 
 
 def test_killing_a_worker_leaves_no_agent_behind(client, tmp_path):

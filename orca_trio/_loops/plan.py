@@ -144,7 +144,7 @@ def _with_paths_from(cwd: Path, sandbox: Sandbox) -> Sandbox:
     def placed(paths: Iterable[str]) -> list[StrPath]:
         return [path if path.startswith("~") else cwd / path for path in paths]
 
-    own = [cwd] if cwd != resolve_directory() else []
+    own = [cwd.resolve()] if cwd != resolve_directory() else []  # `write` refuses a link
     return attrs.evolve(sandbox, write=[*placed(sandbox.write), *own], hide=placed(sandbox.hide))
 
 

@@ -68,6 +68,14 @@ async def test_gates_are_confined_like_their_agent(world):
 
 
 @needs_landlock
+async def test_gates_can_write_where_their_agent_works_through_a_link(world):
+    rule = until_gates_green(["sh", "-c", "echo x > ~/shared/made"])
+    async with flow(cwd=world.work, env=world.env):
+        assert await feedback(FakeBackend(cwd="to-home/shared"), rule) == ""
+    assert (world.home / "shared/made").exists()
+
+
+@needs_landlock
 async def test_a_gate_that_meets_the_sandbox_says_which_option_to_set(world):
     rule = until_gates_green(["sh", "-c", 'rm "$FILE"'], env={"FILE": f"{world.home}/precious"})
     async with flow(cwd=world.work, env=world.env):
