@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -17,3 +19,10 @@ def unconfined_where_it_must_be(request):
     must_be = mechanism().lack and not request.node.get_closest_marker("default_sandbox")
     with with_options({"sandbox": False} if must_be else {}):
         yield
+
+
+@pytest.fixture(autouse=True)
+def throwaway_state_folder(tmp_path_factory, monkeypatch):
+    """Keeps the jobs of each test apart, and out of the user's own state folder."""
+    folder = tmp_path_factory.getbasetemp() / "state" / os.urandom(8).hex()
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder))

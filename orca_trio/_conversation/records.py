@@ -14,12 +14,14 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import msgspec
 
 from .._values.errors import AnyError
 from .._values.events import Event
+from .._values.outcomes import Usage
 from .conversation import Conversation
 from .options import RunOptions
 from .turn import Turn
@@ -79,6 +81,40 @@ class StageEnded(msgspec.Struct, frozen=True):
     """`skipped` means that its result was saved earlier, and `failed` includes cancellation."""
 
     ending: StageEnding
+    error: object = None
+    """Why it failed: the error, the `Cancelled`, the outcome of a loop or the exception."""
+
+
+class DoneAgain(msgspec.Struct, frozen=True):
+    """A stage or a loop had a saved result, which cannot be used."""
+
+    name: str
+    reason: str
+
+
+class FilesChanged(msgspec.Struct, frozen=True):
+    """What the record's run, or else its last section, has changed. Only stored flows look."""
+
+    root: Path
+    paths: Sequence[str]
+    """From `root`."""
+
+
+class FlowStarted(msgspec.Struct, frozen=True):
+    """A flow's block has begun. The flow's own observers get this first, and `FlowEnded` last."""
+
+    flow_id: str
+    job: str | None
+    """The name that it was given as `job=`."""
+    directory: Path
+
+
+class FlowEnded(msgspec.Struct, frozen=True):
+    """`error` is the exception that is leaving the block, if any."""
+
+    flow_id: str
+    usage: Usage
+    error: BaseException | None = None
 
 
 class CycleEnded(msgspec.Struct, frozen=True):
@@ -93,6 +129,7 @@ class LoopStopped(msgspec.Struct, frozen=True):
     name: str
     reason: StopReason | None
     iterations: int
+    error: object = None
 
 
 Happening: TypeAlias = (
@@ -104,6 +141,10 @@ Happening: TypeAlias = (
     | StageEnded
     | CycleEnded
     | LoopStopped
+    | DoneAgain
+    | FilesChanged
+    | FlowStarted
+    | FlowEnded
 )
 
 
@@ -116,6 +157,8 @@ class Record(msgspec.Struct, frozen=True):
     """The stages and cycles around it, outermost first."""
     run_id: str | None
     what: Happening
+    job: str | None = None
+    """The name of the innermost job around it."""
 
 
 Observer: TypeAlias = Callable[[Record], object]
@@ -126,10 +169,11 @@ class Reporter(msgspec.Struct, frozen=True):
 
     observers: tuple[Observer, ...] = ()
     path: tuple[Section, ...] = ()
+    job: str | None = None
 
     def report(self, what: Happening, run_id: str | None = None) -> None:
         """Give every observer a record."""
-        record = Record(time.time(), self.path, run_id, what)
+        record = Record(time.time(), self.path, run_id, what, self.job)
         for observer in self.observers:
             observer(record)
 
@@ -145,14 +189,19 @@ def current_reporter() -> Reporter:
 def observing(observer: Observer) -> AbstractContextManager[Reporter]:
     """Give `observer` the records of all that starts in this block, or in tasks started from it."""
     outer = current_reporter()
-    return _reporting_to(Reporter((*outer.observers, observer), outer.path))
+    return _reporting_to(Reporter((*outer.observers, observer), outer.path, outer.job))
+
+
+def in_job(name: str) -> AbstractContextManager[Reporter]:
+    """Mark the records of all that starts in this block as belonging to a job."""
+    return _reporting_to(msgspec.structs.replace(current_reporter(), job=name))
 
 
 @contextmanager
 def in_section(section: Section) -> Iterator[Reporter]:
     """Report that a section has started, and add it to the path. The caller reports its end."""
     outer = current_reporter()
-    with _reporting_to(Reporter(outer.observers, (*outer.path, section))) as reporter:
+    with _reporting_to(Reporter(outer.observers, (*outer.path, section), outer.job)) as reporter:
         reporter.report(SectionStarted())
         yield reporter
 

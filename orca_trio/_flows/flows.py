@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
@@ -13,6 +14,7 @@ from urllib.parse import quote
 import msgspec
 
 from .._conversation.options import Options, parse_options
+from .._conversation.records import FlowEnded, FlowStarted, current_reporter
 from .._stores.store import StateStore, check_store
 from .._tasks import Block
 from .._values.ambient import StrPath, resolve_directory, with_options, working_in
@@ -158,9 +160,23 @@ async def _open(
     meter = or_throw(await as_result(open_meter("the flow", budget, usage_store, key)))
     directory = nullcontext() if cwd is None else working_in(resolve_directory(cwd))
     with directory, with_options(options), overriding(**workspace), inside(scope):
-        async with meter.in_force():
-            yield Flow(meter)
+        with _reporting_flow(None, meter):
+            async with meter.in_force():
+                yield Flow(meter)
     or_throw(await as_result(meter.save()))
+
+
+@contextmanager
+def _reporting_flow(job: str | None, meter: Meter) -> Iterator[None]:
+    reporter, flow_id, error = current_reporter(), os.urandom(8).hex(), None
+    reporter.report(FlowStarted(flow_id, job, resolve_directory()))
+    try:
+        yield
+    except BaseException as raised:
+        error = raised
+        raise
+    finally:
+        reporter.report(FlowEnded(flow_id, meter.spent.usage, error))
 
 
 def _place_in_store(

@@ -166,8 +166,9 @@ async def test_a_value_that_does_not_fit_its_type_is_an_error(store):
 
 async def test_watchers_hear_how_each_stage_ends(store):
     def listen(record):
-        ended = isinstance(record.what, StageEnded)
-        heard.append(record.what.ending if ended else record.path[-1].name)
+        if record.path:
+            ended = isinstance(record.what, StageEnded)
+            heard.append(record.what.ending if ended else record.path[-1].name)
 
     heard = []
     with observing(listen):
