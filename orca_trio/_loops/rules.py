@@ -48,6 +48,10 @@ class Rule(ABC):
         """The rule for a loop whose agent has this sandbox."""
         return self
 
+    async def _begin(self, afresh: bool) -> Rule:
+        """The rule for one run of a loop. `afresh` is false if that carries on with saved work."""
+        return self
+
     @abstractmethod
     async def _read(self, state: Any, iterations: int) -> Reading:
         """Measure a loop that has finished this many cycles. May raise `Halt`."""
