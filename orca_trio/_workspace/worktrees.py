@@ -21,6 +21,7 @@ from .._values.errors import AnyError, BranchAlreadyExists, Err, OrcaError, Resu
 from .changes import read_status
 from .checkout import Checkout, as_name, writing_to
 from .commands import attempt
+from .ownership import current_owner
 
 # Not under .git, where agent CLIs refuse to write, nor in a temporary folder that a reboot clears.
 _FOLDER = ".orca-worktrees"
@@ -59,9 +60,11 @@ async def open_worktree(
 async def _enter(
     stack: contextlib.AsyncExitStack, here: Checkout, branch: str | None, base: str
 ) -> Worktree:
+    owner = current_owner.get()
+    unique = owner.name_for(branch) if owner else os.urandom(4).hex()
     top = await here.top()
     try:
-        worktree = _plan(top, branch, await top.commit_of(base))
+        worktree = _plan(top, unique, branch, await top.commit_of(base))
         async with writing_to(top):
             await _create(top, worktree, here.directory)
             stack.push_async_callback(_leave, top, worktree)
@@ -73,8 +76,7 @@ async def _enter(
     return worktree
 
 
-def _plan(top: Checkout, branch: str | None, base: str) -> Worktree:
-    unique = os.urandom(4).hex()
+def _plan(top: Checkout, unique: str, branch: str | None, base: str) -> Worktree:
     label = re.sub(r"[^A-Za-z0-9]+", "-", branch or "orca").strip("-")[:40]
     path = top.directory / _FOLDER / f"{label}-{unique}".lstrip("-")
     return Worktree(path, as_name(branch or f"orca/{unique}"), base)
@@ -87,7 +89,12 @@ def _same_place_in_copy(top: Checkout, worktree: Worktree, directory: Path) -> P
 
 
 async def _create(top: Checkout, worktree: Worktree, directory: Path) -> None:
+    if await in_thread(worktree.path.exists):
+        return
     if await top.has_branch(worktree.branch):
+        if worktree.branch.endswith(worktree.path.name[-12:]):
+            await top.write("worktree", "add", "--quiet", str(worktree.path), worktree.branch)
+            return
         raise BranchAlreadyExists(worktree.branch)
     path = worktree.path
     try:
