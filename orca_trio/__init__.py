@@ -70,6 +70,7 @@ from ._values.events import (
     UsageUpdate,
 )
 from ._values.images import Image
+from ._values.json_lines import to_json
 from ._values.outcomes import BackendResult, Cancelled, Failed, Outcome, Success, Usage
 from ._values.requests import (
     Allow,
@@ -195,5 +196,6 @@ __all__ = [
     "show_progress",
     "stage",
     "times",
+    "to_json",
     "until_gates_green",
 ]

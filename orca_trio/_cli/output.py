@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import re
 import select
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from pathlib import PurePath
-from typing import Any, TextIO, get_args
+from typing import TextIO
 
-import attrs
-import msgspec
 import trio
 
 from .._display.streams import descriptor, is_terminal, shows_styles, write_bytes, write_text
 from .._display.text import StyledPart, StyledText, harmless, plain
 from .._tasks import in_thread
-from .._values.events import Event
-from .._values.outcomes import Cancelled, Failed, Outcome
-from .._values.shapes import encodable, encode_json
 
 _STDERR_PATIENCE_SECONDS = 1.0
 _READER_CHECK_SECONDS = 0.2
@@ -77,39 +70,3 @@ async def _write_stdout(write: Callable[[], None]) -> None:
         await in_thread(write, abandon_on_cancel=True)
     except OSError as error:
         raise OutputFailed(f"cannot write to stdout: {error.strerror}") from error
-
-
-def _opening(kind: type) -> bytes:
-    name = re.sub(r"\B([A-Z])", r"_\1", kind.__name__).lower()
-    return b'{"type":"%s",' % name.encode()
-
-
-def _path_as_text(value: object) -> str:
-    if not isinstance(value, PurePath):
-        raise TypeError(f"a {type(value).__name__} cannot be written as JSON")
-    return encodable(str(value))
-
-
-_encode_event = msgspec.json.Encoder(enc_hook=_path_as_text).encode
-_OPENINGS = {kind: _opening(kind) for kind in get_args(Event)}
-
-
-def event_lines(events: Sequence[Event]) -> bytes:
-    """A line for each event: its `type`, then its fields."""
-    # Splicing the type in spares making a dict of every delta.
-    return b"".join([b"%s%s\n" % (_OPENINGS[type(e)], _encode_event(e)[1:]) for e in events])
-
-
-def outcome_line(backend: str, outcome: Outcome[Any]) -> bytes:
-    """The last line."""
-    known = {"backend": backend, "session_id": outcome.session_id, "usage": outcome.usage}
-    return encode_json({"type": outcome.type, **known, **_particulars(outcome)}) + b"\n"
-
-
-def _particulars(outcome: Outcome[Any]) -> dict[str, Any]:
-    if isinstance(outcome, Cancelled):
-        return {"reason": outcome.reason}
-    if isinstance(outcome, Failed):
-        error = outcome.error
-        return {"error": {"tag": error.tag, "message": str(error), **attrs.asdict(error)}}
-    return {"output": outcome.result.output, "denials": outcome.result.denials}

@@ -23,9 +23,10 @@ from .._display.streams import is_terminal
 from .._display.text import WARNING, joined, one_line, spending
 from .._tasks import open_plain_nursery
 from .._values.events import Notice
+from .._values.json_lines import event_lines, outcome_line
 from .._values.outcomes import Failed, Outcome, Success
 from .._values.sandbox import Sandbox
-from .output import OutputFailed, emit, event_lines, outcome_line, tell, wait_until_unread
+from .output import OutputFailed, emit, tell, wait_until_unread
 
 _EVENTS_PER_WRITE = 2000
 _READER_GRACE_SECONDS = 1.0
@@ -195,7 +196,7 @@ async def _print_json(conversation: Conversation[Any]) -> None:
     async for batch in conversation.event_batches():
         for start in range(0, len(batch), _EVENTS_PER_WRITE):
             await emit(event_lines(batch[start : start + _EVENTS_PER_WRITE]))
-    await emit(outcome_line(conversation.backend, await conversation.await_result()))
+    await emit(outcome_line(await conversation.await_result(), conversation.backend))
 
 
 async def _print_answer(outcome: Outcome[Any]) -> None:
