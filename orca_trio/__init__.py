@@ -18,11 +18,12 @@ from ._backends.pi import pi
 from ._conversation.backend import Backend, Session
 from ._conversation.conversation import Conversation
 from ._conversation.options import Access, Limits, Options, SessionOptions, Timeouts, TurnOptions
-from ._conversation.records import StopReason
+from ._conversation.records import DoneAgain, FilesChanged, StopReason
 from ._conversation.recovery import fallback, retry
 from ._conversation.signal import AbortController, AbortSignal
 from ._display import show_progress
 from ._flows import Flow, fan_out, flow, stage
+from ._flows.watching import FlowRecord, WorkEnded, WorkStarted
 from ._loops import (
     Cycle,
     Finding,
@@ -119,14 +120,17 @@ __all__ = [
     "Cycle",
     "Denial",
     "Deny",
+    "DoneAgain",
     "Err",
     "Event",
     "Failed",
     "FailureKind",
     "FileSystem",
     "FileSystemError",
+    "FilesChanged",
     "Finding",
     "Flow",
+    "FlowRecord",
     "Git",
     "GitHub",
     "Image",
@@ -170,6 +174,8 @@ __all__ = [
     "UnsupportedFeature",
     "Usage",
     "UsageUpdate",
+    "WorkEnded",
+    "WorkStarted",
     "Worktree",
     "acp",
     "claude",

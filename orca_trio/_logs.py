@@ -35,7 +35,7 @@ def redact_error(error: AnyError, environ: Mapping[str, str]) -> AnyError:
 logger = logging.getLogger("orca_trio")
 
 
-def log_error(what: str, error: Exception, environ: Mapping[str, str]) -> None:
+def log_error(what: str, error: BaseException, environ: Mapping[str, str]) -> None:
     """Log an exception that there is nobody to raise to, without the secrets in `environ`."""
     # The traceback quotes the exception's causes as well, so any of them may hold a secret.
     trace = "".join(traceback.format_exception(error))

@@ -17,6 +17,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
+import attrs
 import msgspec
 
 from .._values.errors import AnyError
@@ -85,19 +86,27 @@ class StageEnded(msgspec.Struct, frozen=True):
     """Why it failed: the error, the `Cancelled`, the outcome of a loop or the exception."""
 
 
-class DoneAgain(msgspec.Struct, frozen=True):
-    """A stage or a loop had a saved result, which cannot be used."""
+@attrs.frozen
+class DoneAgain:
+    """A stage or a loop runs again, because the result that it saved earlier cannot be used."""
 
     name: str
+    """The name of the stage or the loop."""
     reason: str
+    """Why, for people to read."""
 
 
-class FilesChanged(msgspec.Struct, frozen=True):
-    """What the record's run, or else its last section, has changed. Only stored flows look."""
+@attrs.frozen
+class FilesChanged:
+    """The files that the record's run, or else its innermost stage or cycle, has changed.
+
+    Only a flow with a job or a store looks for them. Those of a run may come after its end.
+    """
 
     root: Path
+    """The root of the working tree."""
     paths: Sequence[str]
-    """From `root`."""
+    """Each starts at `root`."""
 
 
 class FlowStarted(msgspec.Struct, frozen=True):

@@ -1,0 +1,49 @@
+"""A job: a flow that has a name, and so a store and a history of its own."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from types import NoneType
+from typing import Any
+
+import trio
+
+from .._conversation.records import in_job
+from .._stores import StateStore, open_sqlite_store
+from .._tasks import in_thread, without_clock_jumps
+from .._values.errors import UnsupportedFeature, or_throw
+from .history.folders import JobFolder
+
+
+@asynccontextmanager
+@trio.lowlevel.enable_ki_protection
+async def open_job(name: str, place: Path) -> AsyncIterator[StateStore[Any]]:
+    """Hold a job, give its store, and add all that happens in the block to its history.
+
+    Args:
+        name: Any text.
+        place: The real root of the working tree, or the directory if it is in none.
+
+    Raises:
+        FileSystemError: If the job is running already, or its folder or store cannot be opened.
+    """
+    if sys.platform == "win32":
+        raise UnsupportedFeature("a job", "its lock needs Linux or macOS; use WSL")
+    async with AsyncExitStack() as stack:
+        with without_clock_jumps():
+            folder = await in_thread(JobFolder.of, name, place)
+            stack.callback((await in_thread(folder.claim)).release)
+            store = or_throw(await open_sqlite_store(folder.store, NoneType))
+            stack.push_async_callback(_close, store)
+            await in_thread(folder.keep_private)
+        stack.enter_context(in_job(name))
+        yield store
+
+
+async def _close(store: StateStore[Any]) -> None:
+    # A cancellation that is raised here would take the place of the block's own exception.
+    with without_clock_jumps(), trio.CancelScope(shield=True):
+        await store.aclose()
