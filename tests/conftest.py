@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -26,3 +27,12 @@ def throwaway_state_folder(tmp_path_factory, monkeypatch):
     """Keeps the jobs of each test apart, and out of the user's own state folder."""
     folder = tmp_path_factory.getbasetemp() / "state" / os.urandom(8).hex()
     monkeypatch.setenv("XDG_STATE_HOME", str(folder))
+
+
+@pytest.fixture(autouse=True)
+def forget_tracer_provider():
+    """OpenTelemetry lets a process set its provider only once, and several tests do."""
+    yield
+    if (trace := sys.modules.get("opentelemetry.trace")) is not None:
+        trace._TRACER_PROVIDER = None
+        trace._TRACER_PROVIDER_SET_ONCE = type(trace._TRACER_PROVIDER_SET_ONCE)()

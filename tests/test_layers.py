@@ -189,7 +189,7 @@ def loaded_by(statement):
 
 def test_the_package_loads_nothing_that_most_programs_do_not_need():
     heavy = {"orca_trio.testing", "hypothesis", "rich", "jsonschema", "sqlite3", "psutil", "h11"}
-    heavy |= {"pydantic", "annotated_types"}
+    heavy |= {"pydantic", "annotated_types", "opentelemetry"}
     assert heavy & loaded_by("import orca_trio") == set()
 
 

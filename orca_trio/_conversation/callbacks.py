@@ -19,6 +19,7 @@ from .._values.tools import Tool, ToolOutput, output_of
 from .deadlines import Deadlines
 from .request import Request
 from .state import RunState
+from .tracing import in_tool_span
 
 T = TypeVar("T")
 
@@ -74,7 +75,12 @@ class Callbacks:
         if tool is None or isinstance(call, Err):
             await trio.lowlevel.checkpoint()
             return ToolOutput(call.unwrap_err(), is_error=True)
-        output = await self._as_the_caller(lambda: _try_tool(tool, call.ok_value))
+
+        async def run_tool() -> ToolOutput:
+            with in_tool_span(self._state.run_id, name, arguments):
+                return await _try_tool(tool, call.ok_value)
+
+        output = await self._as_the_caller(run_tool)
         return output or ToolOutput(_STOPPED, is_error=True)
 
     async def _ask(

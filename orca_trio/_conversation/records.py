@@ -25,6 +25,7 @@ from .._values.events import Event
 from .._values.outcomes import Usage
 from .conversation import Conversation
 from .options import RunOptions
+from .tracing import span_observer
 from .turn import Turn
 
 StageEnding: TypeAlias = Literal["done", "skipped", "failed"]
@@ -191,8 +192,11 @@ _reporter = ContextVar("orca_trio.reporter", default=Reporter())  # noqa: B039  
 
 
 def current_reporter() -> Reporter:
-    """The reporter for the current task."""
-    return _reporter.get()
+    """The reporter for the current task. It reports to OpenTelemetry too, once that is set up."""
+    reporter = _reporter.get()
+    if (tracing := span_observer()) is None or tracing in reporter.observers:
+        return reporter
+    return msgspec.structs.replace(reporter, observers=(tracing, *reporter.observers))
 
 
 def observing(observer: Observer) -> AbstractContextManager[Reporter]:

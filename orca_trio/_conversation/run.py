@@ -43,6 +43,7 @@ from .request import Request, resolve_options
 from .sink import EventSink
 from .sources import Source
 from .state import RunState
+from .tracing import enter_run_span
 from .turn import Turn
 
 _ERROR_VALUES: tuple[type[AnyError], ...] = get_args(AnyError)
@@ -174,6 +175,7 @@ class Run:
 
     async def _converse_and_clean_up(self, nursery: trio.Nursery) -> None:
         (queue_time := QueueTime()).adopt_task()
+        enter_run_span(self._state.run_id)
         try:
             with self._state.stopping.scope(), self._deadlines.excusing(queue_time):
                 await self._converse(nursery)
