@@ -294,6 +294,8 @@ async def spawn(
     eof_grace: float = EOF_GRACE_SECONDS,
     needs_exit_code: bool = True,
     is_idle: Callable[[], bool] | None = None,
+    reprieve: float = 0,
+    inherited: Sequence[int] = (),
 ) -> AsyncIterator[Child]:
     """Run a program in a session of its own. When the block ends, so has all that it started.
 
@@ -310,6 +312,8 @@ async def spawn(
         needs_exit_code: Refuse to start in a host that cannot learn exit codes.
         is_idle: For an agent, which may stay for ever: whether it has no work at present, so that
             nobody should wait for its descriptors. None means a command, which ends by itself.
+        reprieve: How many seconds it has to finish if the host is killed. SIGTERM comes next.
+        inherited: Descriptors that it gets too, such as that of a lock which must last as it does.
 
     Raises:
         SpawnError: The program could not be started.
@@ -317,7 +321,7 @@ async def spawn(
         ChildProcessError: As the block ended, a descendant would not die.
     """
     _check_host(needs_exit_code=needs_exit_code)
-    family = Family(os.urandom(12).hex(), keep_daemons=keep_daemons)
+    family = Family(os.urandom(12).hex(), keep_daemons=keep_daemons, reprieve=reprieve)
     allowance = Allowance(_DESCRIPTORS_TO_START, Rank.AGENT if is_idle else Rank.COMMAND, is_idle)
     async with AsyncExitStack() as stack:
         stack.callback(allowance.release)
@@ -325,7 +329,7 @@ async def spawn(
             await allowance.acquire()
             stack.push_async_callback(_stop_guarding, family)
             pipes = _open_pipes(stack, on_stdout, on_stderr)
-            process = await _SPAWNS.run(_start, argv, cwd, env, pipes, family)
+            process = await _SPAWNS.run(_start, argv, cwd, env, pipes, family, inherited)
         except (OSError, ValueError, subprocess.SubprocessError) as error:
             raise _explain(error, argv[0], cwd) from error
         allowance.opened()
@@ -359,11 +363,18 @@ def _open_pipes(
 
 
 def _start(
-    argv: Sequence[str], cwd: Path, env: Mapping[str, str], pipes: _Pipes, family: Family
+    argv: Sequence[str],
+    cwd: Path,
+    env: Mapping[str, str],
+    pipes: _Pipes,
+    family: Family,
+    inherited: Sequence[int],
 ) -> subprocess.Popen[bytes]:
     streams, env = [pipe.theirs for pipe in pipes], _marked(env, cwd, family.mark)
     guardian.guard(family)
-    process = using_reserve(lambda: fork_guard.popen(argv, streams, cwd=cwd, env=env))
+    process = using_reserve(
+        lambda: fork_guard.popen(argv, streams, cwd=cwd, env=env, inherited=inherited)
+    )
     for stream in streams:
         stream.close()
     # The child is running by now, so nothing may fail. Without these, it is known by its mark.

@@ -41,6 +41,7 @@ _MARKED_VARIABLES = (MARKS_VARIABLE, CONVERSATION_VARIABLE)
 _MARKED_ENTRIES = tuple(f"{name}=".encode() for name in _MARKED_VARIABLES)
 _PATIENCE_SECONDS = 5.0
 _EXEC_SECONDS = 1.0
+_TERM_SECONDS = 0.4
 _BLANKS_TO_BE_SURE = 4
 _ENVIRONMENT_BYTES = 65536
 _NO_ROOT = -1
@@ -191,8 +192,10 @@ class Family:
     that would not. They raise `OSError` if the table cannot be read.
     """
 
-    def __init__(self, mark: str, *, keep_daemons: bool) -> None:
+    def __init__(self, mark: str, *, keep_daemons: bool, reprieve: float = 0) -> None:
         self.mark = mark
+        self.reprieve = reprieve
+        """The seconds for which the child may go on after the death of its host."""
         self._table = open_table()
         self._keep_daemons = keep_daemons
         self._root = _NO_ROOT
@@ -202,17 +205,19 @@ class Family:
     @classmethod
     def from_description(cls, description: str) -> Family:
         """The family that `describe` was called on, in another process."""
-        mark, daemons, root = description.split(",")
+        mark, daemons, reprieve, root = description.split(",")
         pid, started = _parse_identity(root)
         # A host that died in the middle of spawning never named the root. The mark still finds it.
-        family = cls(mark, keep_daemons=daemons == "keep" and pid != _NO_ROOT)
+        keep_daemons = daemons == "keep" and pid != _NO_ROOT
+        family = cls(mark, keep_daemons=keep_daemons, reprieve=float(reprieve))
         family._set_root(pid, started)
         return family
 
     def describe(self) -> str:
         """One word that tells the guardian all that it needs."""
         daemons = "keep" if self._keep_daemons else "kill"
-        return f"{self.mark},{daemons},{format_identity((self._root, self._started))}"
+        root = format_identity((self._root, self._started))
+        return f"{self.mark},{daemons},{self.reprieve},{root}"
 
     def adopt_root(self, pid: int) -> None:
         """Name the child, as soon as it has been started."""
@@ -272,6 +277,26 @@ class Family:
             return chosen
 
         return eldest._kill(choose)
+
+    def kill_after_reprieve(self, since: float) -> list[int]:
+        """Let the child finish, or else clean up on SIGTERM, and only then kill the family."""
+        if members := self._outwait(since + self.reprieve):
+            for row in members:
+                with suppress(OSError):
+                    if self._is_running(row):
+                        os.kill(row.pid, signal.SIGTERM)
+            self._outwait(time.monotonic() + _TERM_SECONDS)
+        return self._kill(self._members)
+
+    def _outwait(self, deadline: float) -> list[Process]:
+        """Wait for the child to exit. If it has not by the deadline, give the family's members."""
+        while True:
+            members = self._members(self._candidates())
+            if not any(self._root in (row.pid, _NO_ROOT) for row in members):
+                return []
+            if time.monotonic() > deadline:
+                return members
+            time.sleep(0.02)
 
     def _marked_leftovers(self, candidates: list[Process], mark: str) -> list[Process]:
         return [row for row in self._leftovers(candidates) if mark in self._table.marks(row.pid)]
@@ -392,9 +417,12 @@ def _sweep_as_guardian(arguments: list[str]) -> bool:
         return bool(Family.from_description(arguments[0]).carry_out(*arguments[1:]))
     guarded = (text for name, text in os.environ.items() if name.startswith(FAMILY_VARIABLE_PREFIX))
     families = [Family.from_description(text) for text in guarded]
-    survived = bool(families and Family.kill_together(families))
+    began, at_once = time.monotonic(), [family for family in families if not family.reprieve]
+    survivors = Family.kill_together(at_once) if at_once else []
+    for family in sorted(set(families).difference(at_once), key=lambda each: each.reprieve):
+        survivors += family.kill_after_reprieve(began)
     _remove_folders(v for name, v in os.environ.items() if name.startswith(FOLDER_VARIABLE_PREFIX))
-    return survived
+    return bool(survivors)
 
 
 def _remove_folders(in_hex: Iterable[str]) -> None:

@@ -60,6 +60,7 @@ class ForkGuard:
         *,
         cwd: Path | str,
         env: Mapping[str, str],
+        inherited: Sequence[int] = (),
     ) -> subprocess.Popen[bytes]:
         """Start a program on the three standard `streams`, while no fork can happen. It blocks.
 
@@ -79,6 +80,7 @@ class ForkGuard:
                 cwd=cwd,
                 env=env,
                 start_new_session=True,
+                pass_fds=inherited,
             )
         finally:
             with self.lock:

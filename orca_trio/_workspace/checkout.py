@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 import attrs
@@ -27,6 +28,8 @@ _UNWANTED_VARIABLES = (
 )
 
 _RETRY_SECONDS = 0.02
+
+_write_locks = ContextVar[tuple[int, ...]]("orca_trio.write_locks", default=())
 
 
 GIT_ENVIRONMENT: Mapping[str, str | None] = {
@@ -84,7 +87,8 @@ class Checkout:
         return output
 
     async def write(self, *arguments: str, stdin: bytes = b"", grace: float = WRITE_GRACE) -> None:
-        await self.invocation(*arguments, stdin=stdin, grace=grace).read()
+        invocation = self.invocation(*arguments, stdin=stdin, grace=grace)
+        await attrs.evolve(invocation, locks=_write_locks.get()).read()
 
     async def line(self, *arguments: str) -> str:
         return _line(await self.read(*arguments))
@@ -139,32 +143,45 @@ async def writing_to(checkout: Checkout) -> AsyncIterator[None]:
     """Hold the repository's write lock, which all its worktrees share.
 
     Tasks queue in order. Other processes are kept out by `flock`, which ends with its owner.
+    Git shares it while it writes, so the rerun of a killed host waits for that write to end.
     """
     repository = await checkout.locate("--git-common-dir")
     async with _queues.setdefault((trio.lowlevel.current_trio_token(), repository), trio.Lock()):
         with as_file_errors(repository):
             descriptor = os.open(repository, os.O_RDONLY)
+        outer = _write_locks.set((descriptor,))
         try:
             await _acquire(descriptor, repository, checkout.timeout)
             yield
         finally:
-            os.close(descriptor)
+            _write_locks.reset(outer)
+            unlock(descriptor)
 
 
 async def _acquire(descriptor: int, repository: Path, timeout: float) -> None:
     with trio.move_on_after(timeout):
-        while _is_held_elsewhere(descriptor):  # noqa: ASYNC110  # flock has no event to wait on
+        while not try_lock(descriptor):  # noqa: ASYNC110  # flock has no event to wait on
             await trio.sleep(_RETRY_SECONDS)
         return
     raise FileSystemError(str(repository), f"another process has been writing for {timeout:g} s")
 
 
-def _is_held_elsewhere(descriptor: int) -> bool:
+def try_lock(descriptor: int) -> bool:
+    """Take the `flock` of an open file, unless somebody else holds it."""
     import fcntl  # Windows has none, and must get as far as being told that it is unsupported
 
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         # NFS cannot lock a folder. Git's own lock files still keep the repository whole there.
-        return isinstance(error, BlockingIOError)
-    return False
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
+def unlock(descriptor: int) -> None:
+    """Close a file, and free its lock even if a child or a fork still has the descriptor."""
+    import fcntl
+
+    with suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    os.close(descriptor)

@@ -176,9 +176,11 @@ class Invocation:
     timeout: float
     stdin: bytes = b""
     grace: float = 0
-    """How long it may go on after a cancellation, so as not to stop halfway."""
+    """How long it may go on after a cancellation or the host's death, so as not to stop halfway."""
     prefix: Sequence[str] = ()
     """What confines it. Errors leave this out."""
+    locks: Sequence[int] = ()
+    """The descriptors of locks that it shares, so that they outlast the host if it does."""
 
     async def run(self, stdout: Tail, stderr: Tail, accept: Collection[int] = (0,)) -> int:
         """The exit code, if it is an accepted one. Raises `CommandFailed`."""
@@ -214,6 +216,8 @@ class Invocation:
             on_stdout=stdout.feed,
             on_stderr=stderr.feed,
             eof_grace=0,
+            reprieve=self.grace,
+            inherited=self.locks,
         ) as child:
             child.send(self.stdin)
             child.send_eof()
