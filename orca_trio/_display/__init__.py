@@ -20,7 +20,8 @@ def show_progress() -> ProgressBlock:
     """Show on stderr the stages, loop cycles and agents that start inside a block.
 
     A terminal gets a live view of at most 14 lines, with what has finished above it. Anything else
-    gets a plain line for each start, tool call and end. `NO_COLOR` turns colour off.
+    gets a plain line for each start, tool call and end. Both name the job and the stage of each
+    agent. `NO_COLOR` turns colour off.
 
     `print`, `logging` and `input` work as usual meanwhile, and stdout is not written to. A stderr
     that is closed or stuck holds up no run. Blocks that nest or overlap share one display.

@@ -22,6 +22,7 @@ import attrs
 from .._conversation.conversation import Conversation
 from .._conversation.records import (
     CycleEnded,
+    DoneAgain,
     LoopStopped,
     Record,
     RunEnded,
@@ -49,7 +50,30 @@ from .text import (
 )
 
 _MOST_WAITING_LINES = 10_000
+_LONGEST_NAME = 40
+_MOST_SECTIONS = 3
 _STAGE_MARKS = {"done": GOOD, "skipped": NEUTRAL, "failed": BAD}
+
+
+@attrs.frozen
+class Whereabouts:
+    """The job and the stages that something is in, as harmless text. Either may be empty."""
+
+    job: str = ""
+    stages: str = ""
+
+    @classmethod
+    def of(cls, job: str | None, path: Sequence[Section] = ()) -> Whereabouts:
+        """Of a long path, the innermost stages are kept."""
+        stages = _spell(path[-_MOST_SECTIONS:], _LONGEST_NAME)
+        is_cut = len(path) > _MOST_SECTIONS
+        return cls(one_line(job or "", _LONGEST_NAME), f"…/{stages}" if is_cut else stages)
+
+    @property
+    def suffix(self) -> StyledPart:
+        """For the end of a line, such as `[nightly: build/2]`."""
+        words = ": ".join(filter(None, (self.job, self.stages)))
+        return f"  [{words}]" if words else "", "dim"
 
 
 @attrs.define(eq=False)
@@ -61,6 +85,10 @@ class BoardRow:
     mark: StyledPart
     title: str
     began: float = attrs.field(factory=time.monotonic, kw_only=True)
+    within: Whereabouts = attrs.field(default=Whereabouts(), kw_only=True)
+    """For lines, which stand alone."""
+    label: Whereabouts = attrs.field(default=Whereabouts(), kw_only=True)
+    """For the live view: the part of `within` that the rows above this one do not show."""
 
     @property
     def seconds(self) -> float:
@@ -145,11 +173,11 @@ class Board:
             case RunEvents(conversation, events):
                 self._on_events(conversation, events)
             case RunStarted() as started:
-                self._on_run_start(record.path, started)
+                self._on_run_start(record, started)
             case RunEnded(conversation):
                 self._on_run_end(conversation)
             case SectionStarted():
-                self._enter(record.path)
+                self._enter(record)
             case StageEnded(ending):
                 self._leave(record.path[-1], _STAGE_MARKS[ending], ending)
             case CycleEnded(None):
@@ -157,17 +185,20 @@ class Board:
             case CycleEnded(remaining):
                 self._leave(record.path[-1], CYCLE, f"ended, {remaining:g} left")
             case LoopStopped(name, reason, iterations):
-                self._on_loop_stop(name, reason, iterations)
+                self._on_loop_stop(name, reason, iterations, Whereabouts.of(record.job))
+            case DoneAgain(name, reason):
+                line = f" {one_line(name)} is done again: {one_line(reason, 400)}"
+                self._tell(WARNING, line, Whereabouts.of(record.job).suffix)
 
-    def _on_run_start(self, path: Sequence[Section], started: RunStarted) -> None:
+    def _on_run_start(self, record: Record, started: RunStarted) -> None:
         conversation, prompt = started.conversation, one_line(started.prompt)
-        place, number = self._next_place(path), next(self._agent_numbers)
+        place, number = self._next_place(record.path), next(self._agent_numbers)
         agent = AgentRow(place, STAGE, "", conversation, number, prompt, started.options.cwd)
         agent.retitle()
         self._agents[conversation] = agent
-        self._add(conversation, agent)
+        self._add(conversation, agent, record, record.path)
         if not self.live:
-            self._tell(STAGE, f" {agent.title} started: {agent.prompt}")
+            self._tell(STAGE, f" {agent.title} started: {agent.prompt}", agent.within.suffix)
 
     def _on_events(self, conversation: Conversation[Any], events: Sequence[Event]) -> None:
         agent = self._agents[conversation]
@@ -188,15 +219,21 @@ class Board:
         if self._endings and (isinstance(outcome, Failed) or self._tells_details):
             mark, verdict = describe_outcome(outcome)
             spent = (spending(agent.seconds, outcome.usage), "dim")
-            self._tell(mark, f" {agent.title} {one_line(verdict, 400)}  ", spent)
+            self._tell(
+                mark, f" {agent.title} {one_line(verdict, 400)}  ", spent, agent.within.suffix
+            )
         del self.rows[conversation], self._agents[conversation]
         self._outcomes[outcome.type] += 1
         self._spent += outcome.usage or Usage()
 
-    def _on_loop_stop(self, loop: str, reason: StopReason | None, iterations: int) -> None:
+    def _on_loop_stop(
+        self, loop: str, reason: StopReason | None, iterations: int, within: Whereabouts
+    ) -> None:
         mark = GOOD if reason == "converged" else BAD
         cycles = f"{iterations} cycle{'' if iterations == 1 else 's'}"
-        self._tell(mark, f" {one_line(loop)} stopped after {cycles}: {reason or 'failed'}")
+        self._tell(
+            mark, f" {one_line(loop)} stopped after {cycles}: {reason or 'failed'}", within.suffix
+        )
 
     @property
     def _seconds(self) -> float:
@@ -209,7 +246,7 @@ class Board:
             case ToolCall():
                 agent.open_calls[event.id] = call = _describe_call(event, agent.cwd)
                 if self._tells_details:
-                    self._tell("  ", (agent.title, "dim"), f" {call}")
+                    self._tell("  ", (agent.title, "dim"), f" {call}", agent.within.suffix)
             case ToolResult():
                 agent.open_calls.pop(event.id, None)
                 agent.doing = "waiting"
@@ -217,16 +254,27 @@ class Board:
                 agent.doing = f"retry {attempt}"
                 if event.parent_id is None:  # what a failed attempt left open will never end
                     agent.open_calls.clear()
-                self._tell(WARNING, f" {agent.title} retry {attempt}: {one_line(message)}")
+                self._tell(
+                    WARNING,
+                    f" {agent.title} retry {attempt}: {one_line(message)}",
+                    agent.within.suffix,
+                )
             case Notice(message) if self._tells_details:
-                self._tell(WARNING, f" {agent.title} {one_line(message)}")
+                self._tell(WARNING, f" {agent.title} {one_line(message)}", agent.within.suffix)
 
     @property
     def _tells_details(self) -> bool:
         # Above a live view, the history of a lone agent is useful, and that of a crowd is noise.
         return not self.live or not self._crowded
 
-    def _add(self, key: object, row: BoardRow) -> None:
+    def _add(self, key: object, row: BoardRow, record: Record, stages: Sequence[Section]) -> None:
+        """Show a row. `stages` are the sections around it that its title does not name."""
+        above = [self.rows[section] for section in record.path if section in self.rows]
+        row.label = row.within = Whereabouts.of(record.job, stages)
+        if above:
+            row.label = Whereabouts(
+                "" if above[-1].within.job == row.within.job else row.within.job
+            )
         self._crowded = bool(self.rows)
         self.rows[key] = row
 
@@ -234,20 +282,21 @@ class Board:
         outer = (self.rows[section].place[-1] for section in path if section in self.rows)
         return (*outer, next(self._serials))
 
-    def _enter(self, path: Sequence[Section]) -> None:
-        section = path[-1]
+    def _enter(self, record: Record) -> None:
+        *outer, section = record.path
         if section.iteration is None:
-            parts = (part for each in path for part in (each.name, each.iteration) if part)
-            mark, title = STAGE, one_line("/".join(map(str, parts)))
+            mark, title, outer = STAGE, _spell(record.path), []
         else:
             mark, title = CYCLE, f"{one_line(section.name)} cycle {section.iteration}"
-        self._add(section, BoardRow(self._next_place(path), mark, title))
+        row = BoardRow(self._next_place(record.path), mark, title)
+        self._add(section, row, record, outer)
         if not self.live:
-            self._tell(mark, f" {title} started")
+            self._tell(mark, f" {title} started", row.within.suffix)
 
     def _leave(self, section: Section, mark: StyledPart, ending: str) -> None:
         row = self.rows.pop(section)
-        self._tell(mark, f" {row.title} {ending}  ", (spending(row.seconds, None), "dim"))
+        spent = (spending(row.seconds, None), "dim")
+        self._tell(mark, f" {row.title} {ending}  ", spent, row.within.suffix)
 
     def _tell(self, *line: str | StyledPart) -> None:
         if len(self._lines) < _MOST_WAITING_LINES:
@@ -271,3 +320,9 @@ def _describe_call(call: ToolCall, cwd: Path) -> str:
     texts = (value for value in call.input.values() if isinstance(value, str))
     subject = call.command or ", ".join(map(str, paths)) or next(texts, "")
     return f"{one_line(call.name, 40)} {one_line(subject)}".rstrip()
+
+
+def _spell(path: Sequence[Section], longest_name: int = 200) -> str:
+    """Such as `build/repair/2`, for the second cycle of a loop in a stage."""
+    parts = (part for each in path for part in (each.name, each.iteration) if part)
+    return "/".join(one_line(str(part), longest_name) for part in parts)

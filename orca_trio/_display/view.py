@@ -19,7 +19,7 @@ from rich.spinner import Spinner
 from rich.style import Style
 from rich.text import Text
 
-from .board import AgentRow, Board, BoardRow
+from .board import AgentRow, Board, BoardRow, Whereabouts
 from .text import StyledText, duration, spans_of, tokens
 
 MOST_LINES = 14
@@ -107,10 +107,11 @@ def draw_frame(board: Board, columns: int, lines: int) -> list[Text]:
 
 def _draw_row(row: BoardRow, width: int, title_width: int) -> Text:
     indent, figures = _indent(row), f"{duration(row.seconds):>7}"
+    label = _draw_label(row.label, width // 3)
     if isinstance(row, AgentRow):
         spinner = _SPINNER.frames[int(time.monotonic() * 10) % len(_SPINNER.frames)]
         title = _fit(Text(row.title), title_width - len(indent))
-        line = Text.assemble(indent, (spinner, "cyan"), " ", title)
+        line = Text.assemble(indent, (spinner, "cyan"), " ", title, label)
         if width >= _NARROWEST_WITH_PROMPTS:
             figures = f"{tokens(row.conversation.usage):>14}{figures}"
             room = width - line.cell_len - len(figures)
@@ -118,13 +119,23 @@ def _draw_row(row: BoardRow, width: int, title_width: int) -> Text:
         line.append(f"  {row.activity}", "yellow")
     else:
         line = Text.assemble(indent, row.mark, " ", (row.title, "bold"))
+        line = _fit(line, width - len(figures) - label.cell_len, pad=False).append(label)
     return _fit(line, width - len(figures)).append(figures, "dim")
+
+
+def _draw_label(label: Whereabouts, cells: int) -> Text:
+    """The job and the stages share the room, so that a long one cannot push out the other."""
+    if label.job and label.stages:
+        job = _fit(Text(label.job), max(cells // 2, cells - cell_len(label.stages)), pad=False)
+        stages = _fit(Text(label.stages), cells - job.cell_len, pad=False)
+        return Text(*Whereabouts(job.plain, stages.plain).suffix)
+    return Text(*Whereabouts(_fit(Text(label.job or label.stages), cells, pad=False).plain).suffix)
 
 
 def _indent(row: BoardRow) -> str:
     return "  " * min(len(row.place) - 1, 6)
 
 
-def _fit(text: Text, cells: int) -> Text:
-    text.truncate(max(cells, 1), overflow="ellipsis", pad=True)
+def _fit(text: Text, cells: int, *, pad: bool = True) -> Text:
+    text.truncate(max(cells, 1), overflow="ellipsis", pad=pad)
     return text

@@ -26,7 +26,7 @@ from orca_trio import (
     stage,
     times,
 )
-from orca_trio._conversation.records import observing
+from orca_trio._conversation.records import DoneAgain, current_reporter, in_job, observing
 from orca_trio._display.board import Board
 from orca_trio._display.text import harmless
 from orca_trio._display.view import MOST_LINES, draw_frame
@@ -101,6 +101,53 @@ async def test_a_frame_puts_agents_beneath_their_own_stage():
         assert f"Bash make {heading.split()[1]}" in agent
     assert totals.startswith("agents: 2 running")
     assert draw_frame(board, 100, 24) == []
+
+
+async def test_plain_lines_name_the_job_and_the_stage_and_why_work_is_repeated(capsys):
+    agent = FakeBackend([ToolCall("1", "Bash", {"command": "make"}), "ok"])
+    with show_progress(), in_job("nightly"):
+        current_reporter().report(DoneAgain("build", "its arguments differ"))
+        await stage("build", loop("repair").reason(agent, "go").until(times(1)).run, None)
+        with in_job(HOSTILE * 9):
+            current_reporter().report(DoneAgain(HOSTILE, HOSTILE))
+    *lines, hostile, _ = re.sub(r"  \d[^[]*\[", "  [", capsys.readouterr().err).split("\n")
+    assert lines == [
+        "! build is done again: its arguments differ  [nightly]",
+        "▸ build started  [nightly]",
+        "↻ repair cycle 1 started  [nightly: build]",
+        "▸ fake #1 started: go  [nightly: build/repair/1]",
+        "  fake #1 Bash make  [nightly: build/repair/1]",
+        "✓ fake #1 done  [nightly: build/repair/1]",
+        "↻ repair cycle 1 ended, 0 left  [nightly: build]",
+        "✓ repair stopped after 1 cycle: converged  [nightly]",
+        "✓ build done  [nightly]",
+    ]
+    assert hostile.isprintable()
+    assert hostile.endswith("…]")
+
+
+@pytest.mark.parametrize("columns", [120, 60, 40, 20, 8])
+@pytest.mark.parametrize("tail", ["", HOSTILE + "宽" * 99])
+async def test_a_frame_names_each_job_and_stage_once(columns, tail):
+    board = Board()
+
+    async def watched_from_inside(nursery):
+        with observing(board):
+            busy("make").start_soon(nursery, "go")
+
+    async with trio.open_nursery() as nursery:
+        with in_job(f"api{tail}"):
+            await stage(f"lint{tail}", watched_from_inside, nursery)
+        with in_job(f"web{tail}"), observing(board):
+            nursery.start_soon(stage, f"plan{tail}", busy("make").run, "go")
+        await trio.testing.wait_all_tasks_blocked()
+        lone, heading, beneath, _ = frame = list(map(str, draw_frame(board, columns, 24)))
+        nursery.cancel_scope.cancel()
+    assert all(cell_len(line) < columns and line.isprintable() for line in frame)
+    if columns >= 40:
+        assert re.search(r"fake #1 +\[api.*: lint", lone)
+        assert re.search(r"plan.*\[web", heading)
+        assert "web" not in beneath
 
 
 async def test_a_row_shows_a_wait_and_then_the_backend_that_took_over(autojump_clock):
