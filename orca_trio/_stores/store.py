@@ -9,12 +9,14 @@ from typing import Any, Generic, TypeVar, final, overload
 import trio
 
 from .._files import as_file_errors
+from .._logs import logger
 from .._tasks import in_thread
 from .._values.errors import AnyError, Err, FileSystemError, Ok, Result, or_throw
 from .._values.shapes import shape_of
 from .fidelity import UNDECLARED, faithful_json
 from .ledger import Ledger, Saved, digest_of
 from .storage import StateStorage
+from .strays import stray_keys
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -300,6 +302,9 @@ def _result_of(work: Callable[[], T]) -> Result[T, AnyError]:
 def _decode(saved: Saved, annotation: Any, subject: str) -> Any:
     decoded = shape_of(annotation).decode(saved.text)
     if isinstance(decoded, Ok):
+        if strays := stray_keys(saved.text, decoded.ok_value, shape_of(annotation)):
+            problem = "has keys that its type does not know, so their values were not loaded"
+            logger.warning("%s: %s %s: %s", saved.path, subject, problem, ", ".join(strays))
         return decoded.ok_value
     issues = "; ".join(decoded.err_value)
     if isinstance(shape_of(Any).decode(saved.text), Err):
