@@ -1,4 +1,7 @@
-"""Durable writes, and the errors of files. What touches the disk blocks, so needs a thread."""
+"""Durable writes, the errors of files, and the root of a working tree.
+
+What touches the disk blocks, so it needs a thread.
+"""
 
 from __future__ import annotations
 
@@ -67,6 +70,20 @@ def make_folders(folder: Path) -> None:
         raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR)) from None
     for created in missing:
         _sync_folder(created.parent)
+
+
+def root_around(directory: Path) -> Path | None:
+    """The real root of the working tree that holds `directory`, found without starting git."""
+    real = Path(os.path.realpath(directory))
+    # A sandbox may leave an empty `.git` as a placeholder, which is no repository.
+    for each in (real, *real.parents):
+        if os.path.isfile(each / ".git" / "HEAD") or _is_pointer(each / ".git"):
+            return each
+    return None
+
+
+def _is_pointer(dot_git: Path) -> bool:
+    return os.path.isfile(dot_git) and os.path.getsize(dot_git) > 0
 
 
 def _replaceable(target: Path) -> os.stat_result | None:

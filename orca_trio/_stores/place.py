@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from .._files import SCRATCH_PATTERN, write_atomically
+from .._files import SCRATCH_PATTERN, root_around, write_atomically
 from .._logs import logger
 from .._values.errors import FileSystemError
 
@@ -55,10 +55,19 @@ class WriterLock:
 
     def confirm(self) -> None:
         """Raise unless the lock still keeps others out."""
-        if self._file.closed:
-            raise self._error("the store belongs to the process that opened it, not to its forks")
-        if not is_at(self._path, os.fstat(self._file.fileno())):
+        if not self.is_in_place():
             raise self._error(REMOVED)
+
+    def is_in_place(self) -> bool:
+        """Whether its file is still at its path. In a fork, this raises `FileSystemError`."""
+        if self.is_lost_to_a_fork:
+            raise self._error("the store belongs to the process that opened it, not to its forks")
+        return is_at(self._path, os.fstat(self._file.fileno()))
+
+    @property
+    def is_lost_to_a_fork(self) -> bool:
+        """Until `release`, only a fork closes the file."""
+        return self._file.closed
 
     def release(self) -> None:
         if not self._file.closed:
@@ -111,17 +120,13 @@ def ignore_files(folder: Path, names: Iterable[str]) -> None:
 def exclude_files(folder: Path, names: Sequence[str]) -> None:
     """In a folder that is the user's, list these files in the repository's `info/exclude`."""
     try:
-        if _our_rules(folder) is None and (root := _repository_around(folder)):
+        if _our_rules(folder) is None and (root := root_around(folder)):
             rules = [_rule_for(str(folder.relative_to(root) / name)) for name in names]
             with _editing:
                 _append_rules(_common_folder(root / ".git") / "info/exclude", rules)
     except OSError as error:  # a sandbox may well keep .git read-only, and the store still works
         files = ", ".join(names)
         logger.warning("could not keep %s out of git: %s", files, error)
-
-
-def _repository_around(folder: Path) -> Path | None:
-    return next((each for each in (folder, *folder.parents) if (each / ".git").exists()), None)
 
 
 def _common_folder(dot_git: Path) -> Path:

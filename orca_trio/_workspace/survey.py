@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from .._files import root_around as root_around
 from .._tasks import in_thread
 from .checkout import Checkout
 
@@ -50,20 +51,6 @@ class FileChange(NamedTuple):
     after: str
     committed: str
     """What HEAD had before the change, and so what `git checkout .` would bring back."""
-
-
-def root_around(directory: Path) -> Path | None:
-    """The real root of the working tree that holds `directory`, found without starting git."""
-    real = Path(os.path.realpath(directory))
-    # A sandbox may leave an empty `.git` as a placeholder, which is no repository.
-    for each in (real, *real.parents):
-        if os.path.isfile(each / ".git" / "HEAD") or _is_pointer(each / ".git"):
-            return each
-    return None
-
-
-def _is_pointer(dot_git: Path) -> bool:
-    return os.path.isfile(dot_git) and os.path.getsize(dot_git) > 0
 
 
 async def take_survey(top: Checkout, earlier: TreeState | None = None) -> TreeState:

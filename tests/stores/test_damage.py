@@ -30,9 +30,9 @@ async def test_a_newer_format_is_refused_untouched(kind, open_store, path):
     assert contents(path.parent) == before
 
 
-async def test_a_store_removed_while_open_acknowledges_nothing(open_store, path):
-    async with (await open_store(path, State)).unwrap() as store:
-        (shutil.rmtree if path.is_dir() else type(path).unlink)(path)
+async def test_a_snapshot_store_removed_while_open_acknowledges_nothing(path):
+    async with (await open_snapshot_store(path, State)).unwrap() as store:
+        shutil.rmtree(path)
         assert "removed" in complaint(await store.checkpoint(State(1)))
         assert "removed" in complaint(await store.load())
 

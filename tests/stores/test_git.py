@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 import trio
@@ -95,3 +96,13 @@ async def test_a_store_opens_though_it_cannot_be_excluded(repo, caplog):
     (repo / ".git/info/exclude").mkdir()
     await fill(open_sqlite_store, repo / "state.db", State(1))
     assert "state.db" in caplog.text
+
+
+@pytest.mark.parametrize("make", [Path.mkdir, Path.touch])
+async def test_an_empty_placeholder_is_not_taken_for_a_repository(make, repo):
+    (repo / "src").mkdir()
+    (repo / "src/main.py").touch()
+    make(repo / "src/.git")
+    await fill(open_sqlite_store, repo / "src/state.db", State(1))
+    assert untracked(repo) == {"src/main.py"}
+    assert not (repo / "src/.git/info").exists()
