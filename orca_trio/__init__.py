@@ -24,6 +24,7 @@ from ._conversation.signal import AbortController, AbortSignal
 from ._display import show_progress
 from ._flows import Flow, fan_out, flow, stage
 from ._flows.watching import FlowRecord, WorkEnded, WorkStarted
+from ._from_asyncio import run_from_asyncio
 from ._loops import (
     Cycle,
     Finding,
@@ -198,6 +199,7 @@ __all__ = [
     "pi",
     "retry",
     "review_and_fix",
+    "run_from_asyncio",
     "select_backend",
     "show_progress",
     "stage",

@@ -15,6 +15,15 @@ T_co = TypeVar("T_co", covariant=True)
 Args = TypeVarTuple("Args")
 
 
+def require_trio() -> None:
+    """Raise unless this is a Trio task. Trio's own errors would not tell an asyncio user why."""
+    if not trio.lowlevel.in_trio_task():
+        raise RuntimeError(
+            "orca_trio runs on Trio, and this is not a Trio task; from asyncio, put the call in an "
+            "async function and use `await orca_trio.run_from_asyncio(function, *args)`"
+        )
+
+
 @asynccontextmanager
 @trio.lowlevel.enable_ki_protection
 async def open_plain_nursery() -> AsyncIterator[trio.Nursery]:
@@ -61,6 +70,7 @@ class Block(Generic[T_co]):
 
     @trio.lowlevel.enable_ki_protection
     async def __aenter__(self) -> T_co:
+        require_trio()
         if self._entered:
             raise RuntimeError("this block has already been entered; make a new one")
         self._entered = True
@@ -83,6 +93,7 @@ async def in_thread(
 
     The application may have filled those places with threads that are waiting for a run.
     """
+    require_trio()
     return await trio.to_thread.run_sync(
         function, *args, abandon_on_cancel=abandon_on_cancel, limiter=trio.CapacityLimiter(1)
     )

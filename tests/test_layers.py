@@ -15,7 +15,7 @@ import orca_trio.adapter
 PACKAGE = Path(orca_trio.__file__).parent
 LAYERS = [
     ["_values"],
-    ["_files", "_logs", "_tasks"],
+    ["_files", "_from_asyncio", "_logs", "_tasks"],
     ["_process"],
     ["_conversation"],
     ["_sandbox"],
@@ -189,7 +189,7 @@ def loaded_by(statement):
 
 def test_the_package_loads_nothing_that_most_programs_do_not_need():
     heavy = {"orca_trio.testing", "hypothesis", "rich", "jsonschema", "sqlite3", "psutil", "h11"}
-    heavy |= {"pydantic", "annotated_types", "opentelemetry"}
+    heavy |= {"pydantic", "annotated_types", "opentelemetry", "asyncio"}
     assert heavy & loaded_by("import orca_trio") == set()
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Unpack, final
 import trio
 
 from .._process.descriptors import nested, when_short
-from .._tasks import Block, open_plain_nursery
+from .._tasks import Block, open_plain_nursery, require_trio
 from .._values.ambient import merge_options
 from .._values.arguments import require_count, require_positive
 from .._values.errors import AnyError, Result
@@ -107,6 +107,7 @@ class Backend(Adapter):
                 case outcome:
                     print("no answer:", outcome)
         """
+        require_trio()
         run = Run(self, self._source, self._request(prompt, schema, options), keep_events=False)
         run.announce()
         await run.supervise()

@@ -7,6 +7,7 @@ from typing import Generic, final
 
 import trio
 
+from .._tasks import require_trio
 from .._values.events import Event
 from .._values.outcomes import Outcome, T_co, Usage
 from .log import BatchCursor, EventCursor, EventLog
@@ -101,6 +102,7 @@ class Conversation(Generic[T_co]):
         Raises:
             RuntimeError: If called from the run's own tool or handler, which the run waits for.
         """
+        require_trio()
         if self._is_inside():
             raise RuntimeError("a run's own tool, handler or driver cannot wait for its result")
         return await self._state.wait_until_settled()
@@ -120,6 +122,7 @@ class Conversation(Generic[T_co]):
                 longer than `Timeouts.cleanup`. The outcome is then `Failed`, with
                 `kind="cleanup"`.
         """
+        require_trio()
         check_reason(reason)
         await self._state.cancel(reason)
 

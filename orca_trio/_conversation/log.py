@@ -8,6 +8,7 @@ from typing import Self
 import trio
 from trio.lowlevel import Abort, checkpoint, current_task, reschedule, wait_task_rescheduled
 
+from .._tasks import require_trio
 from .._values.events import Event
 
 
@@ -62,6 +63,7 @@ class _Cursor:
         self._position = 0
 
     def __aiter__(self) -> Self:
+        require_trio()
         return self
 
     async def aclose(self) -> None:

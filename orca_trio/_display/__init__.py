@@ -9,7 +9,7 @@ from typing import final
 import trio
 
 from .._conversation.records import current_reporter, observing
-from .._tasks import in_thread
+from .._tasks import in_thread, require_trio
 from .board import Board
 from .painter import Painter
 
@@ -61,6 +61,7 @@ class ProgressBlock:
 
     @trio.lowlevel.enable_ki_protection
     async def __aenter__(self) -> None:
+        require_trio()
         await trio.lowlevel.checkpoint()
         self.__enter__()
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, overload
 
 import trio
 
-from .._tasks import open_plain_nursery
+from .._tasks import open_plain_nursery, require_trio
 from .._values.arguments import require_count, require_function
 from .._values.errors import Err, Ok, Result
 from .._values.outcomes import Cancelled, Failed, Outcome, Success
@@ -51,6 +51,7 @@ async def fan_out(
     Example:
         outcomes = await fan_out([partial(agent.run, task) for task in tasks], limit=4)
     """
+    require_trio()
     jobs = list(jobs)
     _check(jobs, limit, first)
     results: list[Any] = [_NOT_NEEDED] * len(jobs)

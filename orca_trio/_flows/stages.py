@@ -9,6 +9,7 @@ import trio
 
 from .._conversation.records import Section, StageEnded, StageEnding, in_section
 from .._stores.store import StateStore
+from .._tasks import require_trio
 from .._values.arguments import require_function, require_text
 from .._values.errors import AnyError, Result
 from .flows import Scope, current_scope, inside
@@ -61,6 +62,7 @@ async def stage(
         async with flow(store=store):
             plan = await stage("plan", agent.run, "Plan the parser.")
     """
+    require_trio()
     require_text("name", name)
     require_function("fn", fn)
     outer = current_scope()

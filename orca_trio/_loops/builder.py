@@ -12,6 +12,7 @@ from .._conversation.backend import Backend, check_backend
 from .._conversation.options import TurnOptions, parse_options, parse_text
 from .._conversation.signal import AbortSignal
 from .._stores.store import StateStore, check_store
+from .._tasks import require_trio
 from .._values.arguments import require_function, require_text
 from .._values.errors import AnyError, Err, LoopRunError, Result, TerminationContractError
 from .._values.outcomes import BackendResult, Cancelled, Failed, Success
@@ -239,7 +240,8 @@ def loop(name: str, state_type: type[S] | None = None) -> Loop[S]:
 
 
 def check_run_options(store: object, signal: AbortSignal | None, on_cycle: object) -> None:
-    """Raise unless `run` can take these."""
+    """Raise unless `run` can be called here, and can take these."""
+    require_trio()
     check_store(store)
     parse_options({"signal": signal}, TurnOptions)
     if on_cycle is not None:

@@ -10,7 +10,7 @@ import trio
 
 from .._files import as_file_errors
 from .._logs import logger
-from .._tasks import in_thread
+from .._tasks import in_thread, require_trio
 from .._values.errors import AnyError, Err, FileSystemError, Ok, Result, or_throw
 from .._values.shapes import shape_of
 from .fidelity import UNDECLARED, faithful_json
@@ -243,6 +243,7 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
                 raise trio.ClosedResourceError("this store is closed")
             return _result_of(work)
 
+        require_trio()
         return await trio.to_thread.run_sync(take_turn, limiter=self._turn)
 
     def _release(self) -> None:

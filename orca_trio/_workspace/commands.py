@@ -19,6 +19,7 @@ from .._logs import redact
 from .._process.child import Child, SpawnError, spawn
 from .._process.lines import Tail
 from .._sandbox.confinement import is_launchers_failure, open_confinement
+from .._tasks import require_trio
 from .._values.ambient import StrPath, ambient_options, merge_options, resolve_directory
 from .._values.arguments import require_positive, string_list
 from .._values.errors import (
@@ -105,6 +106,7 @@ class Command:
             TypeError: If `argv` is one string and not a list.
             ValueError: If `argv` is empty, or `timeout` or `max_output` is not above zero.
         """
+        require_trio()
         require_positive("timeout", timeout)
         require_positive("max_output", max_output)
         given = parse_options({"env": env, "sandbox": sandbox}, Options)
@@ -184,6 +186,7 @@ class Invocation:
 
     async def run(self, stdout: Tail, stderr: Tail, accept: Collection[int] = (0,)) -> int:
         """The exit code, if it is an accepted one. Raises `CommandFailed`."""
+        require_trio()
         exit_code, cause = None, ""
         try:
             exit_code = await self._supervise(stdout, stderr)
