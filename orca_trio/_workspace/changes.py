@@ -63,22 +63,42 @@ class StatusEntry(msgspec.Struct, frozen=True, gc=False):
     """Whether it is a submodule, or another repository inside this one."""
 
 
+class TreeStatus(msgspec.Struct):
+    """All that one `git status` tells."""
+
+    head: str | None = None
+    """None before the first commit."""
+    entries: list[StatusEntry] = []
+    ignored: list[str] = []
+    """Ignored files, and folders that are ignored as a whole. It is empty unless asked for."""
+
+
 async def read_status(checkout: Checkout) -> tuple[StatusEntry, ...]:
     """Every changed path of the whole working tree."""
     prefix = await checkout.line("rev-parse", "--show-prefix")
+    return tuple((await read_tree_status(checkout, prefix=prefix)).entries)
+
+
+async def read_tree_status(
+    checkout: Checkout, *, prefix: str = "", with_ignored: bool = False
+) -> TreeStatus:
+    """Ask one git process. The paths of entries start at `prefix`, which by default is the root."""
     output = await checkout.read(
-        "status",
-        "--porcelain=v2",
-        "-z",
-        "--no-renames",
-        "--untracked-files=all",
-        "--ignore-submodules=none",
+        *("status", "--porcelain=v2", "-z", "--branch", "--no-ahead-behind", "--no-renames"),
+        *("--untracked-files=all", "--ignore-submodules=none"),
+        "--ignored=matching" if with_ignored else "--ignored=no",
     )
-    entries: list[StatusEntry] = []
+    status = TreeStatus()
     for records in _batches(output):
-        entries += (_parse(record, prefix) for record in records if not record.startswith("#"))
+        for record in records:
+            if record[0] == "!":
+                status.ignored.append(record[2:].removesuffix("/"))
+            elif record[0] != "#":
+                status.entries.append(_parse(record, prefix))
+            elif record.startswith("# branch.oid ") and not record.endswith("(initial)"):
+                status.head = record.rpartition(" ")[2]
         await trio.lowlevel.checkpoint()
-    return tuple(entries)
+    return status
 
 
 def _batches(output: bytearray) -> Iterator[list[str]]:
@@ -108,10 +128,15 @@ def _relative(path: str, prefix: str) -> str:
 async def read_diff(here: Checkout, base: str | None) -> str:
     """The patch behind `Git.diff`."""
     top = await here.top()
-    start = await _resolve(top, base)
     async with _staged(top, await read_status(top)) as scratch:
-        # Unlike `git diff`, this reads none of the settings for prefixes, context or drivers.
-        patch = await scratch.read("diff-index", "--cached", "--patch", "-M", start, "--")
+        return await read_staged_diff(scratch, base)
+
+
+async def read_staged_diff(top: Checkout, base: str | None) -> str:
+    """The patch from a commit to the index."""
+    start = await resolve_base(top, base)
+    # Unlike `git diff`, this reads none of the settings for prefixes, context or drivers.
+    patch = await top.read("diff-index", "--cached", "--patch", "-M", start, "--")
     return patch.decode(errors="replace")
 
 
@@ -129,7 +154,8 @@ async def read_fingerprint(here: Checkout) -> str:
     return hashlib.sha256(os.fsencode("\0".join(parts))).hexdigest()
 
 
-async def _resolve(top: Checkout, base: str | None) -> str:
+async def resolve_base(top: Checkout, base: str | None) -> str:
+    """The hash of `base`, by default HEAD. Before the first commit, that is the empty tree."""
     if base is not None and base != EMPTY_TREE:
         return await top.commit_of(base)
     head = None if base else await top.find_commit("HEAD")
@@ -139,16 +165,25 @@ async def _resolve(top: Checkout, base: str | None) -> str:
 @contextlib.asynccontextmanager
 async def _staged(top: Checkout, changes: Sequence[StatusEntry]) -> AsyncIterator[Checkout]:
     """The same working tree, with all of it staged in a temporary index and object folder."""
+    async with scratch_index(top) as scratch:
+        if changes:
+            await scratch.read("add", "--all", "--sparse", "--", ".", *_exclusions(changes))
+        yield scratch
+
+
+@contextlib.asynccontextmanager
+async def scratch_index(top: Checkout, *, keep_objects: bool = False) -> AsyncIterator[Checkout]:
+    """The same working tree with a copy of its index. New objects go with the copy, unless kept."""
     index = await top.locate("--git-path", "index")
     objects = await top.locate("--git-path", "objects")
     async with _scratch_folder() as folder:
         await in_thread(_copy_index, folder, index, objects)
-        env = git_environment(*_SCRATCH_SETTINGS)
-        env.update(GIT_INDEX_FILE=f"{folder}/index", GIT_OBJECT_DIRECTORY=f"{folder}/objects")
-        scratch = attrs.evolve(top, env=env)
-        if changes:
-            await scratch.read("add", "--all", "--sparse", "--", ".", *_exclusions(changes))
-        yield scratch
+        if keep_objects:
+            env = git_environment("core.splitIndex=false")
+        else:
+            env = git_environment(*_SCRATCH_SETTINGS)
+            env["GIT_OBJECT_DIRECTORY"] = f"{folder}/objects"
+        yield attrs.evolve(top, env={**env, "GIT_INDEX_FILE": f"{folder}/index"})
 
 
 def _exclusions(changes: Sequence[StatusEntry]) -> list[str]:

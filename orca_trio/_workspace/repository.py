@@ -12,6 +12,8 @@ from . import writes
 from .changes import StatusEntry, read_diff, read_fingerprint, read_status
 from .checkout import Checkout
 from .commands import attempt
+from .origin import beginning_in_worktree
+from .own_changes import commit_own_changes
 from .targets import Target, target_of
 from .worktrees import Worktree, open_worktree
 
@@ -104,6 +106,30 @@ class Git:
         require_text("message", message)
         return await attempt(writes.commit(self._here(), message))
 
+    async def commit_changes(self, message: str) -> Result[str, AnyError]:
+        """Commit all that has changed since the flow or the worktree began, and nothing else.
+
+        What was uncommitted at that time is the user's, and stays as it is, staged or not. Of a
+        file that both have changed, only the flow's lines are committed. A flow with a job or a
+        store knows the changes of its earlier runs too. The repository's hooks run.
+
+        Args:
+            message: The commit message, as for `commit`.
+
+        Returns:
+            The hash of HEAD afterwards, even if nothing was left to commit, so the call can be
+            repeated. It is an `Err`, with nothing committed, if no flow or worktree began in this
+            repository, during a merge or a rebase, if the flow's lines cannot be parted from the
+            user's, or if its changes are inside a submodule or another inner repository.
+
+        Example:
+            async with flow():
+                await agent.run("Fix the parser.")
+                commit = or_throw(await git().commit_changes("Fix the parser"))
+        """
+        require_text("message", message)
+        return await attempt(commit_own_changes(self._here(), message))
+
     async def branch(self, name: str) -> Result[None, AnyError]:
         """Create a branch at HEAD, without switching to it.
 
@@ -175,7 +201,7 @@ class Git:
         if branch is not None:
             require_text("branch", branch)
         require_text("base", base)
-        return open_worktree(self._here(), branch, base)
+        return beginning_in_worktree(open_worktree(self._here(), branch, base))
 
     def _here(self) -> Checkout:
         return Checkout.of(target_of(self._made_with))

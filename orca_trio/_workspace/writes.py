@@ -24,15 +24,20 @@ _MOST_PATHSPECS = 100
 
 async def commit(here: Checkout, message: str) -> str:
     async with writing_to(here):
-        if not await _has_staged_changes(here) and not await here.find_commit("MERGE_HEAD"):
+        if not await has_staged_changes(here) and not await here.find_commit("MERGE_HEAD"):
             raise NothingToCommit
-        # The cleanup mode is named because others drop lines that start with "#".
-        options = ("--quiet", "--cleanup=whitespace", "--file=-")
-        await here.write("commit", *options, stdin=message.encode(errors="replace"))
+        await commit_index(here, message)
         return await here.commit_of("HEAD")
 
 
-async def _has_staged_changes(here: Checkout) -> bool:
+async def commit_index(here: Checkout, message: str) -> None:
+    """Run `git commit`, for a caller that holds the write lock."""
+    # The cleanup mode is named because others drop lines that start with "#".
+    options = ("--quiet", "--cleanup=whitespace", "--file=-")
+    await here.write("commit", *options, stdin=message.encode(errors="replace"))
+
+
+async def has_staged_changes(here: Checkout) -> bool:
     plain = ("--no-ext-diff", "--no-textconv", "--no-relative", "--ignore-submodules=none")
     return await here.ask("diff", "--cached", "--quiet", *plain) is None
 
@@ -102,31 +107,39 @@ async def _add_many(here: Checkout, paths: Sequence[str]) -> None:
     start = os.path.join(top.directory, await here.line("rev-parse", "--show-prefix"))
     changes, tracked = await read_status(top), await top.read("ls-files", "-z")
 
-    def match() -> tuple[list[str], bytes, bytes]:
+    def match() -> tuple[list[str], list[str], list[str]]:
         named = {os.path.relpath(os.path.join(start, path), top.directory): path for path in paths}
         known = [*os.fsdecode(bytes(tracked)).split("\0"), *(entry.path for entry in changes)]
-        places = {place for path in known for place in _with_folders(path)}
+        places = {place for path in known for place in with_folders(path)}
         unknown = [path for place, path in named.items() if place not in places]
         return unknown, *_split(changes, set(named))
 
     unknown, deleted, written = await in_thread(match)
     for first in range(0, len(unknown), _MOST_PATHSPECS):
         await _add(here, unknown[first : first + _MOST_PATHSPECS])
+    await stage_files(top, deleted, written)
+
+
+async def stage_files(top: Checkout, deleted: Sequence[str], written: Sequence[str]) -> None:
+    """Stage files by their paths from the root, at a cost that is linear in their number."""
     # Deletions come first, as a file may have taken the place of a folder, or the reverse.
-    await top.write("update-index", "--force-remove", "-z", "--stdin", stdin=deleted)
-    await top.write("update-index", "--add", "--remove", "-z", "--stdin", stdin=written)
+    for paths, options in (deleted, ["--force-remove"]), (written, ["--add", "--remove"]):
+        if paths:
+            listing = await in_thread(_listing, paths)
+            await top.write("update-index", *options, "-z", "--stdin", stdin=listing)
 
 
-def _split(changes: Sequence[StatusEntry], named: set[str]) -> tuple[bytes, bytes]:
+def _split(changes: Sequence[StatusEntry], named: set[str]) -> tuple[list[str], list[str]]:
     """The deleted files at or under the named places, and the other changed ones."""
-    chosen = [e for e in changes if e.unstaged and not named.isdisjoint(_with_folders(e.path))]
+    chosen = [e for e in changes if e.unstaged and not named.isdisjoint(with_folders(e.path))]
     return (
-        _listing(entry.path for entry in chosen if entry.unstaged == "deleted"),
-        _listing(entry.path for entry in chosen if entry.unstaged != "deleted"),
+        [entry.path for entry in chosen if entry.unstaged == "deleted"],
+        [entry.path for entry in chosen if entry.unstaged != "deleted"],
     )
 
 
-def _with_folders(path: str) -> Iterator[str]:
+def with_folders(path: str) -> Iterator[str]:
+    """A relative path, and each folder above it up to `.`."""
     while path:
         yield path
         path = posixpath.dirname(path)

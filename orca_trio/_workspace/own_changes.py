@@ -1,0 +1,267 @@
+"""A job's own changes: all that differs from HEAD, less what was the user's at its origin.
+
+They are staged in a copy of the index that starts from HEAD, and are diffed or committed from
+there. So what the user has staged takes no part, and a commit that a hook refuses leaves no trace.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import attrs
+import trio
+from msgspec.structs import replace
+
+from .._tasks import in_thread
+from .._values.errors import CommandFailed, NothingToCommit
+from .changes import (
+    StatusEntry,
+    read_staged_diff,
+    read_status,
+    read_tree_status,
+    resolve_base,
+    scratch_index,
+)
+from .checkout import Checkout, writing_to
+from .lines import is_overwritten, without_users_lines
+from .marks import facts_of, is_executable, mark_files, text_of
+from .origin import Origin, Start, origin_of
+from .survey import ABSENT, version_of
+from .writes import commit_index, has_staged_changes, stage_files, with_folders
+
+_UNFINISHED = {
+    "MERGE_HEAD": "merge",
+    "rebase-merge": "rebase",
+    "rebase-apply": "rebase",
+    "CHERRY_PICK_HEAD": "cherry-pick",
+    "REVERT_HEAD": "revert",
+}
+_MOST_NAMED = 20
+_TIDYING_SECONDS = 30
+
+
+@attrs.define
+class OwnChanges:
+    """Changed paths, from the root."""
+
+    deleted: list[str] = attrs.field(factory=list)
+    written: list[str] = attrs.field(factory=list)
+    shared: dict[str, tuple[str, bytes]] = attrs.field(factory=dict)
+    """For a file that keeps edits of the user's, its mode and its content without them."""
+    tangled: list[str] = attrs.field(factory=list)
+    """Those of `written` that hold work of the user's which cannot be taken out."""
+    entries: list[StatusEntry] = attrs.field(factory=list)
+    """The status of all these."""
+
+
+async def read_own_diff(here: Checkout, base: str) -> str:
+    """The patch from `base` to what `commit_own_changes` would commit, tangled files included."""
+    top, origin = await _locate(here)
+    async with _staged(top, await _sort_out(top, origin.start), keep_objects=False) as scratch:
+        return await read_staged_diff(scratch, base)
+
+
+async def commit_own_changes(here: Checkout, message: str) -> str:
+    """The steps behind `Git.commit_changes`."""
+    top, origin = await _locate(here)
+    async with writing_to(top):
+        changes = await _sort_out(top, origin.start)
+        await _refuse_unless_sound(top, changes)
+        before = await resolve_base(top, None)
+        try:
+            if changes.entries:
+                async with _staged(top, changes, keep_objects=True) as scratch:
+                    if await has_staged_changes(scratch):
+                        await commit_index(scratch, message)
+        except trio.Cancelled:
+            with trio.move_on_after(_TIDYING_SECONDS, shield=True):
+                if await resolve_base(top, None) != before:
+                    await _catch_up(top, origin, changes, before)
+            raise
+        with trio.move_on_after(_TIDYING_SECONDS, shield=True):
+            await _catch_up(top, origin, changes, before)
+        if head := await top.find_commit("HEAD"):
+            return head
+        raise NothingToCommit
+
+
+async def _locate(here: Checkout) -> tuple[Checkout, Origin]:
+    top = await here.top()
+    if (origin := origin_of(top.directory)) is None:
+        cause = "no flow began in this repository, so its own changes are unknown; open one there"
+        raise top.invocation("status").failure(cause)
+    return top, origin
+
+
+async def _sort_out(top: Checkout, start: Start) -> OwnChanges:
+    status = await read_tree_status(top)
+    changes = await in_thread(_changed_since, top.directory, start, status.entries)
+    for path in [path for path in changes.written if path in start.users]:
+        await _untangle(top, start, path, changes)
+    return changes
+
+
+def _changed_since(root: Path, start: Start, entries: list[StatusEntry]) -> OwnChanges:
+    changes, ignored = OwnChanges(), set(start.ignored)
+    # A file that was removed from the index is listed again if it is there and not ignored.
+    for path, entry in {entry.path: entry for entry in entries}.items():
+        if entry.unstaged == "conflicted" or not _is_users(root, start, ignored, entry):
+            changes.entries.append(entry)
+            gone = (entry.unstaged or entry.staged) == "deleted"
+            (changes.deleted if gone else changes.written).append(path)
+    changes.tangled = _moved_from_user(root, start, changes.written)
+    return changes
+
+
+def _is_users(root: Path, start: Start, ignored: set[str], entry: StatusEntry) -> bool:
+    file = f"{root}/{entry.path}"
+    if (mark := start.users.get(entry.path)) is not None:
+        return entry.path not in start.overlaid and mark.fits(file)
+    is_new = entry.unstaged == "untracked" or entry.staged == "added"
+    if not is_new or ignored.isdisjoint(with_folders(entry.path)):
+        return False
+    facts = facts_of(file)
+    return facts is not None and facts.st_ctime_ns < start.began_ns
+
+
+def _moved_from_user(root: Path, start: Start, written: Iterable[str]) -> list[str]:
+    """The files that are the user's under another name."""
+    gone = {
+        mark.version
+        for path, mark in start.users.items()
+        if mark.lines != "" and facts_of(root / path) is None
+    } - {None, ABSENT}
+    return [path for path in written if gone and version_of(root / path) in gone]
+
+
+async def _untangle(top: Checkout, start: Start, path: str, changes: OwnChanges) -> None:
+    """Decide on a file of the user's that has changed: it is written, shared or tangled."""
+    users, file = start.users[path], top.directory / path
+    facts = await in_thread(facts_of, file)
+    if users.version == ABSENT or facts is None or not stat.S_ISREG(facts.st_mode):
+        return  # it has no lines of the user's
+    old_mode, committed = await _in_head(top, path)
+    present, own = await in_thread(text_of, file), None
+    if present is not None and users.lines is not None:
+        own = await in_thread(without_users_lines, committed, users.lines, present)
+    present_mode = "100755" if is_executable(facts) else "100644"
+    mode = old_mode if old_mode and is_executable(facts) == users.executable else present_mode
+    if own is not None and (own, mode) == (present, present_mode):
+        return  # the job has rewritten all that was the user's
+    if _hides_earlier_work(start, path, committed):
+        changes.tangled.append(path)
+    elif await in_thread(users.fits, file):  # the user has replaced all that the job had left
+        changes.written.remove(path)
+    elif own is None or not old_mode or (users.staged and users.unstaged):
+        # Part of a new file is of no use, and what is to stay staged would be a guess.
+        changes.tangled.append(path)
+    else:
+        changes.written.remove(path)
+        changes.shared[path] = mode, own
+
+
+async def _in_head(top: Checkout, path: str) -> tuple[str, bytes]:
+    """The mode of a file, and its content as it would be checked out. Both are empty if it is new."""
+    head = await resolve_base(top, None)
+    mode = (await top.line("--literal-pathspecs", "ls-tree", head, "--", path))[:6]
+    if not mode.startswith("100"):
+        return "", b""
+    return mode, bytes(await top.read("cat-file", "--filters", f"{head}:{path}"))
+
+
+def _hides_earlier_work(start: Start, path: str, committed: bytes) -> bool:
+    """Whether the user's version is built on changes that an earlier run of the job left."""
+    if (left := start.overlaid.get(path)) is None:
+        return False
+    users = start.users[path].lines
+    return left.lines is None or users is None or not is_overwritten(committed, left.lines, users)
+
+
+async def _refuse_unless_sound(top: Checkout, changes: OwnChanges) -> None:
+    git_folder = await top.locate("--git-dir")
+    for name, operation in _UNFINISHED.items():
+        if await in_thread((git_folder / name).exists):
+            raise _refusal(top, f"a {operation} is in progress; finish it or abort it")
+    if paths := [entry.path for entry in changes.entries if entry.unstaged == "conflicted"]:
+        raise _refusal(top, "these files have conflicts; resolve them", paths)
+    if changes.tangled:
+        problem = (
+            "the flow's changes to these files cannot be parted from uncommitted ones of yours"
+        )
+        raise _refusal(top, f"{problem}; commit the files yourself", changes.tangled)
+    inner = [entry for entry in changes.entries if entry.is_repository]
+    if paths := [entry.path for entry in inner if await _holds_unsaved_work(top, entry)]:
+        raise _refusal(
+            top, "a commit here cannot hold the files of these inner repositories", paths
+        )
+
+
+async def _holds_unsaved_work(top: Checkout, entry: StatusEntry) -> bool:
+    inner = top.directory / entry.path
+    if entry.unstaged == "untracked":
+        return True
+    return await in_thread((inner / ".git").exists) and bool(await read_status(top.at(inner)))
+
+
+def _refusal(top: Checkout, cause: str, paths: Iterable[str] = ()) -> CommandFailed:
+    lines = [cause, *sorted(paths)[:_MOST_NAMED]]
+    return top.invocation("commit").failure("\n    ".join(lines))
+
+
+@asynccontextmanager
+async def _staged(
+    top: Checkout, changes: OwnChanges, *, keep_objects: bool
+) -> AsyncIterator[Checkout]:
+    inner = {e.path for e in changes.entries if e.is_repository and e.unstaged == "untracked"}
+    async with scratch_index(top, keep_objects=keep_objects) as scratch:
+        await scratch.write("read-tree", "--reset", await resolve_base(top, None))
+        await stage_files(scratch, changes.deleted, [p for p in changes.written if p not in inner])
+        for path, (mode, content) in changes.shared.items():
+            store = ("hash-object", "-w", "--stdin", f"--path={path}")
+            _, blob = await scratch.invocation(*store, stdin=content).read()
+            await scratch.write("update-index", "--cacheinfo", mode, blob.decode().strip(), path)
+        yield scratch
+
+
+async def _catch_up(top: Checkout, origin: Origin, changes: OwnChanges, before: str) -> None:
+    """Bring the real index, and the user's marks, in line with the commit.
+
+    It is needed even if nothing was committed, as a kill may have come just after the last commit.
+    """
+    if not changes.entries:
+        return
+    users, head = origin.start.users, await resolve_base(top, None)
+    # A hook may have added files, or changed them.
+    committed = await top.read("diff-tree", "-r", "-z", "--name-only", "--no-renames", before, head)
+    paths = {*changes.deleted, *changes.written, *os.fsdecode(bytes(committed)).split("\0")}
+    await _reset_index(top, head, paths | changes.shared.keys())
+    await stage_files(top, [], [path for path in changes.shared if users[path].staged])
+    if touched := paths & users.keys():
+        remaining = [entry for entry in changes.entries if entry.path in changes.shared]
+        for path, mark in (await in_thread(mark_files, top.directory, remaining)).items():
+            users[path] = replace(mark, staged=users[path].staged, unstaged=users[path].unstaged)
+        for path in touched - changes.shared.keys():
+            del users[path]
+        origin.start.overlaid = {p: m for p, m in origin.start.overlaid.items() if p not in touched}
+        await origin.save()
+
+
+async def _reset_index(top: Checkout, head: str, paths: set[str]) -> None:
+    """As `git reset -- paths`, which would try every path on every file."""
+    output = await top.read(
+        "diff-index", "--cached", "-z", "--no-renames", "--no-abbrev", head, "--"
+    )
+    fields = bytes(output).split(b"\0")
+    records = [
+        b"%b %b\t%b\0" % (*line[1:].split(b" ")[0:3:2], path)
+        for line, path in zip(fields[:-1:2], fields[1::2], strict=True)
+        if os.fsdecode(path) in paths
+    ]
+    if records:
+        # Removals, whose mode is 0, come first: a file may have taken the place of a folder.
+        await top.write("update-index", "-z", "--index-info", stdin=b"".join(sorted(records)))
+        await top.ask("update-index", "-q", "--refresh")
