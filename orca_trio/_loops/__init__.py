@@ -3,7 +3,8 @@
 from .builder import Loop, loop
 from .engine import LoopOutcome
 from .plan import Cycle
-from .review import Finding, review_and_fix
+from .review import review_and_fix
+from .reviewers import Finding
 from .rules import Rule, times, until_gates_green
 
 __all__ = [

@@ -20,6 +20,7 @@ from .._values.errors import AnyError, CommandFailed, Err
 from .._values.sandbox import Sandbox
 from .._workspace import command
 from .._workspace.commands import DEFAULT_TIMEOUT
+from .protection import Protection, protected_paths
 
 # How much of each stream of a failing gate goes into the feedback. The start has a compiler's first
 # error, and the end a test runner's summary.
@@ -76,6 +77,7 @@ def times(count: int) -> Rule:
 
 def until_gates_green(
     *commands: Sequence[StrPath],
+    protect: Iterable[StrPath] = (),
     timeout: float = DEFAULT_TIMEOUT,
     env: Mapping[str, str | None] | None = None,
     sandbox: Sandbox | bool | None = None,
@@ -91,6 +93,10 @@ def until_gates_green(
 
     Args:
         *commands: Each is a program and its arguments, as a list. There is no shell.
+        protect: Files, folders and globs, from the flow's directory. While any differs from how
+            the loop found it, committed or not, the rule is not met, and the agent is told so. A
+            glob without a slash, such as `test_*.py`, matches at any depth. Files that git ignores
+            count only if they are named. With a store, the start outlasts a kill.
         timeout: The seconds that each gate may take.
         env: Variables to lay over the flow's and the host's. One that looks like a secret must
             also be named in `Sandbox.pass_env`.
@@ -98,18 +104,17 @@ def until_gates_green(
             `Sandbox()`. False runs them unconfined.
 
     Raises:
-        TypeError: If a command is one string and not a list.
+        TypeError: If a command or `protect` is one string and not a list.
         ValueError: If there is no command, one is empty, or `timeout` is not above zero.
 
     Example:
-        green = until_gates_green(["ruff", "check"], ["pytest", "-q"])
+        green = until_gates_green(["ruff", "check"], ["pytest", "-q"], protect=["tests"])
         await loop("fix").reason(agent, "Make the checks pass.").until(green).run()
     """
     if not commands:
         raise ValueError("until_gates_green needs at least one command")
-    return _GatesGreen(
-        Gates(commands, timeout, parse_options({"env": env, "sandbox": sandbox}, Options))
-    )
+    options = parse_options({"env": env, "sandbox": sandbox}, Options)
+    return _GatesGreen(Gates(commands, timeout, options, protect))
 
 
 class Reading(msgspec.Struct, frozen=True):
@@ -167,6 +172,9 @@ class _GatesGreen(Rule):
     def _beside(self, sandbox: Sandbox | bool) -> Rule:
         return _GatesGreen(self._gates.beside(sandbox))
 
+    async def _begin(self, afresh: bool) -> Rule:
+        return _GatesGreen(self._gates.begun(afresh))
+
     async def _read(self, state: Any, iterations: int) -> Reading:
         return Reading.of_problems(await self._gates.failures())
 
@@ -186,6 +194,8 @@ class Gates:
     _timeout: float
     _options: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
     """Their own `env` and `sandbox`, parsed."""
+    protect: tuple[str, ...] = attrs.field(default=(), converter=protected_paths)
+    _protection: Protection | None = None
 
     def __attrs_post_init__(self) -> None:
         require_positive("timeout", self._timeout)
@@ -194,8 +204,19 @@ class Gates:
         """The same gates in an agent's sandbox, unless they have their own."""
         return attrs.evolve(self, options={"sandbox": sandbox, **self._options})
 
+    def begun(self, afresh: bool) -> Gates:
+        """The same gates for one run of a loop, over which they watch the protected paths."""
+        protection = Protection(self.protect, afresh) if self.protect else None
+        return attrs.evolve(self, protection=protection)
+
     async def failures(self) -> list[str]:
-        """A report on each gate that fails. Halts if one could not be run at all."""
+        """A report on each gate that fails, and on protected paths. Halts if a gate cannot run."""
+        if self._protection is None:
+            return await self._run()
+        await self._protection.find_start()
+        return await self._protection.add_to(await self._run())
+
+    async def _run(self) -> list[str]:
         reports = []
         for argv in self._commands:
             deadline = trio.current_time() + self._timeout

@@ -32,7 +32,7 @@ from .changes import read_tree_status
 from .checkout import Checkout
 from .commands import attempt
 from .marks import Mark, mark_files
-from .survey import root_around
+from .survey import ABSENT, root_around
 from .worktrees import Worktree
 
 _ENTRY_SECONDS = 120
@@ -117,7 +117,7 @@ class Origin:
 
 
 def _key(root: Path | None) -> str:
-    return f"origin:{ascii(str(root))}"
+    return f"origin:{str(root)!a}"
 
 
 @attrs.frozen
@@ -212,8 +212,10 @@ async def _find_origin(store: Notes | None, inherited: Origin | None) -> Origin:
 
 async def _load(store: Notes, root: Path) -> Start | None:
     text = or_throw(await store.load_note(_key(root), str))
+    if text is None:
+        return None
     try:
-        return text and await in_thread(lambda: msgspec.convert(json.loads(text), Start))
+        return await in_thread(lambda: msgspec.convert(json.loads(text), Start))
     except ValueError as error:
         raise FileSystemError(str(root), f"the note {_key(root)} is damaged: {error}") from error
 
@@ -242,7 +244,7 @@ def _carry_on(root: Path, earlier: Start, found: Start) -> Start:
         left_by_job = left is not None and (users is None or not _is_same(users, left))
         if left is None or not left.fits(root / path):
             start.users[path] = mark
-            if left is not None and left_by_job:
+            if left is not None and left_by_job and mark.version != ABSENT:
                 start.overlaid[path] = left
         elif not left_by_job:
             start.users[path] = mark  # the user may have staged it since

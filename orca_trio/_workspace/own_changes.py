@@ -165,7 +165,7 @@ async def _untangle(top: Checkout, start: Start, path: str, changes: OwnChanges)
 
 
 async def _in_head(top: Checkout, path: str) -> tuple[str, bytes]:
-    """The mode of a file, and its content as it would be checked out. Both are empty if it is new."""
+    """The mode of a file and its content as checked out, both empty if it is new."""
     head = await resolve_base(top, None)
     mode = (await top.line("--literal-pathspecs", "ls-tree", head, "--", path))[:6]
     if not mode.startswith("100"):

@@ -1,3 +1,5 @@
+import subprocess
+
 import pytest
 import trio
 
@@ -48,7 +50,8 @@ async def test_parallel_read_only_reviews_go_to_the_fixer_until_none_remain(chan
 
 
 async def test_an_empty_diff_needs_no_agent(project):
-    assert or_throw(await review_and_fix(FakeBackend())).converged
+    outcome = or_throw(await review_and_fix(FakeBackend()))
+    assert (outcome.converged, outcome.feedback) == (True, "Not reviewed: the diff is empty.")
 
 
 async def test_a_reviewer_that_fails_is_never_a_clean_review(changed):
@@ -77,7 +80,7 @@ async def test_a_rerun_keeps_its_base_until_the_review_is_clean(changed):
     assert isinstance(await review([COMMIT, BackendFailed("fake", "crashed")]), Err)
     assert or_throw(await review([WriteFile("new.py", "FINE = 1\n"), COMMIT])).iterations == 1
     assert or_throw(await review()).converged
-    assert len(panel.calls) == 3
+    assert ["+BUG" in call.prompt for call in panel.calls] == [True, False]
 
 
 async def test_a_fixer_that_changes_nothing_is_unfixable(changed):
@@ -144,3 +147,93 @@ async def test_a_session_cannot_take_two_reviews_at_once(changed):
         with pytest.raises(ValueError, match="one turn at a time"):
             await review_and_fix(session)
         assert or_throw(await review_and_fix(session, reviewer())).converged
+
+
+def shell(line):
+    subprocess.run(line, shell=True, check=True, capture_output=True)
+
+
+async def files_shown(**options):
+    panel = FakeBackend(CLEAN)
+    assert or_throw(await review_and_fix(panel, concerns=["bugs"], **options)).feedback == ""
+    lines = panel.calls[0].prompt.splitlines()
+    return [line.rpartition(" b/")[2] for line in lines if line.startswith("diff --git")]
+
+
+async def test_in_a_flow_the_base_is_where_it_began(changed):
+    async with flow():
+        shell("touch job; git add job; git commit -m Job; touch later")
+        assert await files_shown() == ["job", "later", "new.py"]
+        assert await files_shown(own_only=True) == ["job", "later"]
+    assert isinstance(await review_and_fix(FakeBackend(), own_only=True), Err)
+
+
+@pytest.mark.parametrize("move", ["checkout other", "pull --no-rebase --no-edit . other"])
+async def test_what_a_flow_switches_to_or_pulls_is_not_its_work(project, monkeypatch, move):
+    monkeypatch.setenv("GIT_COMMITTER_DATE", "2020-01-01T00:00:00")
+    shell("git checkout -b other; echo 1 > theirs; git add .; git commit -m Theirs; git checkout -")
+    shell("echo 2 > ours; git add .; git commit -m Ours")
+    async with flow():
+        shell(f"git {move} && touch job && git add . && git commit -m Job")
+        assert await files_shown() == ["job"]
+
+
+async def test_a_named_base_means_the_merge_base(changed):
+    shell(
+        "git checkout -b trunk; touch teammate; git add teammate; git commit -m T; git checkout -"
+    )
+    assert await files_shown(base="trunk") == ["new.py"]
+
+
+async def test_the_base_that_format_1_saved_is_used(changed):
+    store = await Memory().open()
+    or_throw(await store.save_note("review-base:review/HEAD", run_git(changed, "rev-parse", "@")))
+    shell("git add .; git commit -m Work")
+    async with flow(store=store):
+        assert await files_shown() == ["new.py"]
+
+
+async def test_reviewers_and_the_fixer_are_told_the_task(changed):
+    panel, fixer = reviewer(), FakeBackend(WriteFile("new.py", "FINE = 1\n"))
+    assert or_throw(await review_and_fix(fixer, panel, task="Define {FINE}")).converged
+    assert all("Define {FINE}" in call.prompt for call in panel.calls + fixer.calls)
+
+
+async def test_a_long_diff_is_cut_and_says_where(changed):
+    (changed / "data.csv").write_text("1,2,3\n" * 200_000)
+    panel = FakeBackend(CLEAN)
+    outcome = or_throw(await review_and_fix(panel, concerns=["bugs"]))
+    prompt, note = panel.calls[0].prompt, "- data.csv (all but its start)"
+    assert (len(prompt) < 20_000, "+BUG" in prompt, note in prompt) == (True, True, True)
+    assert outcome.feedback.startswith("Reviewed in part")
+    assert note in outcome.feedback
+
+
+@pytest.mark.parametrize("discard", ["git clean -fd", "rm feature.py; echo FINE > new.py"])
+@pytest.mark.parametrize("crashes", [False, True])
+async def test_a_fixer_that_discards_the_work_has_not_converged(changed, discard, crashes):
+    async def review(*steps):
+        async with flow(store=store):
+            return await review_and_fix(FakeBackend(lambda call: list(steps)), reviewer())
+
+    (changed / "feature.py").write_text("A_DAY = 1\n")
+    store = await Memory().open()
+    await review(Shell(discard), *[BackendFailed("fake", "crashed")] * crashes)
+    for _ in range(2):
+        outcome = or_throw(await review(Shell("true")))
+        assert (outcome.stop_reason, "discarded" in outcome.feedback) == ("unfixable", True)
+    (changed / "other.py").write_text("NEW_WORK = 1\n")
+    assert or_throw(await review()).converged
+
+
+async def test_each_answer_is_paid_for_once(changed):
+    async def review(second, **options):
+        return await review_and_fix(FakeBackend(), first, second, store=store, **options)
+
+    store, first = await Memory().open(), FakeBackend(lambda call: CLEAN)
+    assert isinstance(await review(FakeBackend(lambda call: BackendFailed("fake", "no"))), Err)
+    assert or_throw(await review(FakeBackend(CLEAN, CLEAN))).converged
+    assert or_throw(await review(FakeBackend())).converged
+    assert len(first.calls) == 2
+    assert or_throw(await review(FakeBackend(CLEAN, CLEAN), task="Another")).converged
+    assert len(first.calls) == 4

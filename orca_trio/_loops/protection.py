@@ -1,0 +1,203 @@
+"""`protect=`: paths that must be as a loop found them before it may converge.
+
+The first measure notes the version of each protected file, and every measure compares with that
+start. A rerun that carries on keeps the saved start, but for files that the user has changed. A
+rerun that begins new work takes a new start, but for files that are as an agent left them: waiting
+must not turn a weakened test into the one to pass.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+
+import msgspec
+
+from .._flows.flows import current_scope
+from .._flows.results import or_halt
+from .._tasks import in_thread, without_clock_jumps
+from .._values.ambient import StrPath, resolve_directory
+from .._values.arguments import require_text, string_list
+from .._values.errors import Ok
+from .._workspace.checkout import Checkout
+from .._workspace.commands import DEFAULT_TIMEOUT, attempt
+from .._workspace.marks import facts_of, is_executable
+from .._workspace.origin import Origin, origin_of
+from .._workspace.survey import ABSENT, root_around, version_of
+from .patches import listed
+
+# Running the tests writes to these, whether or not there is a git to ignore them.
+_NEVER_PROTECTED = frozenset({".git", "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"})
+_WILDCARD = re.compile(r"[*?[]")
+
+
+def protected_paths(paths: Iterable[StrPath]) -> tuple[str, ...]:
+    """Check the argument `protect`."""
+    checked = tuple(string_list("protect", paths))
+    for path in checked:
+        require_text("each protected path", path)
+        if "\0" in path:
+            raise ValueError(f"a path cannot hold a null character: {path!r}")
+    return checked
+
+
+class _ProtectedFiles(msgspec.Struct):
+    """What a loop remembers, by paths from its directory."""
+
+    patterns: tuple[str, ...]
+    round: int
+    start: dict[str, str]
+    changed: dict[str, str] = {}
+    """The versions that the last measure objected to."""
+    passed: bool = False
+    """Whether the last measure found nothing wrong at all."""
+
+
+class Protection:
+    """Watches the protected paths for one run of a loop. It halts if the store fails."""
+
+    def __init__(self, patterns: tuple[str, ...], afresh: bool) -> None:
+        self._patterns = patterns
+        self._afresh = afresh
+        self._files: _ProtectedFiles | None = None
+
+    async def find_start(self) -> None:
+        """Settle what the files must be like, unless that is done."""
+        if self._files is not None:
+            return
+        scope, self._directory = current_scope(), _real(resolve_directory())
+        self._store, self._key = scope.store, scope.key("protected", ascii(str(self._directory)))
+        origin = origin_of() or Origin()
+        files = _ProtectedFiles(self._patterns, origin.round, await self._versions(()))
+        text = self._store and or_halt(await self._store.load_note(self._key, str))
+        if text:
+            earlier = msgspec.convert(json.loads(text), _ProtectedFiles)
+            if earlier.patterns == files.patterns:
+                await in_thread(self._carry_over, earlier, files, origin)
+        await self._save(files)
+
+    def _carry_over(self, earlier: _ProtectedFiles, files: _ProtectedFiles, origin: Origin) -> None:
+        new_work = self._afresh or earlier.passed or earlier.round != files.round
+        for path, version in _differences(earlier.start, files.start).items():
+            author = origin.author_of(Path(os.path.normpath(self._directory / path)))
+            objected = earlier.changed.get(path) == version
+            left_by_agent = objected or (author == "job" and not earlier.passed)
+            if left_by_agent or not (new_work or author == "user"):
+                files.start[path] = earlier.start.get(path, ABSENT)
+                files.changed[path] = version
+
+    async def add_to(self, reports: Sequence[str]) -> list[str]:
+        """The reports of the gates, with what the agent must know of the protected paths."""
+        files = self._files
+        assert files is not None
+        changed = _differences(files.start, await self._versions(files.start))
+        updated = msgspec.structs.replace(files, changed=changed, passed=not (reports or changed))
+        if updated != files:
+            await self._save(updated)
+        if changed:
+            return [*reports, _complaint(files.start, changed)]
+        reminder = f"These paths are protected, so do not change them:\n{listed(self._patterns)}"
+        return [*reports[:-1], f"{reports[-1]}\n\n{reminder}"] if reports else []
+
+    async def _save(self, files: _ProtectedFiles) -> None:
+        if self._store is not None:
+            # The standard encoder is the one that takes file names which are not UTF-8.
+            or_halt(await self._store.save_note(self._key, json.dumps(msgspec.to_builtins(files))))
+        self._files = files
+
+    async def _versions(self, known: Iterable[str]) -> dict[str, str]:
+        """The protected files. Those that are `known` count even if git has come to ignore them."""
+        files = {self._directory / path for path in known}
+        with without_clock_jumps():
+            for pattern in self._patterns:
+                files.update(await _files_for(pattern))
+            return await in_thread(
+                lambda: {os.path.relpath(file, self._directory): _version(file) for file in files}
+            )
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _version(file: Path) -> str:
+    return version_of(file) + (" executable" if is_executable(facts_of(file)) else "")
+
+
+def _differences(start: dict[str, str], present: dict[str, str]) -> dict[str, str]:
+    versions = {path: present.get(path, ABSENT) for path in {*start, *present}}
+    return {path: now for path, now in versions.items() if now != start.get(path, ABSENT)}
+
+
+def _complaint(start: dict[str, str], changed: dict[str, str]) -> str:
+    def change(path: str) -> str:
+        if changed[path] == ABSENT:
+            return "deleted"
+        return "added" if start.get(path, ABSENT) == ABSENT else "edited"
+
+    return (
+        "These files are protected, and the work is not done while they differ from how it found"
+        " them. Undo exactly these changes, and solve the problem in other files:\n"
+        + listed([f"{path} ({change(path)})" for path in sorted(changed)])
+    )
+
+
+async def _files_for(pattern: str) -> list[Path]:
+    """The files at or beneath a path, or beneath all that a glob matches."""
+    parts = PurePosixPath(pattern).parts
+    fixed = next((at for at, part in enumerate(parts) if _WILDCARD.search(part)), len(parts))
+    named = resolve_directory(pattern)
+    # A name such as `pages/[id]` is no glob if there is such a path.
+    if fixed == len(parts) or await in_thread(os.path.lexists, named):
+        if not await in_thread(os.path.isdir, named):
+            return [_real(named.parent) / named.name, _real(named)]  # a link, and what it leads to
+        return await _files_in(_real(named))
+    folder = _real(resolve_directory(Path(*parts[:fixed])))
+    glob = ("**", *parts) if len(parts) == 1 else parts[fixed:]
+    files, depth = await _files_in(folder), len(folder.parts)
+    return await in_thread(lambda: [file for file in files if _matches(glob, file.parts[depth:])])
+
+
+def _matches(glob: Sequence[str], parts: Sequence[str]) -> bool:
+    """Whether a glob matches a path, or a folder above it."""
+    if not glob or not parts:
+        return not glob
+    if glob[0] == "**":
+        return _matches(glob[1:], parts) or _matches(glob, parts[1:])
+    return fnmatchcase(parts[0], glob[0]) and _matches(glob[1:], parts[1:])
+
+
+async def _files_in(folder: Path) -> list[Path]:
+    """What git does not ignore in a folder, or all of it if it is ignored or git cannot say."""
+    names = await attempt(_names_from_git(folder))
+    if not isinstance(names, Ok) or names.ok_value is None:
+        return await in_thread(lambda: list(_walk(folder)))
+    wanted = (name for name in names.ok_value if _NEVER_PROTECTED.isdisjoint(name.split("/")))
+    files = await in_thread(lambda: [folder / name for name in wanted])
+    # Git lists an inner repository as one entry.
+    inner = await in_thread(lambda: [each for each in files if os.path.exists(each / ".git")])
+    for repository in inner:
+        if repository != folder and not repository.is_symlink():
+            files += await _files_in(repository)
+    return files
+
+
+async def _names_from_git(folder: Path) -> list[str] | None:
+    if (root := root_around(folder)) is None:
+        return None
+    here = Checkout(folder, DEFAULT_TIMEOUT)
+    output = await here.read("ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    if not output and folder != root and await here.ask("check-ignore", "-q", ".") is not None:
+        return None
+    return os.fsdecode(bytes(output)).split("\0")[:-1]
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    for parent, folders, files in os.walk(folder):
+        folders[:] = set(folders) - _NEVER_PROTECTED
+        links = [name for name in folders if os.path.islink(Path(parent, name))]
+        yield from (Path(parent, name) for name in (*files, *links))

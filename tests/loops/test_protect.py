@@ -1,0 +1,117 @@
+"""`protect=`: a gate cannot be passed by changing the test."""
+
+import pytest
+
+from orca_trio import BackendFailed, Err, flow, loop, or_throw, review_and_fix, until_gates_green
+from orca_trio.testing import Answer, FakeBackend, Shell, WriteFile
+from tests.flows.support import Memory, run_git
+
+DONE = "touch done"
+CHEAT = "echo pass > tests/unit/test_a.py"
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    (tmp_path / "tests/unit").mkdir(parents=True)
+    (tmp_path / "tests/unit/test_a.py").write_text("assert False\n")
+    (tmp_path / ".gitignore").write_text("*.cache\n")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def tracked(folder, project):
+    run_git(project, "add", ".")
+    run_git(project, "commit", "-m", "Tests")
+    return project
+
+
+async def run(agent, protect="tests", cycles=1):
+    rule = until_gates_green(["test", "-e", "done"], protect=[protect])
+    return await loop("fix").reason(agent, "Go.").until(rule).guard(max_iterations=cycles).run()
+
+
+async def verdict(change, protect):
+    outcome = or_throw(await run(FakeBackend(Shell(f"{DONE}; {change}")), protect))
+    return "green" if outcome.converged else outcome.feedback.rpartition("\n- ")[2]
+
+
+@pytest.mark.parametrize(
+    ("protect", "change", "expected"),
+    [
+        ("tests", CHEAT, "tests/unit/test_a.py (edited)"),
+        ("tests/", f"{CHEAT}; git commit -am x", "tests/unit/test_a.py (edited)"),
+        ("tests", "rm -r tests", "tests/unit/test_a.py (deleted)"),
+        ("tests", "touch tests/conftest.py", "tests/conftest.py (added)"),
+        ("test_*.py", CHEAT, "tests/unit/test_a.py (edited)"),
+        ("tests/**/*.py", "chmod +x tests/unit/*", "tests/unit/test_a.py (edited)"),
+        ("a.cache", "touch a.cache", "a.cache (added)"),
+        ("tests/*.py", CHEAT, "green"),
+        ("tests", "touch tests/a.cache tests/unit/test_a.py", "green"),
+    ],
+)
+async def test_in_a_repository(tracked, protect, change, expected):
+    assert await verdict(change, protect) == expected
+
+
+@pytest.mark.parametrize("protect", ["tests", "test_*.py"])
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (CHEAT, "tests/unit/test_a.py (edited)"),
+        ("mkdir tests/__pycache__; touch tests/__pycache__/test_a.py", "green"),
+    ],
+)
+async def test_outside_a_repository(folder, protect, change, expected):
+    assert await verdict(change, protect) == expected
+
+
+async def test_the_agent_is_told_and_can_undo_it(tracked):
+    agent = FakeBackend(Shell(f"{DONE}; {CHEAT}"), Shell("git checkout tests"))
+    assert or_throw(await run(agent, cycles=2)).converged
+    assert agent.calls[0].prompt.endswith("do not change them:\n- tests")
+    assert "tests/unit/test_a.py (edited)" in agent.calls[1].prompt
+
+
+@pytest.mark.parametrize("between", ["a kill", "nothing", "another commit"])
+async def test_a_rerun_does_not_accept_what_the_agent_left(tracked, between):
+    def crash(call):
+        (tracked / "done").touch()
+        (tracked / "tests/unit/test_a.py").write_text("pass\n")
+        at_the_kill.update(disk.records)
+        return BackendFailed("fake", "crashed")
+
+    disk, at_the_kill = Memory(), {}
+    async with flow(store=await disk.open()):
+        assert isinstance(await run(FakeBackend(crash)), Err)
+    if between == "another commit":
+        run_git(tracked, "commit", "--allow-empty", "-m", "Other work")
+    async with flow(store=await (Memory(at_the_kill) if between == "a kill" else disk).open()):
+        assert "(edited)" in or_throw(await run(FakeBackend("I will not"))).feedback
+
+
+@pytest.mark.parametrize("commits", [False, True])
+async def test_the_user_may_change_the_tests_between_runs(tracked, commits):
+    store = await Memory().open()
+    async with flow(store=store):
+        assert not or_throw(await run(FakeBackend("No idea"))).converged
+    (tracked / "tests/unit/test_a.py").write_text("assert 1\n")
+    if commits:
+        run_git(tracked, "commit", "-am", "Better tests")
+    async with flow(store=store):
+        assert or_throw(await run(FakeBackend(Shell(DONE)), cycles=2)).converged
+
+
+async def test_a_reviews_fixer_is_held_to_it_too(tracked):
+    (tracked / "new.py").write_text("x\n")
+    panel = FakeBackend(Answer({"findings": [{"path": "new.py", "problem": "bad"}]}))
+    fixer = FakeBackend(WriteFile("tests/unit/test_a.py", "pass\n"))
+    options = {"concerns": ["bugs"], "protect": ["tests"], "max_iterations": 1}
+    assert "(edited)" in or_throw(await review_and_fix(fixer, panel, **options)).feedback
+    assert "no change to them:\n- tests" in panel.calls[0].prompt
+
+
+@pytest.mark.parametrize("protect", ["tests", [""], ["a\0"], [1]])
+def test_it_must_be_a_list_of_paths(protect):
+    with pytest.raises((TypeError, ValueError)):
+        until_gates_green(["true"], protect=protect)
