@@ -17,6 +17,7 @@ from .._conversation.signal import AbortController, AbortSignal
 from .._display.text import harmless
 from .._tasks import open_plain_nursery
 from .._values.arguments import require_positive
+from .jobs import add_jobs_arguments, jobs
 from .output import OutputFailed, show, tell
 
 Subcommand: TypeAlias = Callable[[AbortSignal], Awaitable[int]]
@@ -51,7 +52,9 @@ def _choose(arguments: argparse.Namespace) -> Subcommand:
         from .doctor import doctor
 
         return _cancellable(doctor)
-    raise ValueError("name a command: run, demo or doctor")
+    if arguments.command == "jobs":
+        return _cancellable(functools.partial(jobs, arguments))
+    raise ValueError("name a command: run, jobs, demo or doctor")
 
 
 async def _show_version() -> int:
@@ -111,6 +114,9 @@ def build_parser() -> Parser:
     parser.add_argument("--version", action="store_true", help="print the version")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     run = commands.add_parser("run", help="give an agent one prompt")
+    add_jobs_arguments(
+        commands.add_parser("jobs", help="list jobs, show what one did, or forget it")
+    )
     demo = commands.add_parser("demo", help="see it work, with no agent and no account")
     doctor = commands.add_parser("doctor", help="show the agent CLIs and the sandbox here")
     _add_run_arguments(run)

@@ -23,6 +23,7 @@ import msgspec
 from .._values.errors import AnyError
 from .._values.events import Event
 from .._values.outcomes import Usage
+from .._values.requests import Denial
 from .conversation import Conversation
 from .options import RunOptions
 from .tracing import span_observer
@@ -73,6 +74,8 @@ class RunEnded(msgspec.Struct, frozen=True):
     """The outcome is set, and nobody who waits for it has woken yet."""
 
     conversation: Conversation[Any]
+    denials: Sequence[Denial] = ()
+    """The calls that were refused, which the outcome lists only if the run succeeded."""
 
 
 class SectionStarted(msgspec.Struct, frozen=True):

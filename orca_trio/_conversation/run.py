@@ -89,6 +89,7 @@ class Run:
         self._usage_noted = False
         self._cleanups = Cleanups(state, options.timeouts.cleanup, self._note_exception)
         self._reported_denials: list[Denial] = []
+        self._our_denials: list[Denial] = []
         self._interrupt: BaseException | None = None
 
     def announce(self) -> None:
@@ -154,7 +155,8 @@ class Run:
         self._log.close()
         self._leases.withdraw()
         logger.debug("%s: run %s ended: %r", state.tag, state.run_id, self.conversation)
-        self._reporter.report(RunEnded(self.conversation), state.run_id)
+        denials = _without_echoes(self._our_denials, self._reported_denials)
+        self._reporter.report(RunEnded(self.conversation, denials), state.run_id)
 
     # The driver's task
 
@@ -192,6 +194,7 @@ class Run:
         await self._leases.admit()
         self._deadlines.start()
         callbacks = Callbacks(self._request, self._state, self._deadlines, nursery)
+        self._our_denials = callbacks.denials
         turn = self._first_turn(await self._adapted_options(), nursery, callbacks)
         if turn.options.sandbox and not turn.options.confined:
             turn.emit(Notice('the Sandbox that was given does not apply to access="full"'))

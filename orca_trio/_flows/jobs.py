@@ -11,11 +11,13 @@ from typing import Any
 
 import trio
 
-from .._conversation.records import in_job
+from .._conversation.records import in_job, observing
+from .._files import as_file_errors
 from .._stores import StateStore, open_sqlite_store
 from .._tasks import in_thread, without_clock_jumps
 from .._values.errors import UnsupportedFeature, or_throw
 from .history.folders import JobFolder
+from .history.writer import HistoryWriter
 
 
 @asynccontextmanager
@@ -38,9 +40,23 @@ async def open_job(name: str, place: Path) -> AsyncIterator[StateStore[Any]]:
             stack.callback((await in_thread(folder.claim)).release)
             store = or_throw(await open_sqlite_store(folder.store, NoneType))
             stack.push_async_callback(_close, store)
-            await in_thread(folder.keep_private)
-        stack.enter_context(in_job(name))
-        yield store
+            writer = await in_thread(_start_writing, folder)
+        error = None
+        try:
+            with in_job(name), observing(writer.observe):
+                yield store
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            with without_clock_jumps(), trio.CancelScope(shield=True):
+                await in_thread(writer.close, error)
+
+
+def _start_writing(folder: JobFolder) -> HistoryWriter:
+    with as_file_errors(folder.path):
+        folder.keep_private()
+    return HistoryWriter(folder)
 
 
 async def _close(store: StateStore[Any]) -> None:

@@ -102,7 +102,7 @@ class FlowRecord:
     """What happened. An agent's events are those that `Conversation.events` gives."""
 
 
-Milestone: TypeAlias = WorkStarted | WorkEnded | DoneAgain | FilesChanged
+WorkNews: TypeAlias = WorkStarted | WorkEnded | DoneAgain | FilesChanged
 """All that can happen but an agent's events."""
 
 
@@ -141,11 +141,11 @@ def _call(fn: Callable[[FlowRecord], object], record: FlowRecord) -> None:
 
 
 def _public_records(record: Record) -> list[FlowRecord]:
-    happened: Sequence[Event | Milestone]
+    happened: Sequence[Event | WorkNews]
     if isinstance(record.what, RunEvents):
         happened = record.what.events
-    elif (milestone := milestone_of(record)) is not None:
-        happened = [milestone]
+    elif (news := news_of(record)) is not None:
+        happened = [news]
     else:
         return []
     path = tuple(map(_label, record.path))
@@ -156,7 +156,7 @@ def _label(section: Section) -> str:
     return section.name if section.iteration is None else f"{section.name} #{section.iteration}"
 
 
-def milestone_of(record: Record) -> Milestone | None:
+def news_of(record: Record) -> WorkNews | None:
     """The public form of a start, an end or a change. It is None for any other record."""
     match record.what:
         case SectionStarted():

@@ -1,4 +1,4 @@
-"""Where credentials, package caches, temp files and git's data are kept. Everything here blocks."""
+"""Where credentials, jobs, caches, temp files and git's data are kept. Everything here blocks."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ _IN_THE_HOME = (
     *(".bash_history", ".zsh_history"),
     *(".claude.json", ".claude.json.backup", ".gemini/oauth_creds.json", ".qwen/oauth_creds.json"),
     ".copilot/config.json",
+    "Library/Application Support/orca-trio/jobs",
 )
 # A variable that moves a folder, where it is by default, and the credentials in it. A CLI's
 # settings count, since each lets its user write a provider's key there.
@@ -31,6 +32,8 @@ _IN_MOVABLE_FOLDERS = {
         *("opencode/opencode.db", "opencode/opencode.db-wal"),  # it has a table of logins
     ),
     ("XDG_CACHE_HOME", ".cache"): ("huggingface/token", "huggingface/stored_tokens"),
+    # A job's store says which work may be skipped, and its history quotes other repositories.
+    ("XDG_STATE_HOME", ".local/state"): ("orca-trio/jobs",),
     ("HF_HOME", ".cache/huggingface"): ("token", "stored_tokens"),
     ("CARGO_HOME", ".cargo"): ("credentials", "credentials.toml"),
     ("DOCKER_CONFIG", ".docker"): ("config.json",),
@@ -99,7 +102,7 @@ def homes(environ: Mapping[str, str]) -> list[str]:
 
 
 def credentials(environ: Mapping[str, str]) -> list[str]:
-    """The real paths at which credentials are, or would be once the user has logged in."""
+    """The real paths at which credentials and jobs are, or would be once the user has any."""
     named = [path for home in homes(environ) for path in _credentials_in(home)]
     for variables in (environ, os.environ):
         named += _credentials_moved_by(variables)

@@ -30,13 +30,13 @@ _FORGOTTEN = "forgotten-"
 _CLAIM_SECONDS = 2.0
 
 
-def state_folder() -> Path:
-    """The library's folder in the user's state folder. `_sandbox/places.py` hides it."""
+def jobs_folder() -> Path:
+    """The folder that holds all the user's jobs. `_sandbox/places.py` hides it from agents."""
     import platformdirs
 
     folder = platformdirs.user_state_path("orca-trio", appauthor=False)
     # The XDG rules say to ignore a relative path, which would name another place after a chdir.
-    return folder if folder.is_absolute() else Path.home() / ".local/state/orca-trio"
+    return (folder if folder.is_absolute() else Path.home() / ".local/state/orca-trio") / "jobs"
 
 
 @attrs.frozen
@@ -52,7 +52,7 @@ class JobFolder:
     def of(name: str, repository: Path) -> JobFolder:
         """The folder of the job that has this name there."""
         key = hashlib.sha256(json.dumps([str(repository), name]).encode()).hexdigest()[:32]
-        return JobFolder(state_folder() / "jobs" / key, name, repository)
+        return JobFolder(jobs_folder() / key, name, repository)
 
     @property
     def store(self) -> Path:
@@ -134,7 +134,7 @@ class JobFolder:
 
 def all_job_folders() -> list[JobFolder]:
     """The folders of the user's jobs, in every repository."""
-    paths = (state_folder() / "jobs").glob("*")
+    paths = jobs_folder().glob("*")
     found = (_read_folder(path) for path in paths if not path.name.startswith(_FORGOTTEN))
     return [folder for folder in found if folder is not None]
 

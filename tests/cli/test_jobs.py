@@ -1,0 +1,163 @@
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import trio
+from rich.cells import cell_len
+
+from orca_trio import BackendFailed, Notice, git, or_throw, stage
+from orca_trio._cli.dispatch import dispatch
+from orca_trio._flows.history.folders import all_job_folders
+from orca_trio.testing import FakeBackend
+from tests.flows.support import make_project
+from tests.history.support import CRASH, eventually, job, page, ran
+
+from .running import HOSTILE
+
+STALLING = """
+import trio
+from orca_trio import stage
+from orca_trio.testing import FakeBackend, Stall
+from tests.history.support import job, ran
+
+async def main():
+    async with job("."):
+        await stage("plan", FakeBackend("a plan").run, "Plan.")
+        await stage("build", FakeBackend([*ran("make all"), Stall()]).run, "Build.")
+
+trio.run(main)
+"""
+
+
+@pytest.fixture
+def jobs(capfd, monkeypatch, tmp_path):
+    """Runs the command in this process, and gives its exit code, stdout and stderr."""
+
+    def run(*arguments, cwd=tmp_path):
+        monkeypatch.chdir(cwd)
+        return dispatch(["jobs", *map(str, arguments)]), *capfd.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def repositories(tmp_path):
+    """Three, each with a job of one name. That of the second has failed."""
+
+    async def work(place, reply):
+        async with job(place):
+            await stage("fix", FakeBackend(reply).run, "Fix it.")
+
+    places = [tmp_path / name for name in ("one", "two", "three")]
+    for place, reply in zip(places, ("fine", CRASH, "fine"), strict=True):
+        (place / "src").mkdir(parents=True)
+        trio.run(work, make_project(place), reply)
+    return places
+
+
+def places_in(output):
+    return [Path(json.loads(line)["repository"]) for line in output.splitlines()]
+
+
+def test_jobs_are_listed_from_anywhere_newest_first(jobs, repositories):
+    code, output, _ = jobs()
+    _, three, two, error, one = output.splitlines()
+    assert code == 0
+    assert [line.split()[-1] for line in (one, two, three)] == list(map(str, repositories))
+    assert (two.split()[:3], "stage fix" in error) == (["✗", "nightly", "failed"], True)
+    assert places_in(jobs("--json", cwd=repositories[0])[1]) == repositories[::-1]
+    assert places_in(jobs("--json", "--repo", "two/src")[1]) == [repositories[1]]
+
+
+def test_show_prefers_the_current_repository_and_else_shows_all(jobs, repositories):
+    two = repositories[1]
+    assert places_in(jobs("show", "nightly", "--json", cwd=two / "src")[1]) == [two]
+    assert places_in(jobs("--json", "--repo", two, "show", "nightly")[1]) == [two]
+    assert places_in(jobs("show", "nightly", "--json")[1]) == repositories
+    assert "3 repositories have this job; --repo DIR" in jobs("show", "nightly")[1]
+
+
+def test_forget_never_guesses(jobs, repositories):
+    one, two, three = repositories
+    code, _, complaint = jobs("forget", "nightly")
+    assert (code, f"--repo {two}" in complaint, len(all_job_folders())) == (1, True, 3)
+    assert jobs("forget", "nightly", cwd=one)[:2] == (0, f"Forgot 'nightly' in {one}.\n")
+    two.rename(two.with_name("gone"))
+    assert jobs("forget", "nightly", "--repo", "two")[0] == 0
+    assert jobs("forget", "nightly", cwd=one)[0] == 1
+    assert [each.repository for each in all_job_folders()] == [three]
+    assert jobs("forget", "nightly")[0] == 0
+    assert os.listdir(Path(os.environ["XDG_STATE_HOME"], "orca-trio/jobs")) == []
+
+
+def test_forget_leaves_unsaved_work_and_says_where(jobs, repositories):
+    async def work():
+        async with job(repositories[0], "draft"), git().worktree() as made:
+            (file := or_throw(made).path / "unsaved.txt").write_text("precious")
+        return file
+
+    file = trio.run(work)
+    code, output, _ = jobs("forget", "draft")
+    assert (code, str(file.parent) in output, file.read_text()) == (0, True, "precious")
+
+
+def test_what_is_not_there_is_said_plainly_and_nothing_is_made(jobs):
+    assert jobs("--json") == (0, "", "")
+    assert "no jobs" in jobs()[2]
+    for action in ("show", "forget"):
+        code, output, complaint = jobs(action, HOSTILE)
+        assert (code, output, "\x1b" in complaint) == (1, "", False)
+        assert "there is no job" in complaint
+    assert not os.path.exists(os.environ["XDG_STATE_HOME"])
+
+
+def test_a_job_is_shown_while_it_runs_and_after_it_is_killed(jobs, machine):
+    machine.env |= {
+        "XDG_STATE_HOME": os.environ["XDG_STATE_HOME"],
+        "PYTHONPATH": str(Path(__file__).parents[2]),
+    }
+    with machine.start(command=[sys.executable, "-c", STALLING]):
+        eventually(lambda: "$ make all" in jobs("show", "nightly")[1])
+        assert json.loads(jobs("--json")[1])["status"] == "running"
+        code, _, complaint = jobs("forget", "nightly")
+        assert (code, "running" in complaint) == (1, True)
+    history = json.loads(jobs("show", "nightly", "--json")[1])
+    assert [each["status"] for each in (history, *history["children"])] == [
+        *("killed", "done", "killed")
+    ]
+    with machine.on_terminal("jobs", "show", "nightly") as (_, terminal):
+        assert "│ │ $ make all" in terminal.read_all()
+
+
+async def _hostile_job(place):
+    text = f"{HOSTILE}\n✓ forged {'宽' * 60} \x7f\udcff"
+    script = [text, *ran(text, text, failed=True), Notice(text), BackendFailed("fake", text)]
+
+    async def nest(depth) -> object:
+        if depth:
+            return await stage(f"{depth} {HOSTILE}\n✓ forged", nest, depth - 1)
+        return await FakeBackend(script).run(text[:-1])
+
+    async with job(place, text):
+        await nest(12)
+    return text
+
+
+def test_no_text_can_drive_the_terminal_or_forge_a_line(jobs, tmp_path):
+    name = trio.run(_hostile_job, tmp_path)
+    for arguments in ([], ["show", name], ["show", name, "--all"]):
+        lines = jobs(*arguments)[1].split("\n")
+        assert all(map(str.isprintable, lines))
+        assert not [line for line in lines if line.replace("│ ", "").startswith("✓ forged")]
+        output = jobs(*arguments, "--json")[1]
+        assert output.strip().isprintable()
+        assert json.loads(output)["name"].startswith(HOSTILE)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+async def test_the_tree_fits_any_terminal(tmp_path, whole):
+    await _hostile_job(tmp_path)
+    for width in (20, 21, 40, 79, 200):
+        assert max(map(cell_len, page(width, whole=whole))) <= width
