@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from contextvars import ContextVar
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Unpack, final
 
@@ -28,6 +30,7 @@ from .options import (
     parse_options,
 )
 from .pool import Pool
+from .records import Record, observing
 from .request import Request, resolve_options
 from .run import Run, owner_reason
 from .sources import BlockSource, SessionSource, Source, open_source
@@ -108,9 +111,10 @@ class Backend(Adapter):
                     print("no answer:", outcome)
         """
         require_trio()
-        run = Run(self, self._source, self._request(prompt, schema, options), keep_events=False)
+        run = self._new_run(self._request(prompt, schema, options), keep_events=False)
         run.announce()
-        await run.supervise()
+        with fronted_by(None):
+            await run.supervise()
         assert run.conversation.outcome is not None
         return run.conversation.outcome
 
@@ -254,10 +258,17 @@ class Backend(Adapter):
             check_fork(given.get("fork"), given.get("resume"))
         return Request(prompt, schema, given | handlers)
 
+    def _new_run(self, request: Request, *, keep_events: bool) -> Run:
+        if (make_front := _make_front.get()) is None:
+            return Run(self, self._source, request, keep_events=keep_events)
+        with observing((front := make_front(self)).observe):
+            return Run(front, self._source, request, keep_events=keep_events)
+
     @trio.lowlevel.enable_ki_protection
     def _start(self, nursery: trio.Nursery, request: Request) -> Conversation[Any]:
-        run = Run(self, self._source, request, keep_events=True)
-        nursery.start_soon(run.supervise, name=f"orca_trio conversation ({self.tag})")
+        run = self._new_run(request, keep_events=True)
+        with fronted_by(None):
+            nursery.start_soon(run.supervise, name=f"orca_trio conversation ({self.tag})")
         run.announce()
         return run.conversation
 
@@ -392,6 +403,27 @@ class Wrapper(Backend):
         wrapper = copy.copy(self)
         wrapper.inner = replaced(self.inner)
         return wrapper
+
+
+class Front(Wrapper):
+    """A wrapper that a block puts before the backend of one run, and that gets its records."""
+
+    @abstractmethod
+    def observe(self, record: Record) -> None:
+        """Take a record of that run."""
+
+
+_make_front = ContextVar[Callable[[Backend], Front] | None]("orca_trio.front", default=None)
+
+
+@contextmanager
+def fronted_by(make: Callable[[Backend], Front] | None) -> Iterator[None]:
+    """Give a front to each run that starts in the block, but not to those that its tools start."""
+    token = _make_front.set(make)
+    try:
+        yield
+    finally:
+        _make_front.reset(token)
 
 
 def check_backend(backend: object) -> None:

@@ -20,7 +20,7 @@ from .turn import Turn
 
 _FIRST_BACKOFF_SECONDS = 2.0
 _MOST_DOUBLINGS = 7
-_CARRY_ON = (
+CARRY_ON = (
     "You were interrupted. Carry on from where you stopped. Do not repeat steps that "
     "have finished; if one was cut short, check what it did first."
 )
@@ -121,15 +121,23 @@ class _Retry(Wrapper):
     async def _carry_on(self, turn: Turn[Any], *, has_worked: bool) -> Result[Reply, AnyError]:
         session_id = turn.so_far.session_id
         if session_id is not None and "resume" in self.supports:
-            # Until it has called a tool, there is no telling that the CLI has saved the prompt.
-            prompt, images = (_CARRY_ON, ()) if has_worked else (turn.prompt, turn.options.images)
-            options = attrs.evolve(turn.options, resume=session_id, fork=False, images=images)
-            reply = await super().drive(attrs.evolve(turn, prompt=prompt, options=options))
+            reply = await super().drive(resumed(turn, session_id, has_worked))
             if session_id == turn.options.resume or not _lacks_session(reply):
                 return reply
-        return await super().drive(
-            turn.replace(f"{turn.prompt}\n\n{_PARTLY_DONE}") if has_worked else turn
-        )
+        return await super().drive(started_again(turn, has_worked))
+
+
+def resumed(turn: Turn[Any], session_id: str, has_worked: bool) -> Turn[Any]:
+    """The turn that carries on with this one, in the session where it was cut short."""
+    # Until it has called a tool, there is no telling that the CLI has saved the prompt.
+    prompt, images = (CARRY_ON, ()) if has_worked else (turn.prompt, turn.options.images)
+    options = attrs.evolve(turn.options, resume=session_id, fork=False, images=images)
+    return attrs.evolve(turn, prompt=prompt, options=options)
+
+
+def started_again(turn: Turn[Any], has_worked: bool) -> Turn[Any]:
+    """The turn that takes the place of this one, whose session is lost."""
+    return turn.replace(f"{turn.prompt}\n\n{_PARTLY_DONE}") if has_worked else turn
 
 
 @attrs.define
@@ -184,8 +192,8 @@ class _Fallback(Wrapper):
             reply = await self._find_session(turn, progress)
         else:
             reply = await self._hand_over(turn, progress)
-        resumed = None if turn.options.fork else turn.options.resume
-        kept, session_id = attrs.evolve(progress), turn.so_far.session_id or resumed
+        given_id = None if turn.options.fork else turn.options.resume
+        kept, session_id = attrs.evolve(progress), turn.so_far.session_id or given_id
         while _cannot_serve(reply) and progress.index + 1 < len(self._backends):
             calls_before = turn.so_far.tool_calls
             self._move_on(turn, progress, reply)

@@ -168,6 +168,11 @@ class SessionSource(BlockSource):
     def memory(self) -> dict[object, Any]:
         return self._memory
 
+    def take_up(self, session_id: str | None) -> None:
+        """Go on from turns that an earlier run of the program took, unless there are newer ones."""
+        if self._id is None and not self._runs and "resume" in self._adapter.supports:
+            self._id = session_id
+
     def withdraw(self, run: RunState) -> None:
         self._id = self.id
         self._has_history |= isinstance(run.outcome, Success)

@@ -3,27 +3,42 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
-from contextvars import ContextVar
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+)
 from pathlib import Path
 from typing import Any, final
-from urllib.parse import quote
 
 import msgspec
+import trio
 
+from .._conversation.backend import fronted_by
 from .._conversation.options import Options, parse_options
 from .._conversation.records import FlowEnded, FlowStarted, current_reporter
 from .._stores.store import StateStore, check_store
 from .._tasks import Block
 from .._values.ambient import StrPath, resolve_directory, with_options, working_in
+from .._values.arguments import require_text
 from .._values.errors import or_throw
 from .._values.outcomes import Usage
 from .._values.sandbox import Sandbox
 from .._workspace import Command, FileSystem, Git, GitHub, overriding
+from .._workspace.origin import beginning
+from .._workspace.ownership import owning_worktrees
+from .._workspace.survey import root_around
+from .jobs import open_job
 from .meter import Budget, Meter, open_meter
+from .positions import Position
 from .results import as_result
+from .scopes import Scope, current_scope, identify_worktree, inside
+from .watching import FlowRecord, observing_events
+from .work import tracking_with
 
 
 @final
@@ -55,6 +70,8 @@ class Flow:
 
 def flow(
     *,
+    job: str | None = None,
+    on_event: Callable[[FlowRecord], object] | None = None,
     cwd: StrPath | None = None,
     env: Mapping[str, str | None] | None = None,
     sandbox: Sandbox | bool | None = None,
@@ -66,7 +83,7 @@ def flow(
     command: Command | None = None,
     gh: GitHub | None = None,
 ) -> AbstractAsyncContextManager[Flow, None]:
-    """Set the directory, sandbox, store, budget and workspace for a block and its tasks.
+    """Set the job, directory, sandbox, budget and workspace for a block and its tasks.
 
     Flows nest. An inner one inherits what it does not set, and its runs count against every flow
     around it. Once a budget is reached, running agents are cancelled, and later runs are
@@ -74,13 +91,18 @@ def flow(
     each running agent can overshoot a little.
 
     Args:
+        job: Makes the flow durable, under this name in the repository of `cwd`. Its stages, loops,
+            reviews, worktrees and budgets carry on where an earlier run of the job stopped, and
+            `orca-trio jobs` shows its history. All that is kept in the user's state folder.
+        on_event: A plain function, which is called with a `FlowRecord` of each thing that happens
+            beneath the flow. It should be quick.
         cwd: The directory for backends and the workspace. A relative path starts at the outer
             flow's, or else the process's. The process's own directory does not change.
         env: Variables for agents, gates and the workspace, beneath any `env` of their own.
         sandbox: For the agents, gates and `command()` calls that set none of their own. `git()`
             and `gh()` are never confined.
-        store: Where stages and usage are saved, so that a rerun skips finished stages and starts
-            from the saved total. Its state may have any type, and you close it.
+        store: In place of `job`, a store of your own to keep the same in, with no history. Its
+            state may have any type, and you close it.
         token_budget: A bound on `usage.total`, cached tokens included.
         cost_budget: A bound in dollars. A run whose cost cannot be known fails as
             `UnsupportedFeature`.
@@ -93,77 +115,94 @@ def flow(
         A block that gives a `Flow`. Exceptions leave it as they are, and not in a group.
 
     Raises:
-        ValueError: If a budget is not above zero.
-        FileSystemError: From the block, if the store cannot load or save the flow's usage.
+        ValueError: If a budget is not above zero, or both `job` and `store` are given.
+        FileSystemError: From the block, if the job is running already, or if the store cannot load
+            or save what the flow itself keeps there.
         RuntimeError: From the block, if this flow is running already with the same store.
 
     Example:
-        async with flow(cwd="services/api", token_budget=2_000_000) as f:
-            await agent.run("Fix the failing test.")
+        async with flow(job="fix-api", cwd="services/api", token_budget=2_000_000) as f:
+            await stage("fix", agent.run, "Fix the failing test.")
         print(f.usage.total, f.exhausted)
     """
     check_store(store)
-    place = None if cwd is None else Path(cwd)
-    workspace = {"git": git, "fs": fs, "command": command, "gh": gh}
-    options = parse_options({"env": env, "sandbox": sandbox}, Options)
-    return Block(_open(place, options, store, Budget(token_budget, cost_budget), workspace))
+    if job is not None:
+        require_text("job", job)
+        if store is not None:
+            raise ValueError("a job has a store of its own; give job= or store=, and not both")
+    settings = _FlowSettings(
+        job,
+        store,
+        None if cwd is None else Path(cwd),
+        parse_options({"env": env, "sandbox": sandbox}, Options),
+        {"git": git, "fs": fs, "command": command, "gh": gh},
+        Budget(token_budget, cost_budget),
+        None if on_event is None else observing_events(on_event),
+    )
+    return Block(_open(settings))
 
 
-class Scope(msgspec.Struct, frozen=True):
-    """Where a task is among flows, stages and cycles, which decides where its work is saved."""
-
-    store: StateStore[Any] | None = None
-    path: tuple[str, ...] = ()
-    """The names of the stages and cycles around it, outermost first."""
-    stages: set[tuple[str, ...]] = msgspec.field(default_factory=set)
-    """The paths of the stages that are running or done."""
-    budgets: Counter[tuple[str, ...]] = msgspec.field(default_factory=Counter)
-    """How many nested flows with a budget each path has had."""
-
-    def key(self, kind: str, *names: str) -> str:
-        """The key of a note. Quoting keeps a stage `a/b` apart from a stage `b` inside `a`."""
-        return f"{kind}:{'/'.join(quote(name, safe=' ') for name in (*self.path, *names))}"
-
-    def beneath(self, *names: str) -> Scope:
-        """The scope of a part of this one, such as a cycle. Stage names in it are its own."""
-        return Scope(self.store, (*self.path, *names), self.stages, self.budgets)
-
-
-_scope: ContextVar[Scope | None] = ContextVar("orca_trio.scope", default=None)
-
-
-def current_scope() -> Scope:
-    """The current task's scope. Outside any flow, a new one that saves and remembers nothing."""
-    return _scope.get() or Scope()
-
-
-@contextmanager
-def inside(scope: Scope) -> Iterator[None]:
-    """Put this task, and those started from it, in `scope`."""
-    token = _scope.set(scope)
-    try:
-        yield
-    finally:
-        _scope.reset(token)
+class _FlowSettings(msgspec.Struct, frozen=True):
+    job: str | None
+    store: StateStore[Any] | None
+    cwd: Path | None
+    options: dict[str, Any]
+    workspace: dict[str, Any]
+    budget: Budget
+    observing: AbstractContextManager[object] | None
 
 
 @asynccontextmanager
-async def _open(
-    cwd: Path | None,
-    options: dict[str, Any],
-    store: StateStore[Any] | None,
-    budget: Budget,
-    workspace: dict[str, Any],
-) -> AsyncIterator[Flow]:
-    scope, key = _place_in_store(current_scope(), store, budget)
-    usage_store = scope.store if key else None
-    meter = or_throw(await as_result(open_meter("the flow", budget, usage_store, key)))
-    directory = nullcontext() if cwd is None else working_in(resolve_directory(cwd))
-    with directory, with_options(options), overriding(**workspace), inside(scope):
-        with _reporting_flow(None, meter):
+@trio.lowlevel.enable_ki_protection
+async def _open(settings: _FlowSettings) -> AsyncIterator[Flow]:
+    async with AsyncExitStack() as stack:
+        if settings.cwd is not None:
+            stack.enter_context(working_in(resolve_directory(settings.cwd)))
+        stack.enter_context(with_options(settings.options))
+        stack.enter_context(overriding(**settings.workspace))
+        stack.enter_context(settings.observing or nullcontext())
+        outer = current_scope()
+        scope = await _enter_scope(stack, outer, settings)
+        meter = or_throw(await as_result(_open_meter(outer, scope, settings.budget)))
+        with inside(scope), _reporting_flow(settings.job, meter):
             async with meter.in_force():
                 yield Flow(meter)
-    or_throw(await as_result(meter.save()))
+            or_throw(await as_result(meter.save()))
+
+
+async def _enter_scope(stack: AsyncExitStack, outer: Scope, settings: _FlowSettings) -> Scope:
+    """A new scope if the flow brings a store, and otherwise `outer`."""
+    store, is_job = settings.store, settings.job is not None
+    if settings.job is not None:
+        store = await stack.enter_async_context(open_job(settings.job, _place_of_job()))
+    if store is None or store is outer.store:
+        await stack.enter_async_context(beginning(None))
+        return outer
+    origin = await stack.enter_async_context(beginning(store))
+    await stack.enter_async_context(owning_worktrees(store, identify_worktree))
+    # A job is the same job wherever it is started from. A store is part of the work around it.
+    around = Scope() if is_job else outer
+    tracking = await stack.enter_async_context(tracking_with(store, around.tracking))
+    if is_job:
+        stack.enter_context(fronted_by(None))
+    return Scope(store, around.path, tracking, around.work, origin.round, is_job, Position())
+
+
+def _place_of_job() -> Path:
+    directory = resolve_directory()
+    return root_around(directory) or Path(os.path.realpath(directory))
+
+
+async def _open_meter(outer: Scope, scope: Scope, budget: Budget) -> Meter:
+    if scope is not outer:
+        key = scope.key("flow-usage")
+    elif budget != Budget():
+        # A nested flow has no name, so a rerun knows it by its stage and its order within that.
+        key = scope.key("nested-flow-usage", str(scope.count("budget")))
+    else:
+        return await open_meter("the flow", budget)
+    epoch = f"{scope.round if scope.is_job else 0} {scope.work.token if scope.work else ''}"
+    return await open_meter("the flow", budget, scope.store, key, epoch)
 
 
 @contextmanager
@@ -177,16 +216,3 @@ def _reporting_flow(job: str | None, meter: Meter) -> Iterator[None]:
         raise
     finally:
         reporter.report(FlowEnded(flow_id, meter.spent.usage, error))
-
-
-def _place_in_store(
-    outer: Scope, store: StateStore[Any] | None, budget: Budget
-) -> tuple[Scope, str]:
-    """The flow's scope, and the key for its usage, which is empty if that need not be saved."""
-    if store is not None and store is not outer.store:
-        return Scope(store, outer.path), outer.key("flow-usage")
-    if budget == Budget():
-        return outer, ""
-    # A nested flow has no name, so a rerun knows it by its stage and its order within that.
-    outer.budgets[outer.path] += 1
-    return outer, outer.key("nested-flow-usage", str(outer.budgets[outer.path]))

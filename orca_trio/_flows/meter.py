@@ -72,6 +72,8 @@ class Spent:
     usage: Usage = attrs.Factory(Usage)
     known_cost: float = 0.0
     priced_tokens: int = 0
+    epoch: str | None = attrs.field(default=None, eq=False)
+    """In a note: which work it was spent on. Format 1 does not say."""
 
     def __add__(self, other: Spent) -> Spent:
         return Spent(
@@ -106,6 +108,7 @@ class Meter:
         self._grants_grace = True
         self._ran_out = trio.Event()
         self._ended = earlier or Spent()
+        self._epoch = self._ended.epoch
         self._running: dict[Conversation[Any], Spent] = {}
         self._phases: dict[Conversation[Any], _RunPhase] = {}
         self._running_tokens = 0
@@ -133,6 +136,10 @@ class Meter:
 
     async def save(self) -> None:
         """Bring the store up to date, if there is one. Raises `Halt` if that fails."""
+
+    def move_to(self, epoch: str) -> None:
+        """Save what it has counted, from now on, as spent on other work."""
+        self._epoch = epoch
 
     def __call__(self, record: Record) -> None:
         match record.what:
@@ -265,7 +272,8 @@ class _SavedMeter(Meter):
         with trio.CancelScope(shield=True):
             async with self._saving:
                 if (spent := self.spent) != self._saved:
-                    or_halt(await self._store.save_note(self._key, spent))
+                    note = attrs.evolve(spent, epoch=self._epoch)
+                    or_halt(await self._store.save_note(self._key, note))
                     self._saved = spent
 
     def _on_change(self) -> None:
@@ -298,13 +306,26 @@ class _SavedMeter(Meter):
             _notes_in_use.remove(note)
 
 
-async def open_meter(owner: str, budget: Budget, store: StateStore[Any] | None, key: str) -> Meter:
-    """A meter that carries on from what `store` holds under `key`. Halts if that cannot be read."""
+async def open_meter(
+    owner: str,
+    budget: Budget,
+    store: StateStore[Any] | None = None,
+    key: str = "",
+    epoch: str = "",
+    *,
+    afresh: bool = False,
+) -> Meter:
+    """A meter that carries on from what `store` holds under `key`. Halts if that cannot be read.
+
+    It starts from nothing if it is told to, or if that was spent in another `epoch`.
+    """
     if store is None:
         await trio.lowlevel.checkpoint()
         return Meter(owner, budget)
     earlier = or_halt(await store.load_note(key, Spent, default=Spent()))
-    return _SavedMeter(owner, budget, earlier, store, key)
+    if afresh or earlier.epoch not in (None, epoch):
+        earlier = Spent()
+    return _SavedMeter(owner, budget, attrs.evolve(earlier, epoch=epoch), store, key)
 
 
 def current_meters() -> list[Meter]:

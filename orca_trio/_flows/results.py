@@ -68,6 +68,18 @@ def succeeded(value: object) -> bool:
     return not isinstance(value, _FAILURES)
 
 
+def cause_of_failure(value: object) -> object:
+    """What to report of a value that is no success: its error, or else how it stopped."""
+    if isinstance(value, Ok | Err):
+        return cause_of_failure(value.ok_value if isinstance(value, Ok) else value.err_value)
+    return value.error if isinstance(value, Failed) else value
+
+
+def was_cut_short(value: object) -> bool:
+    """Whether work that gave this failure was stopped from outside, and could have gone on."""
+    return isinstance(cause_of_failure(value), Cancelled)
+
+
 @overload
 def or_halt(value: Result[T, Any]) -> T: ...
 @overload

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias, Unpack, final, overload
 
@@ -11,6 +12,8 @@ import trio
 from .._conversation.backend import Backend, check_backend
 from .._conversation.options import TurnOptions, parse_options, parse_text
 from .._conversation.signal import AbortSignal
+from .._flows.inputs import HasInputs
+from .._flows.scopes import current_scope
 from .._stores.store import StateStore, check_store
 from .._tasks import require_trio
 from .._values.arguments import require_function, require_text
@@ -18,6 +21,7 @@ from .._values.errors import AnyError, Err, LoopRunError, Result, TerminationCon
 from .._values.outcomes import BackendResult, Cancelled, Failed, Success
 from .engine import Engine, LoopOutcome
 from .plan import AgentStep, Cycle, FunctionStep, LoopPlan
+from .resuming import SavedEngine
 from .rules import Measure, Rule
 
 if TYPE_CHECKING:
@@ -39,7 +43,7 @@ _Remaining: TypeAlias = Eventually[Fallible[float | tuple[float, str]]]
 
 
 @final
-class Loop(Generic[S]):
+class Loop(HasInputs, Generic[S]):
     """The description of a loop: steps that repeat until a rule is met or a guard stops them.
 
     `loop` gives an empty one. Each method but `run` gives a new one, and any can be run many times.
@@ -185,10 +189,11 @@ class Loop(Generic[S]):
         the measure, nor the files stop it, as `"stuck"`.
 
         Args:
-            initial: The state to start from, unless `store` has a later one.
-            store: Each finished cycle is saved here, and a rerun of the loop with this name carries
-                on with the saved state, count, tokens and running time. Its type must be the
-                state's, unless the state is None. A flow's store is not used for this.
+            initial: The state to start from.
+            store: Where each finished cycle is saved, by default in the flow's store. A rerun with
+                the same name, prompts and `initial` carries on with the saved state, count, tokens
+                and running time. The type of a store that is given must be the state's, unless the
+                state is None.
             signal: Aborting it stops the loop as `"cancelled"`, even within a cycle.
             on_cycle: Called with a `Cycle` after each cycle has been measured.
 
@@ -199,7 +204,7 @@ class Loop(Generic[S]):
 
         Raises:
             ValueError: If the loop has no step.
-            RuntimeError: If a loop of this name is running already with the same store.
+            RuntimeError: If this loop is running already with the `store` that is given.
         """
         plan = self._plan
         check_run_options(store, signal, on_cycle)
@@ -210,7 +215,13 @@ class Loop(Generic[S]):
         if not plan.steps:
             raise ValueError(f"the loop {plan.name!r} has nothing to do; add reason() or step()")
         rule = plan.rule._beside(plan.sandbox_of_gates)
-        return await Engine(plan, rule, store, signal or AbortSignal(), on_cycle).run(initial)
+        signal = signal or AbortSignal()
+        if (kept_in := store or current_scope().store) is None:
+            return await Engine(plan, rule, signal, on_cycle).run(initial)
+        return await SavedEngine(plan, rule, signal, on_cycle, kept_in, store is None).run(initial)
+
+    def _as_input(self) -> object:
+        return self._plan.name, self._plan.inputs, functools.partial(id, self._plan.rule)
 
     def _with(self, **changes: Any) -> Loop[S]:
         return Loop(attrs.evolve(self._plan, **changes))
@@ -221,7 +232,8 @@ def loop(name: str, state_type: type[S] | None = None) -> Loop[S]:
 
     Args:
         name: What identifies the loop in a store and in the display.
-        state_type: The type of the state. It serves only the type checker.
+        state_type: The type of the state, for the type checker and for saving it in a flow's
+            store. By default it is saved as the type of `initial`, or as plain JSON.
 
     Returns:
         A `Loop` that has no steps yet.
@@ -236,7 +248,7 @@ def loop(name: str, state_type: type[S] | None = None) -> Loop[S]:
         print(or_throw(await fixing.run()).stop_reason)
     """
     require_text("name", name)
-    return Loop(LoopPlan(name))
+    return Loop(LoopPlan(name, state_type))
 
 
 def check_run_options(store: object, signal: AbortSignal | None, on_cycle: object) -> None:

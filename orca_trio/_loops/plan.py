@@ -5,6 +5,7 @@ A step takes the cycle so far and gives the next state, or raises `Halt`.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeAlias, TypeVar
@@ -55,6 +56,10 @@ class FunctionStep(msgspec.Struct, frozen=True):
     name: str
     fn: Callable[[Any], object]
 
+    @property
+    def inputs(self) -> tuple[object, ...]:
+        return (self.fn,)
+
     async def take(self, cycle: Cycle[Any]) -> Any:
         try:
             return _next_state(await call_or_halt(self.fn, cycle.state), cycle)
@@ -71,6 +76,11 @@ class AgentStep(msgspec.Struct, frozen=True):
     schema: Any
     fold: Callable[[Any, Any], object] | None
     options: Mapping[str, Any]
+
+    @property
+    def inputs(self) -> tuple[object, ...]:
+        run = functools.partial(Backend.run, self.backend, schema=self.schema, **self.options)
+        return run, self.prompt, self.fold
 
     @property
     def given(self) -> Mapping[str, Any]:
@@ -106,11 +116,17 @@ class LoopPlan:
     """All that a `Loop` has been told."""
 
     name: str
+    state_type: Any = None
     steps: tuple[FunctionStep | AgentStep, ...] = ()
     rule: Rule | None = None
     max_iterations: int | None = attrs.field(default=None, validator=optional_count)
     wall_clock: float | None = attrs.field(default=None, validator=optional_bound)
     token_budget: int | None = attrs.field(default=None, validator=optional_bound)
+
+    @property
+    def inputs(self) -> tuple[object, ...]:
+        """What makes it other work. The rule does not, since it is asked anew on every run."""
+        return tuple(part for step in self.steps for part in step.inputs)
 
     @property
     def agent_steps(self) -> list[AgentStep]:

@@ -17,8 +17,8 @@ from pathlib import Path, PurePosixPath
 
 import msgspec
 
-from .._flows.flows import current_scope
 from .._flows.results import or_halt
+from .._flows.scopes import current_scope
 from .._tasks import in_thread, without_clock_jumps
 from .._values.ambient import StrPath, resolve_directory
 from .._values.arguments import require_text, string_list

@@ -16,8 +16,8 @@ from .._conversation.backend import Backend, check_backend
 from .._conversation.options import parse_text
 from .._conversation.records import StopReason
 from .._conversation.signal import AbortSignal
-from .._flows.flows import current_scope
 from .._flows.results import or_halt
+from .._flows.scopes import current_scope
 from .._stores.store import StateStore
 from .._tasks import in_thread
 from .._values.ambient import StrPath

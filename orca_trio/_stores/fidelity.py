@@ -77,11 +77,12 @@ def _parts(value: Any) -> dict[str, object] | None:
         return {f"[{key!r}]": part for key, part in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
         return {f"[{index}]": part for index, part in enumerate(value)}
-    names = _field_names(type(value))
+    names = field_names(type(value))
     return None if names is None else {f".{name}": getattr(value, name, None) for name in names}
 
 
-def _field_names(kind: Any) -> list[str] | None:
+def field_names(kind: Any) -> list[str] | None:
+    """Those of an attrs class, a dataclass, a Struct or a pydantic model, and else None."""
     if attrs.has(kind):
         return [field.name for field in attrs.fields(kind)]
     if dataclasses.is_dataclass(kind):

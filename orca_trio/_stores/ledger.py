@@ -138,13 +138,19 @@ class Ledger:
             return None
         return Saved(_text(_parse(saved, _Note).value), saved.path)
 
-    def save_note(self, key: str, value: str) -> None:
-        head = self._head()
-        if key in head.notes:  # the copy in `head` would hide a record of its own
-            head.notes[key] = msgspec.Raw(value)
-            self._write({HEAD: _text(head)})
-        else:
-            self._write({_note_key(key): _text(_Note(key, msgspec.Raw(value)))})
+    def save_notes(self, notes: Mapping[str, str]) -> None:
+        """In one write, of which a crash keeps at least the first if it keeps any."""
+        head, records = self._head(), {}
+        for key, value in notes.items():
+            if key in head.notes:  # the copy in `head` would hide a record of its own
+                head.notes[key] = msgspec.Raw(value)
+                records[HEAD] = _text(head)
+            else:
+                records[_note_key(key)] = _text(_Note(key, msgspec.Raw(value)))
+        self._write(records)
+
+    def locate_note(self, key: str) -> str:
+        return self._storage.locate(_note_key(key))
 
     def _head(self) -> _Head:
         return self._require(HEAD, _Head)

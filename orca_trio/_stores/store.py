@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, Generic, TypeVar, final, overload
 
+import msgspec
 import trio
 
 from .._files import as_file_errors
 from .._logs import logger
-from .._tasks import in_thread, require_trio
+from .._tasks import in_thread, require_trio, without_clock_jumps
 from .._values.errors import AnyError, Err, FileSystemError, Ok, Result, or_throw
 from .._values.shapes import shape_of
 from .fidelity import UNDECLARED, faithful_json
@@ -186,7 +189,7 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
         """
         return await self._save(
             lambda: self._encode_note(key, value, note_type),
-            lambda text: self._ledger.save_note(key, text),
+            lambda text: self._ledger.save_notes({key: text}),
         )
 
     @overload
@@ -220,6 +223,36 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
 
         return await self._run(read)
 
+    async def _load_notes(self, types: Mapping[str, Any]) -> Result[list[Any], AnyError]:
+        """Several notes in one turn, each as its type, or None."""
+
+        def read(key: str) -> object:
+            saved = self._ledger.note(key)
+            return None if saved is None else _decode(saved, types[key], f"the note {key!r}")
+
+        return await self._run(lambda: list(map(read, types)))
+
+    async def _save_notes(self, notes: Mapping[str, object]) -> Result[None, AnyError]:
+        """Several notes in one write."""
+        return await self._save(
+            lambda: {key: self._encode_note(key, value) for key, value in notes.items()},
+            self._ledger.save_notes,
+        )
+
+    def _to_json(self, key: str, value: object, kind: Any) -> Result[msgspec.Raw, AnyError]:
+        """A user's value, to go inside the note `key`, if it would load back as this type."""
+        return _result_of(lambda: msgspec.Raw(self._encode_note(key, value, kind)))
+
+    def _from_json(self, key: str, text: msgspec.Raw, kind: Any) -> Result[Any, AnyError]:
+        """Undo `_to_json`."""
+        saved = Saved(bytes(text).decode(), self._ledger.locate_note(key))
+        return _result_of(lambda: _decode(saved, kind, f"the note {key!r}"))
+
+    def _path_to(self, place: Path) -> str:
+        """A name for a real path that stays the same if it is moved together with the store."""
+        own = self._ledger.path
+        return os.path.relpath(place, own) if os.path.isabs(own) else str(place)
+
     async def _checkpoint(
         self, state: S, notes_for: Callable[[str], Mapping[str, object]]
     ) -> Result[str, AnyError]:
@@ -244,7 +277,8 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
             return _result_of(work)
 
         require_trio()
-        return await trio.to_thread.run_sync(take_turn, limiter=self._turn)
+        with without_clock_jumps():
+            return await trio.to_thread.run_sync(take_turn, limiter=self._turn)
 
     def _release(self) -> None:
         if not self._released:

@@ -60,6 +60,11 @@ def working_in(directory: Path, *, mirror: tuple[Path, Path] | None = None) -> I
         _place.reset(token)
 
 
+def ambient_mirrors() -> tuple[tuple[Path, Path], ...]:
+    """For each worktree that the task is in, outermost first: the original and the copy."""
+    return _place.get().mirrors
+
+
 def ambient_options() -> Mapping[str, Any]:
     """The parsed `env` and `sandbox` that the enclosing blocks have set, if any."""
     return _options.get()

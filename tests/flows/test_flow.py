@@ -139,10 +139,11 @@ async def test_a_rerun_goes_on_with_what_a_cancelled_flow_had_spent():
 async def test_usage_is_saved_while_the_run_is_still_going():
     memory, written, token = Memory(), trio.Event(), trio.lowlevel.current_trio_token()
     store, write = await memory.open(), memory.write
-    memory.write = lambda records: (write(records), token.run_sync_soon(written.set))
-    async with flow(store=store), agent(Stall()).autonomous("hang"):
-        await written.wait()
-        after_a_kill = Memory(memory.records)
+    async with flow(store=store):
+        memory.write = lambda records: (write(records), token.run_sync_soon(written.set))
+        async with agent(Stall()).autonomous("hang"):
+            await written.wait()
+            after_a_kill = Memory(memory.records)
     async with flow(store=await after_a_kill.open()) as f:
         assert f.usage == TEN
 

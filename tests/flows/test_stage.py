@@ -53,7 +53,7 @@ async def give(value):
     return value
 
 
-async def never():
+async def never(*arguments):
     raise AssertionError("a saved stage ran again")
 
 
@@ -78,15 +78,16 @@ async def in_flow(store, *arguments, **options):
 )
 async def test_a_success_comes_back_as_its_type_without_running_again(store, returns, value):
     assert await in_flow(store, "s", give, value, returns=returns) is value
-    assert await in_flow(store, "s", never, returns=returns) == value
+    assert await in_flow(store, "s", never, value, returns=returns) == value
 
 
 async def test_the_type_comes_from_the_annotation_through_a_partial(store):
     async def plan(value: OnlyForTheTypeChecker) -> Result[Plan, AnyError]:  # noqa: F821
-        return Ok(value)
+        return Ok(answers.pop())
 
-    await in_flow(store, "s", partial(plan, PLAN))
-    assert await in_flow(store, "s", partial(plan, Plan(()))) == Ok(PLAN)
+    answers = [PLAN]
+    await in_flow(store, "s", partial(plan, 1))
+    assert await in_flow(store, "s", partial(plan, 1)) == Ok(PLAN)
 
 
 async def test_a_stage_with_no_type_is_refused_before_it_runs(store):
@@ -110,16 +111,16 @@ async def test_a_failure_is_not_saved_and_may_be_retried(store, failure):
 
 
 async def test_a_retried_stage_skips_its_finished_inner_stages(store):
-    async def outer(inner, fails) -> int:
-        value = await stage("inner", inner, returns=int)
+    async def outer(fails) -> int:
+        value = await stage("inner", give if fails else never, 1, returns=int)
         if fails:
             raise KeyError
         return value
 
     async with flow(store=store):
         with pytest.raises(KeyError):
-            await stage("outer", outer, partial(give, 1), True)
-        assert await stage("outer", outer, never, False) == 1
+            await stage("outer", outer, True)
+        assert await stage("outer", outer, False) == 1
         assert await stage("inner", give, 2, returns=int) == 2
         assert await stage("outer/inner", give, 3, returns=int) == 3
 
@@ -135,7 +136,7 @@ async def test_finished_work_and_its_cost_are_saved_despite_a_cancellation(memor
             await stage("s", work)
         after_a_kill = Memory(memory.records)
     async with flow(store=await after_a_kill.open()) as f:
-        assert await stage("s", never, returns=int) == 1
+        assert await stage("s", work) == 1
     assert f.usage.total == 7
 
 
@@ -161,7 +162,7 @@ async def test_a_value_that_does_not_fit_its_type_is_an_error(store):
         await in_flow(store, "s", give, "one", returns=int)
     await in_flow(store, "s", give, 1, returns=int)
     with pytest.raises(FileSystemError, match="does not fit Plan"):
-        await in_flow(store, "s", never, returns=Plan)
+        await in_flow(store, "s", never, 1, returns=Plan)
 
 
 async def test_watchers_hear_how_each_stage_ends(store):
@@ -174,7 +175,7 @@ async def test_watchers_hear_how_each_stage_ends(store):
     with observing(listen):
         await in_flow(store, "s", give, Cancelled(), returns=int)
         await in_flow(store, "s", give, 1, returns=int)
-        await in_flow(store, "s", never, returns=int)
+        await in_flow(store, "s", never, 1, returns=int)
     assert heard == ["s", "failed", "s", "done", "s", "skipped"]
 
 

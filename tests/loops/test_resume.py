@@ -22,8 +22,8 @@ async def test_a_rerun_carries_on_with_state_count_and_tokens():
     with pytest.raises(KeyError):
         await counting.run(100, store=store)
     finished = Ok(LoopOutcome(104, "converged", 4, Usage(input=50)))
-    assert await counting.run(0, store=store) == finished
-    assert await counting.run(0, store=store) == finished
+    assert await counting.run(100, store=store) == finished
+    assert await counting.run(100, store=store) == finished
     states = [or_throw(await store.load(hash)) for hash in or_throw(await store.history())]
     assert states == [101, 102, 103, 104]
 
@@ -58,7 +58,9 @@ async def test_a_finished_cycle_is_saved_despite_a_cancellation():
     with trio.CancelScope() as scope:
         await COUNTING.step("cancel", lambda n: scope.cancel()).until(times(5)).run(0, store=store)
     assert scope.cancelled_caught
-    assert or_throw(await COUNTING.until(times(1)).run(50, store=store)).state == 1
+    assert await store.load() == Ok(1)
+    assert or_throw(await COUNTING.until(times(1)).run(0, store=store)).state == 1
+    assert len(or_throw(await store.history())) == 1
 
 
 async def test_loops_and_other_code_can_share_a_store():

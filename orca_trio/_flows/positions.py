@@ -1,0 +1,94 @@
+"""Tells apart blocks that have no name, such as worktrees, in a way that holds over reruns.
+
+Counting them will not do. Parallel tasks arrive in any order, and a list of tasks may have lost its
+first item by the next run, so that the second would be handed the first one's checkout. A block is
+therefore known by what the program is working on when it gets there: the arguments of the calls
+that lead to it from the stage or flow around it, and the variables of the `for` loops on the way.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import itertools
+from collections.abc import Iterator
+from types import CodeType, FrameType
+
+from .inputs import Inputs, assigned_by, digest
+from .order import lineage
+
+_PLUMBING = ("orca_trio", "trio", "contextlib")
+
+
+class Position:
+    """Where a stage, a cycle or a flow was entered."""
+
+    def __init__(self) -> None:
+        self._task = next(lineage())[0]
+        self._offsets = {frame: frame.f_lasti for frame in _current_frames()}
+
+    def way_to_here(self) -> str:
+        """A digest of what the program has taken in hand since then."""
+        inputs = Inputs()
+        for frame in filter(_is_the_users, _current_frames()):
+            self._add_call(inputs, frame)
+            entered = self._offsets.get(frame, -1)
+            loops = _loop_variables(frame.f_code).items()
+            names = {name for offset, name in loops if entered < offset <= frame.f_lasti}
+            inputs.add_variables(_values(frame, names), held=False)
+        # The loops of the tasks around this one have moved on since they started it.
+        for frame in filter(_is_the_users, self._waiting_frames()):
+            self._add_call(inputs, frame)
+        return digest(inputs.exact, [backend.tag for backend in inputs.backends])
+
+    def _waiting_frames(self) -> Iterator[FrameType]:
+        for (child, _), (parent, _) in itertools.pairwise(lineage()):
+            if child is self._task or parent is self._task:
+                return
+            yield from (frame for frame, _ in parent.iter_await_frames())
+
+    def _add_call(self, inputs: Inputs, frame: FrameType) -> None:
+        if frame not in self._offsets:
+            code, (names, rest, keywords, _) = frame.f_code, inspect.getargvalues(frame)
+            arguments = _values(frame, {*names, rest or "", keywords or ""})
+            # An object that runs a job usually keeps its progress too.
+            inputs.add(arguments.pop("self", None), held=True)
+            inputs.add_variables(arguments, held=False)
+            inputs.add_variables(_values(frame, {*code.co_freevars} - assigned_by(code)), held=True)
+
+
+def _current_frames() -> Iterator[FrameType]:
+    """Those of the current task, innermost first."""
+    outermost = getattr(next(lineage())[0].coro, "cr_frame", None)
+    frame = inspect.currentframe()
+    while frame is not None and frame is not outermost and (frame := frame.f_back) is not None:
+        yield frame
+
+
+def _is_the_users(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in _PLUMBING
+
+
+def _values(frame: FrameType, names: set[str]) -> dict[str, object]:
+    return {name: value for name, value in frame.f_locals.items() if name in names}
+
+
+@functools.lru_cache(maxsize=256)
+def _loop_variables(code: CodeType) -> dict[float, str]:
+    """The targets of a function's `for` loops, by the offset at which each is assigned."""
+    found: dict[float, str] = {}
+    wanted = 0
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "FOR_ITER":
+            wanted = 1
+        elif wanted and instruction.opname == "UNPACK_SEQUENCE":
+            wanted += instruction.argval - 1
+        elif wanted and instruction.opname.startswith("STORE_"):
+            # Newer Pythons fuse a store with the store or the load that follows it.
+            names = instruction.argval
+            stored = [names] if isinstance(names, str) else list(names or ())
+            for index, name in enumerate(stored[: instruction.opname.count("STORE_")]):
+                found[instruction.offset + index / 2] = name
+                wanted = max(0, wanted - 1)
+    return found
