@@ -1,19 +1,34 @@
-"""The worktrees of a stored flow, which a rerun of that flow enters again."""
+"""The worktrees of a stored flow, which a rerun enters again and a finished job clears away.
+
+The store holds one note: a random token for the job, and the repositories in which it has made
+worktrees. The names of checkouts and branches are worked out from that token, and all else is in
+the repositories' own records. So the store is written once for a repository, not for a worktree.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, Protocol
+from urllib.parse import quote, unquote_to_bytes
 
 import attrs
+import msgspec
+import trio
 
-from .._values.errors import AnyError, Result, or_throw
+from .._logs import logger
+from .._tasks import in_thread
+from .._values.errors import AnyError, OrcaError, Result, or_throw
+from .checkout import Checkout, writing_to
+from .claims import WorktreeClaim, WorktreeRecord, records_of
+from .commands import DEFAULT_TIMEOUT
+from .lifecycle import checked_out_branches, keepsake_for, put_away
 
 _JOB_NOTE = "orca_trio/worktrees"
+_BRANCHES_AT_ONCE = 500  # a command line has a limit
 
 
 class WorktreeNotes(Protocol):
@@ -23,30 +38,138 @@ class WorktreeNotes(Protocol):
     async def save_note(self, key: str, value: object, /) -> Result[None, AnyError]: ...
 
 
-@attrs.frozen
-class WorktreeOwner:
-    """A stored flow that is running."""
-
+class _WorktreeNote(msgspec.Struct, frozen=True):
     token: str
-    identify: Callable[[str | None], str]
-
-    def name_for(self, branch: str | None) -> str:
-        """A name for the block that is being entered, which is the same on every rerun."""
-        return hashlib.sha256(ascii((self.token, self.identify(branch))).encode()).hexdigest()[:12]
+    repositories: tuple[str, ...] = ()
+    """Their git folders, quoted as in a URL, since JSON cannot hold every path."""
 
 
-current_owner = ContextVar[WorktreeOwner | None]("orca_trio.worktree_owner", default=None)
+@attrs.define(eq=False)
+class JobWorktrees:
+    """What the running flows of one store share."""
+
+    store: WorktreeNotes
+    note: _WorktreeNote
+    flows: int = 0
+    _turn: trio.Lock = attrs.Factory(trio.Lock)
+
+    async def token_in(self, git_folder: Path) -> str:
+        """The job's token, once the store knows that the job has worktrees in this repository."""
+        async with self._turn:
+            if (quoted := quote(bytes(git_folder))) not in self.note.repositories:
+                note = _WorktreeNote(self.note.token, (*self.note.repositories, quoted))
+                or_throw(await self.store.save_note(_JOB_NOTE, note))
+                self.note = note
+        return self.note.token
+
+
+_Identify = Callable[[str | None], str]
+_owner = ContextVar[tuple[JobWorktrees, _Identify] | None]("orca_trio.worktrees", default=None)
+_running: dict[int, JobWorktrees] = {}
+
+
+def identify_block(branch: str | None) -> tuple[JobWorktrees, str] | None:
+    """The job that a new worktree block belongs to, and the block's key in it, if there is one."""
+    owner = _owner.get()
+    return (owner[0], owner[1](branch)) if owner and owner[0].flows else None
 
 
 @contextlib.asynccontextmanager
-async def owning_worktrees(
-    store: WorktreeNotes, identify: Callable[[str | None], str]
-) -> AsyncIterator[None]:
-    """Make the worktrees that are entered in the block belong to the job that `store` holds."""
-    if (token := or_throw(await store.load_note(_JOB_NOTE, str))) is None:
-        or_throw(await store.save_note(_JOB_NOTE, token := os.urandom(8).hex()))
-    outer = current_owner.set(WorktreeOwner(token, identify))
+@trio.lowlevel.enable_ki_protection
+async def owning_worktrees(store: WorktreeNotes, identify: _Identify) -> AsyncIterator[None]:
+    """Make the worktrees that are entered in the block belong to the job that `store` holds.
+
+    The job has finished when the last such block for its store is left without an exception.
+
+    Args:
+        store: The flow's store.
+        identify: Called once for each worktree block, with the name of its branch if it has one.
+            It gives a key that is the same on every rerun, and differs for every block.
+
+    Raises:
+        FileSystemError: If the store cannot be read.
+    """
+    note = or_throw(await store.load_note(_JOB_NOTE, _WorktreeNote))
+    fresh = JobWorktrees(store, note or _WorktreeNote(os.urandom(8).hex()))
+    job = _running.setdefault(id(store), fresh)
+    job.flows += 1
+    outer = _owner.set((job, identify))
     try:
         yield
     finally:
-        current_owner.reset(outer)
+        _owner.reset(outer)
+        job.flows -= 1
+        if not job.flows:
+            del _running[id(store)]
+    for quoted in () if job.flows else job.note.repositories:
+        git_folder = Path(os.fsdecode(unquote_to_bytes(quoted)))
+        try:
+            if await in_thread(os.path.isdir, git_folder):
+                await _clear_away(Checkout(git_folder, DEFAULT_TIMEOUT), job.note.token)
+        except OrcaError as error:
+            logger.warning("could not clean up the worktrees of %s: %s", git_folder, error)
+
+
+async def _clear_away(repository: Checkout, token: str) -> None:
+    async with writing_to(repository):
+        records = await in_thread(records_of, repository.directory, token)
+        claims = [WorktreeClaim(repository, name, record) for name, record in records.items()]
+        # A worktree that lies inside another would keep it, so the longest paths come first.
+        for claim in sorted(claims, key=lambda claim: -len(claim.record.path)):
+            if claim.record.state != "left" or await in_thread(claim.checkout.directory.exists):
+                await _put_away_unless_in_use(claim)
+        await _retire_merged_branches(repository, [*records.values()])
+
+
+async def _put_away_unless_in_use(claim: WorktreeClaim) -> None:
+    try:
+        if await in_thread(claim.take):
+            await put_away(claim)
+    except OrcaError as error:
+        logger.warning("could not clean up the worktree %s: %s", claim.checkout.directory, error)
+    finally:
+        claim.release()
+
+
+async def _retire_merged_branches(repository: Checkout, records: Sequence[WorktreeRecord]) -> None:
+    """Delete the generated branches whose commits are on another, in a few calls for them all."""
+    listing = await repository.line(
+        "for-each-ref", "--format=%(refname:lstrip=2) %(objectname)", "refs/heads"
+    )
+    others = dict(line.split(" ") for line in listing.split("\n") if line)
+    busy = await checked_out_branches(repository)
+    ours = {
+        record.branch: others.pop(record.branch)
+        for record in records
+        if record.generated and record.branch in others and record.branch not in busy
+    }
+    if not ours:
+        return
+    saved = [*others.values(), *filter(None, [await repository.find_commit("HEAD")])]
+    merged = await _merged_among(repository, ours, saved, {record.base for record in records})
+    # The program may yet use `Worktree.branch`, as in a `fast_forward` after the flow.
+    keepsakes = "".join(f"update {keepsake_for(branch)} {ours[branch]}\n" for branch in merged)
+    await repository.write("update-ref", "--stdin", stdin=keepsakes.encode())
+    for first in range(0, len(merged), _BRANCHES_AT_ONCE):
+        await repository.write("branch", "-D", *merged[first : first + _BRANCHES_AT_ONCE])
+
+
+async def _merged_among(
+    repository: Checkout, tips: dict[str, str], saved: Sequence[str], bases: set[str]
+) -> list[str]:
+    """Those of the job's branches that are merged into a saved commit, or into one another.
+
+    A branch that another was merely started from is not merged. Of two at one commit, the one
+    that was left later has taken in the other.
+    """
+    question = "".join(f"{line}\n" for line in (*tips.values(), *(f"^{each}" for each in saved)))
+    walk = repository.invocation("rev-list", "--parents", "--stdin", stdin=question.encode())
+    rows = [line.split() for line in (await walk.read())[1].decode().splitlines()]
+    unmerged = {row[0] for row in rows}
+    parents = {parent for row in rows for parent in row[1:]}
+    latest = {tip: branch for branch, tip in tips.items()}
+    return [
+        branch
+        for branch, tip in tips.items()
+        if tip not in unmerged or (tip not in bases and (tip in parents or latest[tip] != branch))
+    ]

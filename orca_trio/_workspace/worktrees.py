@@ -1,30 +1,34 @@
-"""A checkout of its own for each parallel agent, removed only when nothing would be lost."""
+"""A checkout of its own for each parallel agent, removed only when nothing would be lost.
+
+This is the block: it finds out which worktree is meant, and whether an earlier run has left that
+one behind. `claims` has the states of a worktree, and `lifecycle` the steps between them.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import re
-import shutil
 from collections.abc import AsyncIterator
 from pathlib import Path
 
 import attrs
 import trio
 
-from .._files import as_file_errors
+from .._conversation.records import Observer, Record, RunEnded, observing
 from .._logs import logger
 from .._tasks import in_thread
-from .._values.ambient import working_in
+from .._values.ambient import with_options, working_in
 from .._values.errors import AnyError, BranchAlreadyExists, Err, OrcaError, Result
-from .changes import read_status
+from . import lifecycle
 from .checkout import Checkout, as_name, writing_to
+from .claims import WorktreeClaim, WorktreeRecord, read_record, short_hash
 from .commands import attempt
-from .ownership import current_owner
+from .hooks import including
+from .linked import CHECKOUTS_FOLDER, branch_in, make_folder
+from .ownership import JobWorktrees, identify_block
+from .unsaved import edit_observer
 
-# Not under .git, where agent CLIs refuse to write, nor in a temporary folder that a reboot clears.
-_FOLDER = ".orca-worktrees"
 _NOWHERE = Path(os.devnull, "the worktree could not be made")  # nothing can be created here
 _CLEANUP_SECONDS = 60  # then the checkout is left, rather than hold up a cancellation
 
@@ -36,7 +40,8 @@ class Worktree:
     path: Path
     """The root of the checkout."""
     branch: str
-    """The new branch, which holds the commits made in the block."""
+    """The branch that holds the commits made in the block. If an agent made them on a branch of
+    its own, this names that one."""
     base: str
     """The hash of the commit that the branch started at."""
     kept: bool = False
@@ -60,124 +65,135 @@ async def open_worktree(
 async def _enter(
     stack: contextlib.AsyncExitStack, here: Checkout, branch: str | None, base: str
 ) -> Worktree:
-    owner = current_owner.get()
-    unique = owner.name_for(branch) if owner else os.urandom(4).hex()
+    owner = identify_block(
+        branch
+    )  # before any await, which would let parallel blocks change places
     top = await here.top()
     try:
-        worktree = _plan(top, unique, branch, await top.commit_of(base))
+        claim = await _plan(top, branch, base, owner)
+        stack.callback(claim.release)
         async with writing_to(top):
-            await _create(top, worktree, here.directory)
-            stack.push_async_callback(_leave, top, worktree)
+            await _open(claim)
+            record = claim.record
+            worktree = Worktree(claim.checkout.directory, record.work_branch, record.base)
+            stack.push_async_callback(_leave, claim, worktree)
+        await _work_in(stack, claim, worktree, here.directory)
     except OrcaError:
         stack.enter_context(working_in(_NOWHERE, mirror=(top.directory, _NOWHERE)))
         raise
-    inside = _same_place_in_copy(top, worktree, here.directory)
-    stack.enter_context(working_in(inside, mirror=(top.directory, worktree.path)))
     return worktree
 
 
-def _plan(top: Checkout, unique: str, branch: str | None, base: str) -> Worktree:
+async def _work_in(
+    stack: contextlib.AsyncExitStack, claim: WorktreeClaim, worktree: Worktree, directory: Path
+) -> None:
+    """Make the checkout the place of all that the block does."""
+    inside = _same_place_in_copy(claim, directory)
+    await in_thread(make_folder, inside)  # a folder with no tracked file in it is not checked out
+    if entry := await lifecycle.find_entry(claim):
+        stack.enter_context(observing(_branch_observer(worktree, entry)))
+        if await in_thread(claim.settings_file.exists):
+            stack.enter_context(with_options({"env": including(claim.settings_file, entry)}))
+    # The note is one small append. It is made at once, as a kill may follow the edit closely.
+    stack.enter_context(observing(edit_observer(claim.note_edit)))
+    stack.enter_context(working_in(inside, mirror=(claim.original.directory, worktree.path)))
+
+
+def _branch_observer(worktree: Worktree, entry: Path) -> Observer:
+    """Keeps `branch` true for the code that follows a run, at the cost of reading one line."""
+
+    def observe(record: Record) -> None:
+        if isinstance(record.what, RunEnded):
+            worktree.branch = branch_in(entry) or worktree.branch
+
+    return observe
+
+
+async def _plan(
+    top: Checkout, branch: str | None, base: str, owner: tuple[JobWorktrees, str] | None
+) -> WorktreeClaim:
+    """A claim that is not yet taken, with the record that a new worktree would have."""
+    commit, git_folder = await top.commit_of(base), await top.locate("--git-common-dir")
+    original = os.path.relpath(top.directory, git_folder)  # noqa: ASYNC240  # it reads no disk
+    if owner is None:
+        job, blocks, unique = None, [], os.urandom(4).hex()
+    else:
+        job, blocks = await owner[0].token_in(git_folder), [owner[1]]
+        # A base that is given as a hash was most likely read from HEAD, which the job itself moves.
+        known_by = [branch] if branch else [*blocks, "HEAD" if base == commit else base]
+        unique = short_hash(job, original, *known_by)
     label = re.sub(r"[^A-Za-z0-9]+", "-", branch or "orca").strip("-")[:40]
-    path = top.directory / _FOLDER / f"{label}-{unique}".lstrip("-")
-    return Worktree(path, as_name(branch or f"orca/{unique}"), base)
+    record = WorktreeRecord(
+        path=os.path.join(original, CHECKOUTS_FOLDER, f"{label}-{unique}".lstrip("-")),
+        original=original,
+        branch=as_name(branch or f"orca/{unique}"),
+        generated=branch is None,
+        base=commit,
+        job=job,
+        blocks=blocks,
+    )
+    return WorktreeClaim(top.at(git_folder), short_hash(branch) if branch else unique, record)
 
 
-def _same_place_in_copy(top: Checkout, worktree: Worktree, directory: Path) -> Path:
-    real = directory.resolve()
-    inside = real.is_relative_to(top.directory)
-    return worktree.path / real.relative_to(top.directory) if inside else worktree.path
-
-
-async def _create(top: Checkout, worktree: Worktree, directory: Path) -> None:
-    if await in_thread(worktree.path.exists):
-        return
-    if await top.has_branch(worktree.branch):
-        if worktree.branch.endswith(worktree.path.name[-12:]):
-            await top.write("worktree", "add", "--quiet", str(worktree.path), worktree.branch)
-            return
-        raise BranchAlreadyExists(worktree.branch)
-    path = worktree.path
+async def _open(claim: WorktreeClaim) -> None:
+    wanted = claim.record
+    if not await in_thread(claim.take):
+        raise BranchAlreadyExists(wanted.branch)
+    resumed = await _take_over(claim)
     try:
-        await in_thread(_make_ignored_folder, path.parent)
-        await top.write(
-            "worktree", "add", "--quiet", "-b", worktree.branch, str(path), worktree.base
-        )
-        # A folder with no tracked file in it is not checked out.
-        await in_thread(_make_folder, _same_place_in_copy(top, worktree, directory))
+        await (lifecycle.resume(claim, wanted.base) if resumed else lifecycle.create(claim))
+        await in_thread(claim.save, "open")
     except BaseException:
         with trio.move_on_after(_CLEANUP_SECONDS, shield=True):
-            await _undo(top, worktree)
+            if claim.record.state == "making":
+                await attempt(lifecycle.put_away(claim))
         raise
 
 
-def _make_folder(folder: Path) -> None:
-    with as_file_errors(folder):
-        folder.mkdir(parents=True, exist_ok=True)
+async def _take_over(claim: WorktreeClaim) -> bool:
+    """Give the claim the record that an earlier run has left, if this block is to carry it on."""
+    wanted = claim.record
+    earlier = await in_thread(read_record, claim.repository.directory, claim.name)
+    if earlier is None and wanted.generated and wanted.job is not None:
+        # Only this block can have made a branch of that name, so its record has been lost.
+        if await claim.repository.has_branch(wanted.branch):
+            earlier = attrs.evolve(wanted, state="open")
+    elif earlier is not None and not _may_resume(earlier, wanted):
+        await _make_way(attrs.evolve(claim, record=earlier), wanted)
+        return False
+    if earlier is not None:
+        blocks = list(dict.fromkeys((*earlier.blocks, *wanted.blocks)))
+        claim.record = attrs.evolve(earlier, job=wanted.job, blocks=blocks)
+    return earlier is not None
 
 
-def _make_ignored_folder(folder: Path) -> None:
-    _make_folder(folder)
-    with as_file_errors(folder):
-        if not (rules := folder / ".gitignore").exists():
-            rules.write_text("*\n")
+def _may_resume(earlier: WorktreeRecord, wanted: WorktreeRecord) -> bool:
+    if earlier.original != wanted.original or earlier.job not in (None, wanted.job):
+        return False
+    return earlier.state != "left" or not set(earlier.blocks).isdisjoint(wanted.blocks)
 
 
-async def _undo(top: Checkout, worktree: Worktree) -> None:
-    # Nobody has been given the path yet, so force can destroy no work.
-    await in_thread(shutil.rmtree, worktree.path, True)
-    await attempt(top.write("worktree", "remove", "--force", "--force", str(worktree.path)))
-    await attempt(_drop_unused_branch(top, worktree))
+async def _make_way(other: WorktreeClaim, wanted: WorktreeRecord) -> None:
+    """Free the name of a branch from another block's worktree, as far as nothing is lost."""
+    if other.record.state != "left":
+        await lifecycle.put_away(other)
+    if other.record.job == wanted.job:
+        wanted.blocks += other.record.blocks
+
+
+def _same_place_in_copy(claim: WorktreeClaim, directory: Path) -> Path:
+    real, original, copy = directory.resolve(), claim.original.directory, claim.checkout.directory
+    return copy / real.relative_to(original) if real.is_relative_to(original) else copy
 
 
 @trio.lowlevel.enable_ki_protection
-async def _leave(top: Checkout, worktree: Worktree) -> None:
-    worktree.kept = True
+async def _leave(claim: WorktreeClaim, worktree: Worktree) -> None:
     with trio.move_on_after(_CLEANUP_SECONDS, shield=True):
         try:
-            await _remove_if_saved(top, worktree)
+            async with writing_to(claim.repository):
+                await lifecycle.put_away(claim)
         except OrcaError as error:
             logger.warning("could not clean up the worktree %s: %s", worktree.path, error)
-    if worktree.kept:
-        logger.info("kept the worktree %s, on the branch %s", worktree.path, worktree.branch)
-
-
-async def _remove_if_saved(top: Checkout, worktree: Worktree) -> None:
-    if await in_thread(worktree.path.exists) and await _holds_work(top.at(worktree.path)):
-        return
-    async with writing_to(top):
-        if await _holds_worktrees(top, worktree):
-            return
-        # Without --force, git looks once more, and also refuses a locked one or submodules.
-        await top.write("worktree", "remove", str(worktree.path))
-        worktree.kept = False
-        await _drop_unused_branch(top, worktree)
-
-
-async def _holds_work(checkout: Checkout) -> bool:
-    if await read_status(checkout):
-        return True
-    # Commits made on a detached HEAD are known only to this checkout's HEAD and its reflog.
-    tips = ["HEAD", *await _commits_left_behind(checkout)]
-    saved = ("--branches", "--tags", "--remotes")
-    return bool(await checkout.line("rev-list", "-1", *tips, "--not", *saved, "--"))
-
-
-async def _commits_left_behind(checkout: Checkout) -> set[str]:
-    # Only by a checkout: what an amend, a reset or a rebase replaced was given up on purpose.
-    log = await checkout.line("reflog", "show", "--no-show-signature", "--format=%H %gs", "HEAD")
-    moves = [line.partition(" ") for line in log.split("\n")]
-    return {
-        older[0] for newer, older in itertools.pairwise(moves) if newer[2].startswith("checkout: ")
-    }
-
-
-async def _holds_worktrees(top: Checkout, worktree: Worktree) -> bool:
-    # They are ignored files to the outer one, which git would delete with it.
-    listing = await top.read("worktree", "list", "--porcelain")
-    return os.fsencode(f"worktree {worktree.path}/") in listing
-
-
-async def _drop_unused_branch(top: Checkout, worktree: Worktree) -> None:
-    ref = f"refs/heads/{worktree.branch}"
-    if await top.find_commit(ref) == worktree.base:
-        await top.write("branch", "--delete", "--force", worktree.branch)
+    with trio.CancelScope(shield=True):
+        worktree.kept = await in_thread(os.path.exists, worktree.path)
+    worktree.branch = claim.record.work_branch

@@ -11,9 +11,17 @@ def sh(*arguments, cwd=None):
     return done.stdout.strip()
 
 
+def checkouts():
+    return len(sh("worktree", "list").splitlines())
+
+
+def branches():
+    return sh("branch", "--format=%(refname:short)").split()
+
+
 def write_script(path, body):
     path = Path(path)
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(f"#!/bin/sh\n{body}\n")
     path.chmod(0o755)
 

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import trio
 
@@ -11,17 +13,10 @@ from orca_trio import (
     git,
     or_throw,
 )
+from orca_trio.testing import FakeBackend, Shell, WriteFile
 from tests.support import until
 
-from .repositories import commit_file, error_of, sh, write_script
-
-
-def checkouts():
-    return len(sh("worktree", "list").splitlines())
-
-
-def branches():
-    return sh("branch", "--format=%(refname:short)").split()
+from .repositories import branches, checkouts, commit_file, error_of, sh, write_script
 
 
 async def test_the_block_works_in_the_copy_and_commits_stay_on_the_branch(repo):
@@ -137,3 +132,114 @@ async def test_a_cancelled_creation_is_undone(repo, tmp_path):
         nursery.cancel_scope.cancel()
     assert (checkouts(), branches()) == (1, ["main"])
     assert [path.name for path in (repo / ".orca-worktrees").iterdir()] == [".gitignore"]
+
+
+@pytest.mark.parametrize("flags", ["-fdx", "-fdX"])
+async def test_git_clean_leaves_a_kept_checkout_hidden(repo, flags):
+    async with git().worktree() as made:
+        or_throw(await fs().write_text("draft", "precious"))
+    sh("clean", flags)
+    assert await git().status() == Ok(())
+    assert (or_throw(made).path / "draft").read_text() == "precious"
+
+
+COMMIT = "touch new && git add new && git commit -qm new"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"git checkout -qb fix && {COMMIT}",
+        f"git branch -m fix && {COMMIT}",
+        f"git checkout -qb fix && {COMMIT} && git checkout -q -",
+    ],
+)
+async def test_branch_follows_the_agents_commits(repo, line):
+    async with git().worktree() as made:
+        await FakeBackend(Shell(line)).run("Go")
+        assert or_throw(made).branch == sh("branch", "--show-current", cwd=or_throw(made).path)
+    assert (or_throw(made).branch, branches(), checkouts()) == ("fix", ["fix", "main"], 1)
+
+
+async def test_branch_does_not_follow_a_look_at_another(repo):
+    sh("branch", "other")
+    async with git().worktree("mine") as made:
+        await FakeBackend(Shell(f"{COMMIT} && git checkout -q other")).run("Go")
+    assert or_throw(made).branch == "mine"
+
+
+@pytest.mark.parametrize(
+    ("steps", "kept"),
+    [
+        ([WriteFile("notes.log", "work")], True),
+        ([Shell("echo output > build.log")], False),
+        ([WriteFile("notes.log", "scratch"), Shell("rm notes.log")], False),
+        ([WriteFile("notes.log", "work"), Shell("git add -f . && git commit -qm x")], False),
+    ],
+)
+async def test_an_ignored_file_is_work_if_an_edit_tool_wrote_it(repo, steps, kept):
+    async with git().worktree() as made:
+        await FakeBackend(steps).run("Go")
+    assert or_throw(made).kept == or_throw(made).path.exists() == kept
+
+
+@pytest.mark.parametrize("line", ["git worktree lock .", "rm .git", "git checkout -q --orphan x"])
+async def test_a_checkout_that_is_locked_or_broken_stays(repo, line):
+    async with git().worktree() as made:
+        or_throw(await command().run(["sh", "-c", line]))
+    assert or_throw(made).kept
+    assert (or_throw(made).path / "src/app.py").exists()
+
+
+async def test_read_only_caches_go_with_the_checkout(repo):
+    async with git().worktree():
+        or_throw(await command().run(["sh", "-c", "mkdir go; touch go/a.log; chmod 555 go"]))
+    assert [path.name for path in (repo / ".orca-worktrees").iterdir()] == [".gitignore"]
+
+
+@pytest.mark.parametrize("name", ["HEAD", "a..b", "-x", "a b"])
+async def test_a_name_that_no_branch_can_have(repo, name):
+    async with git().worktree(name) as made:
+        error_of(made, CommandFailed)
+    assert (checkouts(), branches()) == (1, ["main"])
+
+
+async def test_a_name_is_taken_while_it_is_in_use_and_once_it_has_commits(repo):
+    async with git().worktree("task"):
+        async with git().worktree("task") as second:
+            error_of(second, BranchAlreadyExists)
+        tip = await commit_file("new")
+    async with git().worktree("task") as third:
+        error_of(third, BranchAlreadyExists)
+    assert (sh("rev-parse", "task"), checkouts()) == (tip, 1)
+
+
+DIES_IN_A_WORKTREE = """
+import os, trio
+from orca_trio import git
+
+async def main():
+    async with git().worktree("task") as made:
+        (made.ok_value.path / "draft").write_text("precious")
+        print(made.ok_value.path, end="", flush=True)
+        os.kill(os.getpid(), 9)
+
+trio.run(main)
+"""
+
+
+async def test_a_dead_processs_worktree_is_entered_again_but_not_the_users_branch(repo):
+    program = [sys.executable, "-c", DIES_IN_A_WORKTREE]
+    await trio.run_process(program, check=False, capture_stdout=True)
+    async with git().worktree("task") as made:
+        assert or_throw(await fs().read_text("draft")) == "precious"
+        (or_throw(made).path / "draft").unlink()
+    assert (checkouts(), branches()) == (1, ["main"])
+
+    host = await trio.run_process(program, check=False, capture_stdout=True)
+    sh("worktree", "remove", "--force", host.stdout.decode())
+    sh("branch", "-D", "task")
+    sh("branch", "task")
+    async with git().worktree("task") as made:
+        error_of(made, BranchAlreadyExists)
+    assert branches() == ["main", "task"]
