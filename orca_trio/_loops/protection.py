@@ -1,6 +1,6 @@
 """`protect=`: paths that must be as a loop found them before it may converge.
 
-The first measure notes the version of each protected file, and every measure compares with that
+A loop notes the version of each protected file as it begins, and every measure compares with that
 start. A rerun that carries on keeps the saved start, but for files that the user has changed. A
 rerun that begins new work takes a new start, but for files that are as an agent left them: waiting
 must not turn a weakened test into the one to pass.
@@ -16,6 +16,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 import msgspec
+from msgspec.structs import replace
 
 from .._flows.results import or_halt
 from .._flows.scopes import current_scope
@@ -53,51 +54,54 @@ class _ProtectedFiles(msgspec.Struct):
     start: dict[str, str]
     changed: dict[str, str] = {}
     """The versions that the last measure objected to."""
-    passed: bool = False
-    """Whether the last measure found nothing wrong at all."""
+    converged: bool = False
 
 
 class Protection:
     """Watches the protected paths for one run of a loop. It halts if the store fails."""
 
-    def __init__(self, patterns: tuple[str, ...], afresh: bool) -> None:
+    _files: _ProtectedFiles
+
+    def __init__(self, patterns: tuple[str, ...]) -> None:
+        scope = current_scope()
         self._patterns = patterns
-        self._afresh = afresh
-        self._files: _ProtectedFiles | None = None
-
-    async def find_start(self) -> None:
-        """Settle what the files must be like, unless that is done."""
-        if self._files is not None:
-            return
-        scope, self._directory = current_scope(), _real(resolve_directory())
+        self._directory = _real(resolve_directory())
         self._store, self._key = scope.store, scope.key("protected", ascii(str(self._directory)))
-        origin = origin_of() or Origin()
-        files = _ProtectedFiles(self._patterns, origin.round, await self._versions(()))
-        text = self._store and or_halt(await self._store.load_note(self._key, str))
-        if text:
-            earlier = msgspec.convert(json.loads(text), _ProtectedFiles)
-            if earlier.patterns == files.patterns:
-                await in_thread(self._carry_over, earlier, files, origin)
-        await self._save(files)
 
-    def _carry_over(self, earlier: _ProtectedFiles, files: _ProtectedFiles, origin: Origin) -> None:
-        new_work = self._afresh or earlier.passed or earlier.round != files.round
+    @classmethod
+    async def begin(cls, patterns: tuple[str, ...], afresh: bool) -> Protection:
+        """Settle what the files must be like. `afresh` is as for `Rule._begin`."""
+        self, origin = cls(patterns), origin_of() or Origin()
+        files = _ProtectedFiles(patterns, origin.round, await self._versions(()))
+        if text := self._store and or_halt(await self._store.load_note(self._key, str)):
+            earlier = msgspec.convert(json.loads(text), _ProtectedFiles)
+            if earlier.patterns == patterns:
+                is_new_work = afresh or earlier.converged or earlier.round != origin.round
+                await in_thread(self._carry_over, earlier, files, origin, is_new_work)
+        await self._save(files)
+        return self
+
+    async def end(self) -> None:
+        """Say that the loop has converged."""
+        await self._save(replace(self._files, converged=True))
+
+    def _carry_over(
+        self, earlier: _ProtectedFiles, files: _ProtectedFiles, origin: Origin, is_new_work: bool
+    ) -> None:
         for path, version in _differences(earlier.start, files.start).items():
             author = origin.author_of(Path(os.path.normpath(self._directory / path)))
             objected = earlier.changed.get(path) == version
-            left_by_agent = objected or (author == "job" and not earlier.passed)
-            if left_by_agent or not (new_work or author == "user"):
+            left_by_agent = objected or (author == "job" and not earlier.converged)
+            if left_by_agent or not (is_new_work or author == "user"):
                 files.start[path] = earlier.start.get(path, ABSENT)
                 files.changed[path] = version
 
     async def add_to(self, reports: Sequence[str]) -> list[str]:
         """The reports of the gates, with what the agent must know of the protected paths."""
         files = self._files
-        assert files is not None
         changed = _differences(files.start, await self._versions(files.start))
-        updated = msgspec.structs.replace(files, changed=changed, passed=not (reports or changed))
-        if updated != files:
-            await self._save(updated)
+        if changed != files.changed:
+            await self._save(replace(files, changed=changed))
         if changed:
             return [*reports, _complaint(files.start, changed)]
         reminder = f"These paths are protected, so do not change them:\n{listed(self._patterns)}"

@@ -182,7 +182,7 @@ class _NoFindings(Rule):
     """The digest of the last diff that passed the gates, and the verdict on it."""
 
     async def _begin(self, afresh: bool) -> Rule:
-        self._gates = self._gates.begun(afresh)
+        self._gates = await self._gates.begun(afresh)
         return self
 
     async def _read(self, state: Any, iterations: int) -> Reading:
@@ -230,6 +230,7 @@ class _NoFindings(Rule):
     async def conclude(self, reason: StopReason) -> None:
         """Save what the next run needs to know of how this one has stopped."""
         if reason == "converged":
+            await self._gates.note_converged()
             await self._save(None)
             await self._tree.forget_base()
         elif reason in ("unfixable", "stuck", "ceiling") and self._work and self._latest:

@@ -173,10 +173,12 @@ class _GatesGreen(Rule):
         return _GatesGreen(self._gates.beside(sandbox))
 
     async def _begin(self, afresh: bool) -> Rule:
-        return _GatesGreen(self._gates.begun(afresh))
+        return _GatesGreen(await self._gates.begun(afresh))
 
     async def _read(self, state: Any, iterations: int) -> Reading:
-        return Reading.of_problems(await self._gates.failures())
+        if not (failures := await self._gates.failures()):
+            await self._gates.note_converged()
+        return Reading.of_problems(failures)
 
 
 def _command_lines(commands: Iterable[Sequence[StrPath]]) -> list[list[str]]:
@@ -204,17 +206,20 @@ class Gates:
         """The same gates in an agent's sandbox, unless they have their own."""
         return attrs.evolve(self, options={"sandbox": sandbox, **self._options})
 
-    def begun(self, afresh: bool) -> Gates:
+    async def begun(self, afresh: bool) -> Gates:
         """The same gates for one run of a loop, over which they watch the protected paths."""
-        protection = Protection(self.protect, afresh) if self.protect else None
+        protection = await Protection.begin(self.protect, afresh) if self.protect else None
         return attrs.evolve(self, protection=protection)
 
     async def failures(self) -> list[str]:
         """A report on each gate that fails, and on protected paths. Halts if a gate cannot run."""
-        if self._protection is None:
-            return await self._run()
-        await self._protection.find_start()
-        return await self._protection.add_to(await self._run())
+        reports = await self._run()
+        return reports if self._protection is None else await self._protection.add_to(reports)
+
+    async def note_converged(self) -> None:
+        """Say that the loop is done, so that later changes to protected paths are not its own."""
+        if self._protection is not None:
+            await self._protection.end()
 
     async def _run(self) -> list[str]:
         reports = []

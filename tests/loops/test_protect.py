@@ -102,12 +102,17 @@ async def test_the_user_may_change_the_tests_between_runs(tracked, commits):
         assert or_throw(await run(FakeBackend(Shell(DONE)), cycles=2)).converged
 
 
-async def test_a_reviews_fixer_is_held_to_it_too(tracked):
+async def test_a_reviews_fixer_is_held_to_it_too_even_if_it_crashes(tracked):
+    async def review(*steps):
+        options = {"concerns": ["bugs"], "protect": ["tests"], "max_iterations": 1}
+        async with flow(store=store):
+            return await review_and_fix(FakeBackend(list(steps)), panel, **options)
+
     (tracked / "new.py").write_text("x\n")
+    store = await Memory().open()
     panel = FakeBackend(Answer({"findings": [{"path": "new.py", "problem": "bad"}]}))
-    fixer = FakeBackend(WriteFile("tests/unit/test_a.py", "pass\n"))
-    options = {"concerns": ["bugs"], "protect": ["tests"], "max_iterations": 1}
-    assert "(edited)" in or_throw(await review_and_fix(fixer, panel, **options)).feedback
+    await review(WriteFile("tests/unit/test_a.py", "pass\n"), BackendFailed("fake", "crashed"))
+    assert "(edited)" in or_throw(await review(Shell("true"))).feedback
     assert "no change to them:\n- tests" in panel.calls[0].prompt
 
 
