@@ -2,12 +2,13 @@
 
 import signal
 
+import pytest
 import trio
 
-from orca_trio import BackendFailed, Err, Ok, flow, open_sqlite_store, or_throw
-from orca_trio.testing import Answer, FakeBackend, Stall, WriteFile
+from orca_trio import BackendFailed, Err, Ok, flow
+from orca_trio.testing import Answer, FakeBackend, Shell, Stall, WriteFile
 from tests.flows.killed import REQUEST, doomed_build
-from tests.flows.support import load_examples, run_git
+from tests.flows.support import FAILING_TEST, load_examples, run_git
 
 examples = load_examples()
 FIX = WriteFile("answer.py", "VALUE = 42\n")
@@ -61,6 +62,65 @@ async def test_a_killed_flow_resumes_without_repeating_finished_stages(project):
     assert isinstance(await examples.build_feature(agent, REQUEST), Ok)
     assert [call.prompt for call in agent.calls] == ["Do this task: write two"]
     assert run_git(project, "show", "--format=", "--name-only").split() == ["one.txt", "two.txt"]
-    store = or_throw(await open_sqlite_store(".orca/state.db", int))
-    async with store, flow(store=store) as f:
+    async with flow(job=REQUEST) as f:
         assert f.usage.total >= 3 * agent.usage.total
+
+
+def fixer(*steps):
+    def reply(call):
+        return Answer({"findings": []}) if call.options.access == "read-only" else list(steps)
+
+    return FakeBackend(reply)
+
+
+@pytest.mark.parametrize("example", ["repair", "race"])
+async def test_in_a_dirty_tree_and_on_the_next_day(project, example):
+    (project / "private").write_text("my diary")
+    run_git(project, "add", "private")
+    for value in (42, 43):
+        agent = fixer(WriteFile("answer.py", f"VALUE = {value}\n"))
+        assert await getattr(examples, example)(agent) == Ok(run_git(project, "rev-parse", "HEAD"))
+        assert run_git(project, "show", "--format=", "--name-only") == "answer.py"
+        assert run_git(project, "status", "--short") == "A  private"
+        assert not any("diary" in c.prompt or "a/test_answer" in c.prompt for c in agent.calls)
+        (project / "test_answer.py").write_text(FAILING_TEST.replace("42", str(value + 1)))
+        run_git(project, "commit", "--message", "Raise the bar", "test_answer.py")
+
+
+@pytest.mark.parametrize("example", ["repair", "race"])
+async def test_changing_the_test_gets_nowhere_however_often_it_is_run(project, example):
+    cheat = fixer(WriteFile("test_answer.py", FAILING_TEST.replace("42", "0")))
+    for _ in range(2):
+        assert isinstance(await getattr(examples, example)(cheat), Err)
+    assert run_git(project, "rev-list", "--count", "HEAD") == "1"
+
+
+async def test_a_refused_commit_costs_no_second_review(project):
+    hook, agent = project / ".git/hooks/pre-commit", fixer(FIX)
+    hook.write_text("#!/bin/sh\nexit 1\n")
+    hook.chmod(0o755)
+    assert isinstance(await examples.repair(agent), Err)
+    hook.unlink()
+    (project / "notes").write_text("mine")
+    assert isinstance(await examples.repair(FakeBackend()), Ok)
+    assert run_git(project, "show", "--format=", "--name-only") == "answer.py"
+
+
+async def test_a_fix_in_an_ignored_file_wins_no_race(project):
+    cheat = "echo v.py > .gitignore; echo VALUE=42 > v.py; echo 'from v import *' > answer.py"
+    assert isinstance(await examples.race(fixer(Shell(cheat))), Err)
+    assert run_git(project, "rev-list", "--count", "HEAD") == "1"
+    assert isinstance(await examples.race(fixer(FIX)), Ok)
+
+
+async def test_a_race_is_no_success_while_an_uncommitted_test_fails(project):
+    (project / "test_more.py").write_text(FAILING_TEST.replace("42", "43"))
+    assert "42 != 43" in (await examples.race(fixer(FIX))).err_value
+
+
+async def test_a_second_request_is_built_and_the_first_is_not_built_again(project):
+    for name in ("a", "b"):
+        agent = FakeBackend(Answer([name]), WriteFile(name, name))
+        built = await examples.build_feature(agent, f"Add {name}")
+        assert run_git(project, "show", "--format=", "--name-only", built.ok_value) == name
+    assert await examples.build_feature(FakeBackend(), "Add a") == built
