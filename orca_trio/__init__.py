@@ -70,6 +70,7 @@ from ._values.events import (
     ToolCall,
     ToolResult,
     UsageUpdate,
+    UserMessage,
 )
 from ._values.images import Image
 from ._values.json_lines import to_json
@@ -175,6 +176,7 @@ __all__ = [
     "UnsupportedFeature",
     "Usage",
     "UsageUpdate",
+    "UserMessage",
     "WorkEnded",
     "WorkStarted",
     "Worktree",

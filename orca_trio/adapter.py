@@ -28,8 +28,10 @@ from ._values.events import (
     ToolCall,
     ToolResult,
     UsageUpdate,
+    UserMessage,
 )
 from ._values.images import Image
+from ._values.mcp_servers import HttpMcpServer, McpServer, StdioMcpServer
 from ._values.outcomes import Reply, Usage
 from ._values.requests import Allow, ApprovalRequest, Denial, Deny, Question, ToolKind
 from ._values.schemas import Schema
@@ -63,9 +65,11 @@ __all__ = [
     "Event",
     "FailureKind",
     "Feed",
+    "HttpMcpServer",
     "Image",
     "JsonRpcProcess",
     "Limits",
+    "McpServer",
     "Notice",
     "Ok",
     "Options",
@@ -81,6 +85,7 @@ __all__ = [
     "Schema",
     "StaleTransport",
     "Started",
+    "StdioMcpServer",
     "TextDelta",
     "ThinkingDelta",
     "Timeouts",
@@ -97,6 +102,7 @@ __all__ = [
     "UnsupportedFeature",
     "Usage",
     "UsageUpdate",
+    "UserMessage",
     "Wrapper",
     "all_but",
     "amount",

@@ -78,6 +78,10 @@ class Adapter(ABC):
     """Whether it tells `Turn.note_request` of each model request, and makes none once
     `Turn.requests_left` is 0. Otherwise `Limits.requests` is refused."""
 
+    steers: bool = False
+    """Whether its runs accept `Conversation.send`, which also needs `"resume"` in `supports`. What
+    `drive` does not pass on from `Turn.receive_messages`, the runtime sends in a follow-up turn."""
+
     fixed_at_launch: Set[str] = all_but("images", "schema", "limits")
     """The options that `connect` bakes in: a transport serves only runs that match in these. Write
     it with `all_but`, naming what `drive` sets for each turn."""

@@ -88,6 +88,7 @@ class Backend(Adapter):
                 - `cwd`, `env`, `inherit_env`: where the agent works, and with which variables.
                 - `model`, `effort`, `system_prompt`, `images`: what the model is, and is shown.
                 - `access`, `tools`: what the agent may do, and Python functions that it may call.
+                - `mcp_servers`: MCP servers whose tools it may call too.
                 - `sandbox`, `trust_project`, `on_approval`: what holds it to that, whether the
                   project's own configuration is loaded, and a policy for each command and edit.
                 - `resume`, `fork`: an earlier `session_id` to carry on from, or from a copy of.
@@ -362,6 +363,7 @@ class Wrapper(Backend):
         supports = _OfInner()
         reports_cost = _OfInner()
         counts_requests = _OfInner()
+        steers = _OfInner()
         fixed_at_launch = _OfInner()
         shares_transport = _OfInner()
         _connects = _OfInner()

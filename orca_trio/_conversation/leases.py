@@ -120,9 +120,10 @@ class Leases:
             self._lease.session_id = self._state.session_id
 
     def can_keep(self, adapter: Adapter, turn: Turn[Any]) -> bool:
-        """Whether the turn is a repair that can follow on the same transport."""
-        if (lease := self._lease) is None or not turn.is_repair:
-            return turn.is_repair
+        """Whether the turn is a repair or a follow-up that can stay on the same transport."""
+        continues = turn.is_repair or turn.is_follow_up
+        if (lease := self._lease) is None or not continues:
+            return continues
         same_context = lease.session_id == turn.options.resume and not turn.options.fork
         return same_context and lease.link.usable and lease.link.fits(adapter, turn.options)
 

@@ -188,7 +188,7 @@ class Link:
 
     def log(self, what: str, error: Exception) -> None:
         """Log a failure of this transport that there is nobody to raise to."""
-        log_error(f"{self.adapter.tag}: {what}", error, self._environ)
+        log_error(f"{self.adapter.tag}: {what}", error, self._options.secrets)
 
     def _close_if_abandoned(self) -> None:
         if self._abandoned and not self._runs:

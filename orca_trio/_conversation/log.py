@@ -35,14 +35,14 @@ class EventLog:
 
     @trio.lowlevel.enable_ki_protection
     async def wait_for_more(self, position: int) -> None:
-        """A checkpoint that returns once there is an event at `position`, or ends the iteration."""
+        """A checkpoint that returns when the log changes, or ends an iteration at `position`."""
         if self.closed:
             await checkpoint()
         else:
             task = current_task()
             self._readers[task] = None
             await wait_task_rescheduled(lambda _: self._readers.pop(task) or Abort.SUCCEEDED)
-        if position >= len(self.events):
+        if self.closed and position >= len(self.events):
             raise StopAsyncIteration
 
     @trio.lowlevel.enable_ki_protection
@@ -57,10 +57,14 @@ class _Cursor:
 
     __slots__ = ("_events", "_log", "_position")
 
-    def __init__(self, log: EventLog) -> None:
+    def __init__(self, log: EventLog, start: int) -> None:
+        if not isinstance(start, int) or isinstance(start, bool):
+            raise TypeError(f"start must be int, not {type(start).__name__}")
+        if start < 0:
+            raise ValueError(f"start cannot be negative: {start}")
         self._log = log
         self._events = log.events
-        self._position = 0
+        self._position = start
 
     def __aiter__(self) -> Self:
         require_trio()

@@ -15,6 +15,7 @@ from .._values.ambient import StrPath, absolute, ambient_options
 from .._values.arguments import require_count, require_positive
 from .._values.errors import BackendFailed
 from .._values.images import Image
+from .._values.mcp_servers import McpServer, parse_mcp_servers, present_servers, secrets_of
 from .._values.requests import ApprovalHandler, QuestionHandler
 from .._values.sandbox import Sandbox, parse_sandbox
 from .._values.schemas import Schema
@@ -103,8 +104,8 @@ Access: TypeAlias = Literal["read-only", "write", "full"]
 class Options(TypedDict, total=False):
     """What a backend, a session and a run all accept as keyword arguments.
 
-    The nearest wins, `env` merges by key, and None means not given. A run with an option that its
-    backend cannot honour fails as `UnsupportedFeature`.
+    The nearest wins, `env` and `mcp_servers` merge by key, and None means not given. A run with an
+    option that its backend cannot honour fails as `UnsupportedFeature`.
     """
 
     cwd: StrPath | None
@@ -141,6 +142,10 @@ class Options(TypedDict, total=False):
     tools: Sequence[Callable[..., Any]] | None
     """Python functions, plain or async, that the agent may call. It sees their names, docstrings
     and annotated parameters."""
+    mcp_servers: Mapping[str, Mapping[str, Any] | McpServer | None] | None
+    """MCP servers by name, as under `mcpServers` in `.mcp.json`: each has a `command`, with `args`
+    and `env`, or a `url`, with `headers`. None removes one that the backend has. They run
+    unconfined, even if `access` is `"read-only"`, and only `on_approval` can refuse a call."""
     keep_daemons: bool | None
     """True spares the processes that finished commands left running."""
 
@@ -194,6 +199,7 @@ class RunOptions:
     timeouts: Timeouts = attrs.field(default=Timeouts())
     limits: Limits = attrs.field(default=Limits())
     tools: tuple[Tool, ...] = ()
+    mcp_servers: Mapping[str, McpServer] = attrs.field(factory=dict, converter=present_servers)
     keep_daemons: bool = False
     schema: Schema | None = None
     """The answer that the run must give. The runtime checks it."""
@@ -214,6 +220,11 @@ class RunOptions:
     def environ(self) -> Mapping[str, str]:
         """The whole environment for the agent: `env` laid over the host's."""
         return lay_over_host(self.env, inherit=self.inherit_env)
+
+    @property
+    def secrets(self) -> Mapping[str, str]:
+        """`environ`, and the credentials of `mcp_servers` as further variables, for redaction."""
+        return {**self.environ, **secrets_of(self.mcp_servers)}
 
     def differences(self, other: RunOptions, names: Iterable[str]) -> list[str]:
         """Which of the named options have another value in `other`, in alphabetical order."""
@@ -287,6 +298,7 @@ def check_fork(fork: object, resume: object) -> None:
 def unhonoured(given: Mapping[str, Any], supports: Iterable[str]) -> list[str]:
     """The options that ask for something which the adapter does not offer, the flow's too."""
     given = {**ambient_options(), **given}
+    given["mcp_servers"] = present_servers(given.get("mcp_servers", {}))
     unnamed = (given.keys() - _HONOURED_BY_THE_RUNTIME).difference(supports)
     return sorted(name for name in unnamed if given[name] != _ASKS_FOR_NOTHING.get(name))
 
@@ -405,6 +417,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "timeouts": _instance_of(Timeouts),
     "limits": _instance_of(Limits),
     "tools": _tools,
+    "mcp_servers": parse_mcp_servers,
     "keep_daemons": _instance_of(bool),
     "resume": _word,
     "fork": _instance_of(bool),

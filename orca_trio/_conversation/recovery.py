@@ -170,6 +170,7 @@ class _Fallback(Wrapper):
         self.fixed_at_launch = frozenset().union(*(each.fixed_at_launch for each in backends))
         self.reports_cost = all(each.reports_cost for each in backends)
         self.counts_requests = all(each.counts_requests for each in backends)
+        self.steers = all(each.steers for each in backends)
 
     def __repr__(self) -> str:
         return f"<fallback {', '.join(map(repr, self._backends))}>"
@@ -179,10 +180,12 @@ class _Fallback(Wrapper):
 
     async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
         progress: _Progress = turn.memory.setdefault(self, _Progress())
+        taken_before = len(turn._inbox.announced)
         try:
             reply = await self._try_in_order(turn, progress)
         finally:  # the prompt of a cancelled turn may be the task that the next one speaks of
-            progress.remember("user", turn.prompt)
+            for text in (turn.prompt, *turn._inbox.announced[taken_before:]):
+                progress.remember("user", text)
         if isinstance(reply, Ok):
             progress.remember("agent", reply.ok_value.output)
         return reply

@@ -7,10 +7,10 @@ through the state. It waits for a place, has the backend answer, checks the answ
 
 A turn goes down through the backend's wrappers, if it has any, to the adapter. There an *attempt*
 begins: a transport is leased and `drive` is called. There is usually one attempt. A stale
-transport, a repair or a wrapper can bring on another, which first cleans up after the one before,
-except that a repair keeps its transport. A wrapper may wait before it tries again, so beneath one,
-an attempt that fails is cleaned up at once. If that wrapper handles timeouts, the supervisor ends
-just the attempt for `startup` or `idle`.
+transport or a wrapper can bring on another, which first cleans up after the one before. A repair
+and a follow-up are attempts too, and keep the transport. A wrapper may wait before it tries again,
+so beneath one, an attempt that fails is cleaned up at once. If that wrapper handles timeouts, the
+supervisor ends just the attempt for `startup` or `idle`.
 """
 
 from __future__ import annotations
@@ -25,16 +25,18 @@ import trio
 
 from .._logs import logger
 from .._process.descriptors import keep_rank, nested
-from .._tasks import QueueTime, in_thread, open_plain_nursery
+from .._tasks import QueueTime, open_plain_nursery
 from .._values.errors import AnyError, BackendFailed, Err, Ok, Result, UnsupportedFeature, failed_as
 from .._values.events import Event, Notice
 from .._values.outcomes import BackendResult, Reply, Usage
 from .._values.requests import Denial
 from .adapter import Adapter, StaleTransport, check_declarations, unsupported
+from .answers import final_answer
 from .callbacks import Callbacks
 from .cleanups import Cleanups
 from .conversation import Conversation
 from .deadlines import Deadlines
+from .inbox import Inbox
 from .leases import Leases
 from .log import EventLog
 from .options import RunOptions, out_of_requests, unhonoured
@@ -75,9 +77,13 @@ class Run:
         self._deadlines = Deadlines(options.timeouts)
         self._reporter = current_reporter()
         report = self._report_events if self._reporter.observers else None
-        self._sink = EventSink(state, self._log, self._deadlines, options, report)
+        steers = backend.steers and "resume" in backend.supports
+        self._inbox = Inbox(state, self._lack_of_requests, steers=steers)
+        self._sink: EventSink = EventSink(
+            state, self._log, self._inbox, self._deadlines, options, report
+        )
         self.conversation: Conversation[Any] = Conversation(
-            state, self._log, options.questions, self._is_inside
+            state, self._log, self._inbox, options.questions, self._is_inside
         )
         self._nursery: trio.Nursery | None = None
         self._stop_listening: Callable[[], object] | None = None
@@ -203,7 +209,7 @@ class Run:
             turn.emit(Notice("the agent had not saved this session's first turn; starting afresh"))
             turn = attrs.evolve(turn, options=await self._adapted_options())
             reply = await self._pass_to(self._backend, turn)
-        answer = await self._validate(turn, reply)
+        answer = await final_answer(turn, reply, self._resumable_session, self._take_next_turn)
         if isinstance(answer, Err):
             self._state.fail(answer.err_value)
         else:
@@ -227,6 +233,7 @@ class Run:
             so_far=self._sink.so_far,
             memory=self._source.memory(),
             given=self._request.given,
+            inbox=self._inbox,
             sink=self._sink,
             callbacks=callbacks,
             add_cleanup=lambda cleanup: self._cleanups.add(
@@ -240,29 +247,12 @@ class Run:
             report_messages=self._report_messages if self._reporter.observers else None,
         )
 
-    async def _validate(
-        self, turn: Turn[Any], reply: Result[Reply, AnyError]
-    ) -> Result[tuple[str, Any], AnyError]:
-        """The answer's text and its typed form, after one repair if it needs that."""
-        if isinstance(reply, Err):
-            return reply
-        if (schema := turn.options.schema) is None:
-            return Ok((reply.ok_value.output, None))
-        if schema.is_slow_to_validate(reply.ok_value):
-            checked = await in_thread(schema.validate, reply.ok_value)
-        else:
-            checked = schema.validate(reply.ok_value)
-        if isinstance(checked, Ok):
-            return Ok((reply.ok_value.output, checked.ok_value))
-        # Without the context, a repair would have to do the work again, or make an answer up.
-        session_id = self._state.session_id
-        if turn.is_repair or session_id is None or "resume" not in self._handed_to.supports:
-            return checked
-        options = attrs.evolve(turn.options, resume=session_id, fork=False, images=())
-        prompt = schema.repair_prompt(checked.err_value)
-        repair = attrs.evolve(turn, prompt=prompt, options=options, is_repair=True)
-        self._sink.begin_turn(options)
-        return await self._validate(repair, await self._pass_to(self._backend, repair))
+    def _resumable_session(self) -> str | None:
+        return self._state.session_id if "resume" in self._handed_to.supports else None
+
+    async def _take_next_turn(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
+        self._sink.begin_turn(turn.options)
+        return await self._pass_to(self._backend, turn)
 
     def _succeed(self, output: str, structured: Any, our_denials: Sequence[Denial]) -> None:
         state = self._state
@@ -331,8 +321,8 @@ class Run:
         handled = any(getattr(each, "handles_timeouts", False) for each in self._wrappers_waiting)
         self._attempt = attempt = _Attempt(trio.CancelScope() if handled else None)
         reply = None
-        if turn.options.env is not self._options.env:
-            self._state.note_environ(turn.options.environ)
+        if turn.options.env is not self._options.env or turn.options.mcp_servers:
+            self._state.note_environ(turn.options.secrets)
         try:
             with self._at_own_rank(), attempt.scope or nullcontext():
                 reply = await self._drive_afresh(adapter, turn)
@@ -352,6 +342,8 @@ class Run:
         self._note_reply(reply, from_wrapper=False)
         if isinstance(reply, Ok):
             self._leases.note_answer()
+            self._sink.take(self._inbox.take_those_in_prompt())
+            self._inbox.note_answer()
         return reply.map(lambda answer: attrs.evolve(answer, session_id=self._state.session_id))
 
     async def _drive_afresh(self, adapter: Adapter, turn: Turn[Any]) -> Result[Reply, AnyError]:
@@ -359,7 +351,7 @@ class Run:
         if not self._leases.can_keep(adapter, turn):
             await self._end_attempt()
         self._sink.begin_turn(turn.options)
-        return await self._leases.drive(adapter, turn, self._nursery, _drive, self._end_attempt)
+        return await self._leases.drive(adapter, turn, self._nursery, _steered, self._end_attempt)
 
     def _note_reply(self, reply: Result[Reply, AnyError], *, from_wrapper: bool) -> None:
         if (answer := reply.ok()) is None:
@@ -406,6 +398,11 @@ class Run:
     def _report_messages(self, turn: Turn[Any], messages: Sequence[Any]) -> None:
         self._reporter.report(RunMessages(turn, messages), self._state.run_id)
 
+    def _lack_of_requests(self) -> AnyError | None:
+        limits = self._options.limits
+        is_spent = limits.requests is not None and self._sink.so_far.requests >= limits.requests
+        return out_of_requests(self._state.tag, limits) if is_spent else None
+
     def _is_inside(self) -> bool:
         """Whether the current task is one that this run waits for."""
         nursery = trio.lowlevel.current_task().parent_nursery
@@ -430,6 +427,10 @@ def _refusal(backend: Adapter, turn: Turn[Any]) -> AnyError | None:
     if turn.requests_left == 0:
         return out_of_requests(backend.tag, turn.options.limits)
     return None
+
+
+async def _steered(adapter: Adapter, turn: Turn[Any]) -> Result[Reply, AnyError]:
+    return await _drive(adapter, turn._with_messages())
 
 
 @trio.lowlevel.disable_ki_protection

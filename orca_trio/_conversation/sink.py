@@ -21,9 +21,11 @@ from .._values.events import (
     ToolCall,
     ToolResult,
     UsageUpdate,
+    UserMessage,
 )
 from .._values.requests import ApprovalRequest
 from .deadlines import Deadlines
+from .inbox import Inbox
 from .log import EventLog
 from .options import RunOptions
 from .state import RunState
@@ -54,6 +56,7 @@ class EventSink:
         self,
         state: RunState,
         log: EventLog,
+        inbox: Inbox,
         deadlines: Deadlines,
         options: RunOptions,
         report: Callable[[Sequence[Event]], None] | None,
@@ -63,6 +66,7 @@ class EventSink:
         self.so_far = RunSoFar()
         self._state = state
         self._log = log
+        self._inbox = inbox
         self._deadlines = deadlines
         self._options = options
         self._report = report
@@ -89,6 +93,7 @@ class EventSink:
         if self._log.closed:
             logger.warning("%s emitted events after its outcome; they are lost", self._state.tag)
             return
+        events = self._inbox.with_those_in_prompt(events) if self._inbox.in_prompt else events
         batch: list[Event] = []
         size = 0
         latest: Event | None = None
@@ -152,7 +157,10 @@ class EventSink:
                 self.so_far.session_id = session_id
                 self._started = self.agent_has_spoken = True
                 return None if self._started_in_an_earlier_turn else event  # a run starts once
+            case UserMessage():
+                self._inbox.note(event)
             case ToolCall():
+                self._inbox.note(event)
                 return self._account_for_call(event)
             case ToolResult():
                 self._open_calls.discard(event.id)
@@ -177,6 +185,8 @@ def with_absolute_paths(call: _CallT, cwd: Path) -> _CallT:
 def _size(event: Event) -> int:
     match event:
         case ToolResult(output=text) | Notice(message=text) | Retrying(message=text):
+            return _bytes_held(text)
+        case UserMessage(text):
             return _bytes_held(text)
         case ToolCall():
             return sum(_bytes_held(str(value)) for value in (event.name, *event.input.values()))

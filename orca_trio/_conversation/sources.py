@@ -256,6 +256,6 @@ async def open_source(
             try:
                 await source.close(cleanup)  # noqa: ASYNC102  # it shields itself
             except Exception as error:  # it must not replace the block's own exception
-                log_error(f"closing the {source.name} failed", error, options.environ)
+                log_error(f"closing the {source.name} failed", error, options.secrets)
             raise
         await source.close(cleanup)

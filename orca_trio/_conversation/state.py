@@ -74,7 +74,7 @@ class RunState:
     @property
     def secrets(self) -> Mapping[str, str]:
         """Every variable that the agent was given, for `redact`."""
-        return {**self._options.environ, **self._added_variables}
+        return {**self._options.secrets, **self._added_variables}
 
     @property
     def cleanup_failed(self) -> bool:

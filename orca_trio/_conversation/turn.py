@@ -16,6 +16,7 @@ from .._values.requests import Allow, ApprovalRequest, Deny, Question
 from .._values.tools import MAX_OUTPUT_BYTES, ToolOutput, within_limit
 from .callbacks import Callbacks
 from .cleanups import Cleanup
+from .inbox import Inbox, with_messages
 from .options import (
     RunOptions,
     SessionOptions,
@@ -42,17 +43,20 @@ else:
 class Turn(Generic[TransportT]):
     """One prompt to answer, and the means to report on it. The runtime makes these for `drive`.
 
-    A run has one turn, and a second if its answer has to be repaired to fit a schema.
+    A run has one turn, and more if its answer has to be repaired to fit a schema, or a message
+    from `Conversation.send` came too late for the turn before.
     """
 
     prompt: str
-    """The text for the agent."""
+    """The text for the agent. An adapter's ends with any sent messages that its context lacks."""
     options: RunOptions
     """The run's options, merged and checked."""
     run_id: str
     """The `run_id` of its `Conversation`. A repair has the same as the turn before it."""
     is_repair: bool = False
     """Whether it asks again for an answer that did not fit `options.schema`."""
+    is_follow_up: bool = False
+    """Whether it resumes the turn before it, to deliver messages which that one did not take."""
     backend: str
     """The `tag` to name in errors."""
     transport: TransportT = None  # type: ignore[assignment]  # it is None without `connect`
@@ -69,6 +73,12 @@ class Turn(Generic[TransportT]):
     """For a `Wrapper` to keep things in, under a key such as itself. It lasts as long as the
     session, or without one, the run."""
     _given: Mapping[str, Any]
+    _number: int = 1
+    """Which of its run's turns it is."""
+    _bare_prompt: str | None = None
+    """The prompt without `_messages_in_prompt`, if there are any."""
+    _messages_in_prompt: tuple[str, ...] = ()
+    _inbox: Inbox
     _sink: EventSink
     _callbacks: Callbacks
     _add_cleanup: Callable[[Cleanup], None]
@@ -108,6 +118,19 @@ class Turn(Generic[TransportT]):
     def note_request(self) -> None:
         """Count a model request against `Limits.requests`. Not the repeat of one that failed."""
         self.so_far.requests += 1
+
+    async def receive_messages(self) -> list[str]:
+        """Wait for messages from `Conversation.send`, and give all that are new, oldest first.
+
+        Pass each to the agent, and emit `UserMessage(text)` when the agent takes it. One for which
+        you emit none comes again in the next prompt, so the agent must not keep it past this turn.
+        `AgentProcess.steer` does this for a CLI. A cancelled call loses no message.
+        """
+        return await self._inbox.receive()
+
+    def receive_messages_nowait(self) -> list[str]:
+        """Like `receive_messages`, but give an empty list rather than wait."""
+        return self._inbox.receive_nowait()
 
     async def wait(self, seconds: float) -> None:
         """Sleep, for a time that counts against no timeout. This is for a `Wrapper`."""
@@ -195,3 +218,23 @@ class Turn(Generic[TransportT]):
         check_fork(new_options.fork, new_options.resume)
         new_prompt = self.prompt if prompt is None else parse_text("prompt", prompt)
         return attrs.evolve(self, prompt=new_prompt, options=new_options, given=given)
+
+    def _next(self, prompt: str, session_id: str, *, is_repair: bool) -> Turn[Any]:
+        """The repair or the follow-up that comes after this turn, in the same context."""
+        return attrs.evolve(
+            self,
+            prompt=prompt,
+            options=attrs.evolve(self.options, resume=session_id, fork=False, images=()),
+            is_repair=is_repair,
+            is_follow_up=not is_repair,
+            number=self._number + 1,
+        )
+
+    def _with_messages(self) -> Turn[Any]:
+        """The turn as its adapter gets it. Call this just before `drive`."""
+        if not (messages := self._inbox.begin_attempt(self.options.resume)):
+            return self
+        prompt = with_messages(self.prompt, messages)
+        return attrs.evolve(
+            self, prompt=prompt, bare_prompt=self.prompt, messages_in_prompt=messages
+        )

@@ -33,7 +33,16 @@ from .._conversation.records import (
     StageEnded,
     StopReason,
 )
-from .._values.events import Event, Notice, Retrying, TextDelta, ThinkingDelta, ToolCall, ToolResult
+from .._values.events import (
+    Event,
+    Notice,
+    Retrying,
+    TextDelta,
+    ThinkingDelta,
+    ToolCall,
+    ToolResult,
+    UserMessage,
+)
 from .._values.outcomes import Cancelled, Failed, Outcome, Usage
 from .text import (
     BAD,
@@ -258,6 +267,10 @@ class Board:
                     WARNING,
                     f" {agent.title} retry {attempt}: {one_line(message)}",
                     agent.within.suffix,
+                )
+            case UserMessage(text) if self._tells_details:
+                self._tell(
+                    "  ", (agent.title, "dim"), f" is told: {one_line(text)}", agent.within.suffix
                 )
             case Notice(message) if self._tells_details:
                 self._tell(WARNING, f" {agent.title} {one_line(message)}", agent.within.suffix)

@@ -81,8 +81,9 @@ def with_options(given: Mapping[str, Any]) -> Iterator[None]:
 
 
 def merge_options(farther: Mapping[str, Any], nearer: Mapping[str, Any]) -> dict[str, Any]:
-    """The nearer wins, and `env` merges by key."""
+    """The nearer wins, and `env` and `mcp_servers` merge by key."""
     merged = {**farther, **nearer}
-    if "env" in farther and "env" in nearer:
-        merged["env"] = {**farther["env"], **nearer["env"]}
+    for name in ("env", "mcp_servers"):
+        if name in farther and name in nearer:
+            merged[name] = {**farther[name], **nearer[name]}
     return merged

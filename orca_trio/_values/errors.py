@@ -28,6 +28,7 @@ FailureKind: TypeAlias = Literal[
     "limit",
     "cleanup",
     "internal",
+    "too_late",
 ]
 """Why a run failed, for programs.
 
@@ -42,6 +43,7 @@ FailureKind: TypeAlias = Literal[
 - `limit`: past `Limits`, past the CLI's or the model's own limits, or an answer that was cut off.
 - `cleanup`: cleanup raised or overran. `__cause__` says how.
 - `internal`: an adapter or a handler raised. `__cause__` is the exception.
+- `too_late`: `Conversation.send` came when the run was ending or over. No run fails with this.
 """
 
 _RETRYABLE_KINDS = frozenset({"rate_limited", "timeout", "crashed"})

@@ -81,6 +81,14 @@ class ToolResult:
 
 
 @attrs.frozen
+class UserMessage:
+    """The agent has taken a message from `Conversation.send`. Its next model request holds it."""
+
+    text: str
+    parent_id: str | None = attrs.field(default=None, kw_only=True)
+
+
+@attrs.frozen
 class UsageUpdate:
     """The run's total so far, subagents included."""
 
@@ -107,7 +115,15 @@ class Notice:
 
 
 Event: TypeAlias = (
-    Started | TextDelta | ThinkingDelta | ToolCall | ToolResult | UsageUpdate | Retrying | Notice
+    Started
+    | TextDelta
+    | ThinkingDelta
+    | ToolCall
+    | ToolResult
+    | UserMessage
+    | UsageUpdate
+    | Retrying
+    | Notice
 )
 """What `Conversation.events` gives. On each, `parent_id` is None unless it comes from a subagent;
 then it is the `id` of the `ToolCall` that started the subagent."""

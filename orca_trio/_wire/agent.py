@@ -46,6 +46,7 @@ from .decoding import MessageDecoder, Stray, encode_message
 from .feed import Feed, PendingRequests
 from .interrupts import FollowedTurn
 from .program import Program, cwd_as_text, explain_exit, explain_spawn
+from .steering import Courier, Deliver, Withdraw
 from .translator import Translator
 
 T = TypeVar("T", bound=Translator)
@@ -355,6 +356,24 @@ class AgentProcess(Transport):
             feed.fail(self._error)
         return feed
 
+    async def steer(
+        self, feed: Feed[Any], deliver: Deliver, withdraw: Withdraw
+    ) -> Result[Reply, AnyError]:
+        """Like `feed.result`, and meanwhile pass on the messages of `Conversation.send`.
+
+        The translator calls `take_message` when the agent takes one. If a call here raises an
+        error value or is too slow, the process is retired, so that no later turn gets the message.
+
+        Args:
+            feed: From `follow`. Nothing is delivered until its translator has called `start`.
+            deliver: `await deliver(id, text)` hands one message over as plain text, and returns
+                without waiting for it to be taken. `id` is a new UUID. It returns False if the
+                agent refused, and is then not called again in this turn.
+            withdraw: `await withdraw(ids)` makes sure that the agent will never act on these. It
+                is called at most once, when the turn is over, and before any interrupt.
+        """
+        return await Courier(feed, deliver, withdraw, self.retire).result()
+
     @contextmanager
     def preparing(self, feed: Feed[Any]) -> Iterator[None]:
         """Mark what is sent between `follow` and the prompt, such as a reset, as no part of it.
@@ -496,7 +515,7 @@ class AgentProcess(Transport):
 
     def _may_have_seen(self, turn: Turn[Any]) -> bool:
         for feed, followed in self._followed.items():
-            if (feed.turn.run_id, feed.turn.is_repair) == (turn.run_id, turn.is_repair):
+            if (feed.turn.run_id, feed.turn._number) == (turn.run_id, turn._number):
                 if followed.sent_before is None:
                     return False
                 # If nothing was written after `follow`, the prompt went some other way.

@@ -28,11 +28,13 @@ async def judge(
     call_id: str | None = None,
     *,
     searches: bool = True,
+    server: str | None = None,
 ) -> Allow | Deny:
     """Decide whether a tool call may run. Each refusal is added to the result's `denials`.
 
     What the bounds forbid is refused. The rest is put to `on_approval`, if there is one, except for
-    reads within `cwd`, the start of a subagent, and Python tools.
+    reads within `cwd`, the start of a subagent, and Python tools. The bounds do not apply to the
+    run's own `mcp_servers`, which the caller chose, so those work in a read-only run too.
 
     Args:
         feed: The turn's. Its translator's `describe` says what the call does.
@@ -41,9 +43,12 @@ async def judge(
         input: The very arguments that will run, after anything that may rewrite them.
         call_id: The `id` of its `ToolCall`.
         searches: False for a tool that only lists the names in a folder.
+        server: For an MCP tool, the name of its server.
     """
     kind, command, paths = feed.translator.describe(name, input)
     request = ApprovalRequest(name, input, kind=kind, command=command, paths=paths, call_id=call_id)
+    if server in feed.turn.options.mcp_servers:
+        return await feed.turn.ask(request) if feed.turn.options.approvals else Allow()
     return await judge_request(feed.turn, bounds, request, searches=searches)
 
 

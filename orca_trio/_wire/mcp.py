@@ -11,15 +11,18 @@ import trio
 
 from .._tasks import open_plain_nursery
 from .._values.images import Image
+from .._values.mcp_servers import OWN_SERVER_NAME
 from .._values.tools import MAX_OUTPUT_BYTES, Tool, ToolOutput
 from .decoding import MessageDecoder, dig, encode_message
 
 if TYPE_CHECKING:
     from .http import Client, HttpRequest
 
-SERVER_NAME = "orca"
-_PROTOCOL_VERSION = "2025-06-18"
+SERVER_NAME = OWN_SERVER_NAME
+# For a server that has only tools, these do not differ. Later ones have no handshake.
+_PROTOCOL_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 _NO_TURN = ToolOutput("no conversation is running", is_error=True)
+_CANCELLED = ToolOutput("the call was cancelled", is_error=True)
 _KEEPALIVE_SECONDS = 60.0  # OpenCode's HTTP client gives up on five minutes of silence
 _COMMENT = b":\n\n"
 _DECODER = MessageDecoder()
@@ -58,7 +61,8 @@ def refuse_mcp(request: object, tools: Sequence[Tool]) -> dict[str, Any]:
 class ToolServer:
     """Offers Python tools to an agent, as an MCP server over HTTP on loopback.
 
-    It serves only a client that sends its `headers`, which hold a secret of its own.
+    It serves only a client that sends its `headers`, which hold a secret of its own. A call that
+    the client cancels is cancelled here too.
 
     Args:
         tools: What to offer, which is `turn.options.tools`.
@@ -73,6 +77,10 @@ class ToolServer:
     _tools: Sequence[Tool]
     _call: Callable[[str, object], Awaitable[ToolOutput]]
     _token: str = attrs.field(init=False, repr=False, factory=secrets.token_urlsafe)
+    _answering: dict[trio.CancelScope, object] = attrs.field(
+        init=False, repr=False, eq=False, factory=dict
+    )
+    """The id of each request that has no answer yet."""
     contacted: trio.Event = attrs.field(init=False, repr=False, eq=False, factory=trio.Event)
     """Set once the agent has sent it a request."""
 
@@ -110,6 +118,7 @@ class ToolServer:
         elif request.method != "POST":
             await client.send_nothing(405)
         elif dig(message := _DECODER.decode(request.body), "id") is None:
+            self._heed(message)
             await client.send_nothing(202)
         else:
             await self._respond(message, client)
@@ -119,9 +128,26 @@ class ToolServer:
         await client.start_events(_COMMENT)
         async with open_plain_nursery() as nursery:
             nursery.start_soon(_keep_alive, client, done := trio.Event())
-            answer = await answer_mcp(message, self._tools, self._call)
+            answer = await self._answer_unless_cancelled(message)
             done.set()
         await client.end_events(b"data: %b\n\n" % encode_message(answer))
+
+    async def _answer_unless_cancelled(self, request: object) -> dict[str, Any]:
+        with trio.CancelScope() as scope:
+            self._answering[scope] = dig(request, "id")
+            try:
+                return await answer_mcp(request, self._tools, self._call)
+            finally:
+                del self._answering[scope]
+        # A client takes a stream that ends with no answer for a broken connection.
+        return _response(request, self._tools, _CANCELLED)
+
+    def _heed(self, notification: object) -> None:
+        if dig(notification, "method") == "notifications/cancelled":
+            id = dig(notification, "params", "requestId")
+            # Two clients may number their requests alike, and then neither can be told apart.
+            if len(scopes := [s for s, each in self._answering.items() if each == id]) == 1:
+                scopes[0].cancel()
 
 
 async def _keep_alive(client: Client, done: trio.Event) -> None:
@@ -153,7 +179,7 @@ def image_blocks(images: Iterable[Image]) -> list[dict[str, str]]:
 
 def _greeting(version: object) -> dict[str, Any]:
     return {
-        "protocolVersion": version or _PROTOCOL_VERSION,
+        "protocolVersion": version if version in _PROTOCOL_VERSIONS else _PROTOCOL_VERSIONS[-1],
         "capabilities": {"tools": {}},
         "serverInfo": {"name": SERVER_NAME, "version": "1"},
     }

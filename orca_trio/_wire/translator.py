@@ -11,7 +11,16 @@ from .._conversation.options import Limits, out_of_requests
 from .._conversation.turn import Turn
 from .._sandbox.bounds import ADVICE, seems_refused
 from .._values.errors import AnyError, Err, FailureKind, Ok, Result
-from .._values.events import Event, Notice, Retrying, Started, ToolCall, ToolResult, UsageUpdate
+from .._values.events import (
+    Event,
+    Notice,
+    Retrying,
+    Started,
+    ToolCall,
+    ToolResult,
+    UsageUpdate,
+    UserMessage,
+)
 from .._values.outcomes import Reply, Usage
 from .._values.requests import Denial, ToolKind
 from .failures import describe_failure
@@ -91,6 +100,9 @@ class Translator(ABC):
         """The names of the run's `tools`, for `describe`."""
         self.has_uncounted_request = False
         """Set this as a request is let go, if `count_served_request` is to count it later."""
+        self.untaken: dict[str, str] = {}
+        """By id, the messages that `AgentProcess.steer` has delivered, and the agent has yet to
+        take. In a replay there are none."""
         self._retries = retries
         self._advises = False
         self._is_read_only = False
@@ -135,6 +147,14 @@ class Translator(ABC):
         if self.session_id is None:
             self.session_id = session_id
             self.events.append(Started(session_id))
+
+    def take_message(self, id: str) -> None:
+        """Emit the `UserMessage` for one of `untaken`. Any other id is ignored.
+
+        Call it only when the message is sure to be in the agent's next model request.
+        """
+        if (text := self.untaken.pop(id, None)) is not None:
+            self.events.append(UserMessage(text))
 
     def call(
         self,

@@ -28,6 +28,7 @@ from .._values.events import (
     ToolCall,
     ToolResult,
     UsageUpdate,
+    UserMessage,
 )
 from .._values.outcomes import Reply, Usage
 from .._values.requests import Question
@@ -58,8 +59,9 @@ from ._steps import (
 
 ScriptItem: TypeAlias = str | Step | Delay | Event | AnyError
 _ToolUse: TypeAlias = Shell | WriteFile | CallTool | Ask | Delegate
-_TurnScript: TypeAlias = ScriptItem | Sequence[ScriptItem]
-_FakeReply: TypeAlias = _TurnScript | Callable[["FakeCall"], _TurnScript | Awaitable[_TurnScript]]
+_TurnScript: TypeAlias = ScriptItem | Sequence["ScriptItem | _LateScript"]
+_LateScript: TypeAlias = Callable[["FakeCall"], _TurnScript | Awaitable[_TurnScript]]
+_FakeReply: TypeAlias = _TurnScript | _LateScript
 
 _USAGE = Usage(input=100, output=10, cost_usd=0.001)
 _PROGRESS_SECONDS = 10.0  # between the signs of work during `ThinkSilently`
@@ -86,6 +88,8 @@ class FakeCall:
     """The session that the turn belongs to."""
     history: tuple[str, ...]
     """The earlier prompts of this session, oldest first."""
+    messages: list[str] = attrs.Factory(list)
+    """What it has taken from `Conversation.send` so far, with its prompt or between its steps."""
 
 
 class FakeBackend(Backend):
@@ -101,13 +105,18 @@ class FakeBackend(Backend):
     On a host that cannot confine commands, `Shell` runs unconfined with a warning in the log. There
     a `Sandbox` that was given fails the run, and `"read-only"` refuses every command.
 
+    It takes messages from `Conversation.send` before each step. One that comes after the last step
+    brings a follow-up turn, which gets the next reply, or the same answer if there is none.
+    `mcp_servers` are accepted, and never started.
+
     A `UsageLimit` or a `ProviderError` that no retry can mend fails the turn. If it has `times`,
     the session's next turn takes up the same reply where it stopped.
 
     Args:
         *replies: One for each turn, in order. A reply is the answer as a string, an error value, a
             step, a list of these and of events, or a function, plain or async, from the `FakeCall`
-            to any of those. A function in last place serves every later turn. When the replies
+            to any of those. A function in last place serves every later turn. One inside a list
+            is called when it is reached, so it can read the call's `messages`. When the replies
             run out, the turn fails and says so.
         usage: What each turn costs.
         tag: The backend's name in results and errors.
@@ -128,8 +137,10 @@ class FakeBackend(Backend):
             *("cwd", "env", "inherit_env", "command", "extra_args", "keep_daemons"),
             *("model", "effort", "system_prompt", "images", "resume", "fork"),
             *("access", "sandbox", "trust_project", "tools", "on_approval", "on_question"),
+            "mcp_servers",
         }
     )
+    steers = True
     fixed_at_launch = all_but("images", "schema", "limits", "on_approval", "on_question")
 
     def __init__(
@@ -172,15 +183,15 @@ class FakeBackend(Backend):
         """Add the turn to `calls`, and act out the next reply."""
         session = self._session_for(turn.options)
         call = FakeCall(turn.prompt, turn.options, session.id, tuple(session.prompts))
+        call.messages.extend(turn._messages_in_prompt)
         self.calls.append(call)
         session.prompts.append(turn.prompt)
         reply = session.unfinished or self._reply_for(turn, session)
         session.unfinished = []
         turn.emit(Started(session.id))
-        script = reply(call) if callable(reply) else reply
-        items = _items(await script if inspect.isawaitable(script) else script)
+        items = await _written_by(reply, call) if callable(reply) else _items(reply)
         async with aclosing(FakeTools(turn)) as tools:
-            player = _ScriptPlayer(self.tag, turn, tools, self.usage)
+            player = _ScriptPlayer(self.tag, turn, call, tools, self.usage)
             result = await player.play(items)
         session.unfinished = player.unfinished
         if isinstance(result, Ok):
@@ -201,9 +212,9 @@ class FakeBackend(Backend):
         return session
 
     def _reply_for(self, turn: Turn[Any], session: _FakeSession) -> _FakeReply:
-        # A schema's repair turn is the runtime's idea. Unless the script foresaw it, the agent
-        # stands by its answer, so that the run fails for that and not for a lack of replies.
-        if turn.is_repair and not self._replies:
+        # A repair or a follow-up is the runtime's idea. Unless the script foresaw it, the agent
+        # stands by its answer, so that the run does not fail for a lack of replies.
+        if (turn.is_repair or turn.is_follow_up) and not self._replies:
             return session.answer
         if not self._replies:
             message = (
@@ -221,13 +232,18 @@ class _FakeSession:
     id: str
     prompts: list[str]
     answer: str = ""
-    unfinished: list[ScriptItem] = attrs.Factory(list)
+    unfinished: list[ScriptItem | _LateScript] = attrs.Factory(list)
 
 
-def _items(script: object) -> list[ScriptItem]:
+async def _written_by(function: _LateScript, call: FakeCall) -> list[ScriptItem | _LateScript]:
+    script = function(call)
+    return _items(await script if inspect.isawaitable(script) else script)
+
+
+def _items(script: object) -> list[ScriptItem | _LateScript]:
     items: list[Any] = list(script) if isinstance(script, list | tuple) else [script]
     for item in items:
-        if not isinstance(item, ScriptItem):
+        if isinstance(item, type) or not (isinstance(item, ScriptItem) or callable(item)):
             raise TypeError(f"expected text, a step, an event or an error value, not {item!r:.200}")
     return items
 
@@ -235,30 +251,45 @@ def _items(script: object) -> list[ScriptItem]:
 class _ScriptPlayer:
     """Acts out one turn's script: turns its steps into events, and really runs the tools."""
 
-    def __init__(self, tag: str, turn: Turn[Any], tools: FakeTools, usage: Usage) -> None:
+    def __init__(
+        self, tag: str, turn: Turn[Any], call: FakeCall, tools: FakeTools, usage: Usage
+    ) -> None:
         self._tag = tag
         self._turn = turn
+        self._call = call
         self._unreported_usage: Usage | None = usage
         self._answer: list[str] = []
         self._tools = tools
         self._nonce = secrets.token_hex(4)
         self._serials = itertools.count(1)
-        self.unfinished: list[ScriptItem] = []
+        self.unfinished: list[ScriptItem | _LateScript] = []
         """What is left of the script, after a passing failure has ended the turn."""
 
-    async def play(self, items: Sequence[ScriptItem]) -> Result[Reply, AnyError]:
-        for index, item in enumerate(items):
+    async def play(self, script: Sequence[ScriptItem | _LateScript]) -> Result[Reply, AnyError]:
+        items = deque(script)
+        while items:
             await trio.lowlevel.checkpoint()
-            if (error := await self._play_item(item)) is not None:
+            # A raw event may be the middle of a response, and a pause or a failure is none.
+            if not isinstance(item := items.popleft(), Event | Delay | AnyError):
+                self._take_messages()
+            if callable(item):
+                items.extendleft(reversed(await _written_by(item, self._call)))
+            elif (error := await self._play_item(item)) is not None:
                 if isinstance(item, UsageLimit | ProviderError) and item.times is not None:
                     left = max(0, item.times - 1 - self._retries_for(item))
-                    self.unfinished = [attrs.evolve(item, times=left), *items[index + 1 :]]
+                    self.unfinished = [attrs.evolve(item, times=left), *items]
                 self._report_usage()
                 return Err(error)
         if not self._answer:
+            self._take_messages()
             await self._say(Say("done"))  # as `ScriptedModel` does past the end of a script
         self._report_usage()
         return Ok(Reply("".join(self._answer)))
+
+    def _take_messages(self) -> None:
+        for text in self._turn.receive_messages_nowait():
+            self._call.messages.append(text)
+            self._emit(UserMessage(text))
 
     async def _play_item(self, item: ScriptItem) -> AnyError | None:
         if isinstance(item, AnyError):

@@ -126,6 +126,8 @@ class FakeClaude(ClaudeBackend):
     and they are held to `access` and `sandbox`. Unlike Claude, on a host that cannot confine them
     it runs as with `sandbox=False`, unless it was given a `Sandbox`, so that tests pass anywhere.
 
+    A message from `Conversation.send` gets a turn of its own, for which `prompt` can give a script.
+
     Args:
         *steps: What it does for every prompt that has no script of its own: `Say`, `Think`,
             `Answer`, `Shell`, `WriteFile`, `HttpError`, `Stall`, `Delay` or a `Fault`.
@@ -141,6 +143,7 @@ class FakeClaude(ClaudeBackend):
     """
 
     tag = "scripted"
+    steers = True
 
     def __init__(
         self, *steps: Act, at_launch: Sequence[Act] = (), **options: Unpack[Options]

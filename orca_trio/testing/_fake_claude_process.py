@@ -412,5 +412,6 @@ def main(at_launch: str, default_script: str, *arguments: str) -> None:
         script = text.rpartition(SCRIPT_MARK)[2] if SCRIPT_MARK in text else default_script
         if text.startswith("/") and not prompt.get("client_composed"):
             session, script = new_id(_SESSION_PREFIX), "[]"
-        ScriptedTurn(host, session, prompt.get("uuid"), tools)._play(json.loads(script))
+        acts, _ = json.JSONDecoder().raw_decode(script)  # sent messages may follow it
+        ScriptedTurn(host, session, prompt.get("uuid"), tools)._play(acts)
     os._exit(0)

@@ -6,7 +6,7 @@ from hypothesis import Phase, settings
 from hypothesis.errors import InvalidArgument
 from hypothesis.stateful import run_state_machine_as_test
 
-from orca_trio import BackendFailed, fallback, retry
+from orca_trio import BackendFailed, UserMessage, fallback, retry
 from orca_trio.testing import Delay, FakeBackend, Shell, backend_machine
 from tests.kit import adapters
 
@@ -90,3 +90,34 @@ def test_a_broken_adapter_is_caught_and_leaves_trio_usable(adapter, message):
     with pytest.raises(AssertionError, match=message):
         run(backend_machine(adapter.make))
     assert not trio.lowlevel.in_trio_run()
+
+
+class Steered(adapters.Sound):
+    steers = True
+
+    async def stall(self, turn):
+        while True:
+            turn.emit_all(map(UserMessage, self.taken(await turn.receive_messages())))
+
+    def taken(self, texts):
+        return texts
+
+
+class TakesTwice(Steered):
+    def taken(self, texts):
+        return texts * 2
+
+
+class TakesTheNewestOnly(Steered):
+    def taken(self, texts):
+        return texts[-1:]
+
+
+def test_a_steered_adapter_passes():
+    run(backend_machine(Steered.make), share=0.5)
+
+
+@pytest.mark.parametrize("adapter", [TakesTwice, TakesTheNewestOnly])
+def test_a_repeated_or_skipped_message_is_caught(adapter):
+    with pytest.raises(AssertionError, match=r"the agent took .* but the run accepted"):
+        run(backend_machine(adapter.make), share=3)

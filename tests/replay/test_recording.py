@@ -261,7 +261,7 @@ async def test_a_file_saved_again_on_windows(path, encoding):
         (lambda text: text[:-20], "damaged"),
         (lambda text: "", "damaged"),
         (lambda text: "[]", "not a recording"),
-        (lambda text: text.replace('recording": 1', 'recording": 2'), "upgrade orca_trio"),
+        (lambda text: text.replace('recording": 2', 'recording": 3'), "upgrade orca_trio"),
         (lambda text: text.replace('"prompt"', '"promt"'), "damaged.*promt"),
         (lambda text: text.replace('{"end": 1}', "7"), "damaged.*does not fit parrot"),
         (lambda text: text.replace('"turns"', '"error": {}, "turns"'), "damaged"),

@@ -32,6 +32,7 @@ class PiBackend(TranslatingBackend):
     }
     reports_cost = True
     counts_requests = True
+    steers = True
     translator = PiTranslator
     # Our extension is what lets most of these change from turn to turn.
     fixed_at_launch = all_but(

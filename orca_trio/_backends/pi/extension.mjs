@@ -1,5 +1,5 @@
 // What orca_trio needs and Pi's RPC mode lacks: a gate before each call, a confined shell, host
-// tools, a cap on model requests, and resuming by id.
+// tools, a cap on model requests, steering, and resuming by id.
 //
 // The host calls in with `/orca-trio {json}`, and hears back through a status line. We call out
 // through an input dialog. So all of it travels over Pi's own stdin and stdout.
@@ -12,6 +12,7 @@ import { pathToFileURL } from "node:url";
 
 const CHANNEL = "orca-trio";
 const FACTS = "orca-trio-facts"; // the status line that goes to the turn's translator
+const STEERING = "orca-trio-steering";
 const LAST_CHECKS = Symbol.for("orca-trio.lastChecks");
 const SHELLS = ["bash", "powershell"];
 // Pi's own tools of these names only lead to other tools, whose calls come to the gate too.
@@ -36,6 +37,7 @@ export default function (pi) {
   // Until the host has spoken, nothing may run.
   let settings = { tools: [], permitted: [] };
   let confinedShell;
+  const unsent = [];
 
   const actions = {
     resume,
@@ -49,6 +51,14 @@ export default function (pi) {
     // Unlike the `prompt` command, this expands no command, skill or template.
     say({ content }, ctx) {
       pi.sendUserMessage(content);
+      report(ctx, {});
+    },
+    steer(message, ctx) {
+      unsent.push(message);
+      report(ctx, {});
+    },
+    withdraw(_, ctx) {
+      unsent.length = 0;
       report(ctx, {});
     },
   };
@@ -65,6 +75,12 @@ export default function (pi) {
     instruct(prompt, settings);
     if (settings.gated) await dropHiddenFiles(prompt, ctx);
   });
+  // Pi looks at its queue right after this. Its own `steer` command would expand templates, and by
+  // default gives each request only one message.
+  pi.on("turn_end", ({ message }, ctx) => {
+    const goesOn = !ctx.signal?.aborted && !["error", "aborted"].includes(message.stopReason);
+    if (goesOn && unsent.length > 0) steerWith(pi, unsent.splice(0));
+  });
   // This comes just before each model request, and an aborted request is never sent.
   pi.on("context", async (_, ctx) => {
     if (!settings.capped) return;
@@ -80,6 +96,13 @@ export default function (pi) {
     if (DISPATCHERS.includes(call.toolName) && !providerOf(pi, call.toolName)) return undefined;
     return guard(call, settings, ctx);
   });
+}
+
+// The model gets a custom message as the user's.
+function steerWith(pi, messages) {
+  const content = messages.map(({ text }) => text).join("\n\n");
+  const details = { ids: messages.map(({ id }) => id) };
+  pi.sendMessage({ customType: STEERING, content, details, display: true }, { deliverAs: "steer" });
 }
 
 async function importRunningPi() {

@@ -98,7 +98,7 @@ class PiProcess(AgentProcess):
         data = {"sessionId": self._live_id, "permitted": settings["permitted"]}
         feed.push(PiMessage(TURN, data={**data, "model": report.get("model")}))
         await self._prompt(feed)
-        return await feed.result()
+        return await self.steer(feed, self._deliver_message, self._withdraw_messages)
 
     async def tidy(self) -> None:
         # Another process may add to the session now, so resuming it must read the file again.
@@ -165,6 +165,15 @@ class PiProcess(AgentProcess):
             await self._call_extension("say", content=[{"type": "text", "text": text}, *images])
         else:
             self.send({"type": "prompt", "message": text, "images": images})
+
+    async def _deliver_message(self, id: str, text: str) -> bool:
+        await self._call_extension("steer", id=id, text=text)
+        return True
+
+    async def _withdraw_messages(self, _: Sequence[str]) -> None:
+        # A message waits in the extension until a request is due, and then briefly in Pi's queue.
+        await self._call_extension("withdraw")
+        await self._request("clear_queue")
 
     async def _abort(self, feed: Feed[PiTranslator]) -> None:
         if not self._has_extension:  # ending it is quicker than waiting for it to start

@@ -37,6 +37,7 @@ TURN = "orca_turn"
 """The type of the one message that is ours: it tells a translator what Pi's events leave out."""
 
 _FACTS = "orca-trio-facts"  # the status line on which our extensions add to Pi's events
+_STEERING = "orca-trio-steering"  # the type of the message that holds what the caller has sent
 _FAILED = ("error", "aborted")
 _MCP_RESOURCE_TOOLS = ("list_mcp_resources", "list_mcp_resource_templates", "read_mcp_resource")
 _IN_CWD_BY_DEFAULT = ("grep", "find", "ls")
@@ -206,6 +207,10 @@ class PiTranslator(Translator):
         match dig(message.message, "role"):
             case "user":  # Pi creates the session's file with its first message
                 self._announce_session()
+            case "custom" if message.message.get("customType") == _STEERING:
+                self._structured = None  # an answer that was given before it no longer stands
+                for id in listed(dig(message.message, "details", "ids")):
+                    self.take_message(text_of(id))
             case "assistant":
                 self._on_model_response(message.message)
             case "toolResult":  # a tool may have called a model itself

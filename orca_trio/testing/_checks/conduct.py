@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,8 +16,10 @@ from .spy import RunTrace
 def judge(trace: RunTrace, scenario: Scenario, outcome: Outcome[Any] | None) -> None:
     """Raise a `Violation` for the first thing that is wrong so far, however the run was stopped."""
     _nothing_comes_late(trace)
-    _results_follow_calls(trace.events)
-    if not trace.timed_out_attempts:  # a scenario does not say what a resumed agent does
+    for _, emissions in itertools.groupby(trace.emissions, lambda e: trace.steered and e.attempt):
+        _results_follow_calls([event for emission in emissions for event in emission.events])
+    # A scenario does not say what a resumed or a steered agent does.
+    if not (trace.timed_out_attempts or trace.steered):
         _text_is_the_agents(text_in(trace.events), scenario)
         _cancellation_propagates(trace, scenario)
         _ending_fits(trace, scenario)

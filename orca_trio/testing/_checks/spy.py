@@ -67,6 +67,8 @@ class RunTrace:
     """Whether the turn has gone through a wrapper that does."""
     timed_out_attempts: int = 0
     resumes: bool = False
+    steered: bool = False
+    """Whether a message was sent to it, after which a scenario does not say what the agent does."""
     ended_at: float | None = None
     ending: Result[Reply, AnyError] | BaseException | None = None
     """What `drive` returned, or what it or `connect` raised."""
@@ -98,10 +100,12 @@ class Spy(Wrapper):
             raise TypeError(f"make_backend must give a backend, not warm or a session: {inner!r}")
         super().__init__(inner, env=env)
         self.traces: defaultdict[str, RunTrace] = defaultdict(RunTrace)
+        self._first_prompts: dict[str, str] = {}
 
     async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
-        trace = self.traces[turn.prompt]
-        trace.entered, trace.ended_at = True, None
+        first_prompt = self._first_prompts.setdefault(turn.run_id, turn.prompt)
+        trace = self.traces[first_prompt if turn.is_follow_up else turn.prompt]
+        trace.entered, trace.ended_at, trace.ending = True, None, None
         trace.resumes = turn.options.resume is not None
         tap: Any = _Tap(turn, trace)
         try:
@@ -141,7 +145,9 @@ class _Tap:
             self._note((), "attempt began")
         reply = await self._turn._pass_to(backend, turn)
         # This is noted at each layer, since a wrapper's next checkpoint would hide it.
-        trace.returned_though_cancelled |= trio.current_effective_deadline() < 0
+        # An attempt that may be repeated is cleaned up first, and a cancel can come meanwhile.
+        may_repeat = trace.handles_timeouts and getattr(reply.err(), "retryable", False)
+        trace.returned_though_cancelled |= trio.current_effective_deadline() < 0 and not may_repeat
         if is_timed and reply.is_err():
             trace.timed_out_attempts += failed_as(reply, "timeout")
             self._note((), "attempt failed")

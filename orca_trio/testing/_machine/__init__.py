@@ -1,10 +1,10 @@
 """The state machine: all that a program can do to a conversation, in any order.
 
 The machine holds some runs, each on a backend that acts out one scenario. A rule does one thing to
-the newest run: it cancels it, ends its owner, adds a waiter or a reader, or moves the clock. The
-tasks then run, either until all are blocked, which is called being *at rest*, or for a set number
-of ticks, so that the next rule races with this one. After that, every run is checked against
-`invariants`. Each example ends by cancelling all the owners, and looking for leaks.
+the newest run: it cancels it, ends its owner, adds a waiter or a reader, sends a message, or moves
+the clock. The tasks then run, either until all are blocked, which is called being *at rest*, or for
+a set number of ticks, so that the next rule races with this one. After that, every run is checked
+against `invariants`. Each example ends by cancelling all the owners, and looking for leaks.
 """
 
 from __future__ import annotations
@@ -46,8 +46,8 @@ def backend_machine(
     """Make a Hypothesis stateful test of a backend, which may be a `Wrapper` around another.
 
     The machine starts runs, cancels them in every way, ends their owners, sends Ctrl-C to the
-    driver, adds and removes waiters and readers, and moves the clock past each timeout. After each
-    step it checks the rules of a conversation, and the backend's conduct.
+    driver, adds and removes waiters and readers, sends messages, and moves the clock past each
+    timeout. After each step it checks the rules of a conversation, and the backend's conduct.
 
     It runs on the test's own thread, so use it in a synchronous test. Run `check_backend` first:
     only that survives an adapter which blocks the event loop for good.
@@ -135,12 +135,18 @@ class ConversationMachine(TrioMachine):
         self.run.read_events(batches=batches)
         self.step()
 
+    @rule(times=st.integers(1, 2))
+    def send(self, times: int) -> None:
+        for _ in range(times):
+            self.run.send()
+        self.step()
+
     @rule(how=st.sampled_from(["wait", "scope"]))
     def listen_to_the_signal(self, how: str) -> None:
         self.run.listen(in_scope=how == "scope")
         self.step()
 
-    @rule(who=st.sampled_from(["waiters", "cancellers", "readers"]))
+    @rule(who=st.sampled_from(["waiters", "cancellers", "readers", "senders"]))
     def give_up(self, who: str) -> None:
         """Cancel one such task; if it has yet to start, it makes its call in a cancelled scope."""
         callers: list[Caller] = getattr(self.run, who)
@@ -207,6 +213,7 @@ class ConversationMachine(TrioMachine):
         name = f"run {len(self.runs) + 1}"
         limits = Limits(event_bytes=1 if special_case == "event limit of one byte" else EVENT_BYTES)
         run = TrackedRun(name, self.scenario_for(kind), spy.traces[name], self.nursery, limits)
+        run.steers = spy.steers and "resume" in spy.supports
         if special_case == "signal already aborted":
             run.aborted_before_start = True
             run.note_request("early")
@@ -293,6 +300,7 @@ class ConversationMachine(TrioMachine):
         self._pass(0 if self.real_processes else 2 * TIMEOUTS.cleanup + 1)
         for run in self.runs:
             run.cancel("late")
+            run.send()
             run.await_result()
             run.read_events(batches=False)
         self._rest()
@@ -318,6 +326,8 @@ class ConversationMachine(TrioMachine):
 def _has_acted(run: TrackedRun) -> bool:
     if run.scenario is not None and run.scenario.kind == "stall":
         ended = run.conversation.outcome is not None or run.trace.timed_out_attempts > 0
+        if run.trace.steered:
+            return ended or run.scenario.text in text_in(run.trace.events)
         return ended or text_in(run.trace.events) == run.scenario.text
     return run.conversation.outcome is not None
 

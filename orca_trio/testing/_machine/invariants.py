@@ -11,7 +11,8 @@ from typing import Any
 
 import trio
 
-from ..._values.errors import AnyError, BackendFailed, Err, Ok
+from ..._values.errors import AnyError, BackendFailed, Err, Ok, UnsupportedFeature
+from ..._values.events import UserMessage
 from ..._values.outcomes import Cancelled, Failed, Outcome, Success
 from .._checks.conduct import judge
 from .._checks.scenario import Violation, broken, require
@@ -145,11 +146,39 @@ def every_reader_gets_every_event(run: TrackedRun, at_rest: bool) -> None:
     for reader in run.readers:
         require(reader.error is None, f"a reader got {reader.error!r}")
         complete = reader.returned or (at_rest and not reader.done)
-        due = events if complete else events[: len(reader.seen)]
-        if reader.seen != due:
-            raise Violation(f"a reader got {reader.seen!r:.300} instead of {due!r:.300}")
+        seen = run.of_the_adapter(reader.seen)
+        due = events if complete else events[: len(seen)]
+        if seen != due:
+            raise Violation(f"a reader got {seen!r:.300} instead of {due!r:.300}")
         require(reader.outcome_then or not reader.returned, "the events ended before the outcome")
     _require_woken(run, run.readers, at_rest, "a reader")
+
+
+def send_accepts_or_refuses_at_once(run: TrackedRun, at_rest: bool) -> None:
+    for text, sender in run.sent.items():
+        require(sender.error is None, f"send() raised {sender.error!r}")
+        require(sender.done or not at_rest, "send() waits")
+        match sender.value:
+            case Ok():
+                require(run.steers, "a backend that cannot be steered accepted a message")
+                require(text not in run.sent_late, "a run that was over accepted a message")
+            case Err(UnsupportedFeature()):
+                require(not run.steers, "a backend that can be steered said that it cannot")
+            case Err(error) if at_rest:
+                is_over = run.stopping or run.conversation.outcome is not None
+                require(is_over, f"a run that goes on refused a message: {error}")
+
+
+def accepted_messages_are_taken_once_and_in_order(run: TrackedRun, at_rest: bool) -> None:
+    if run.scenario is None:  # a puppet emits whatever it is told to
+        return
+    # A send that has yet to return may have been accepted already.
+    accepted = [text for text, by in run.sent.items() if isinstance(by.value, Ok) or not by.done]
+    succeeded = at_rest and isinstance(run.conversation.outcome, Success)
+    for reader in run.readers:
+        taken = [event.text for event in reader.seen if isinstance(event, UserMessage)]
+        due = accepted if succeeded and reader.returned else accepted[: len(taken)]
+        require(taken == due, f"the agent took {taken}, but the run accepted {accepted}")
 
 
 def every_async_call_is_a_checkpoint(run: TrackedRun, at_rest: bool) -> None:
@@ -160,7 +189,8 @@ def the_event_limit_fails_the_run(run: TrackedRun, at_rest: bool) -> None:
     if run.over_limit:
         require(not isinstance(run.conversation.outcome, Success), "it passed it, and succeeded")
         kept = len(run.logged_events())
-        require(all(len(each.seen) <= kept for each in run.readers), "events past it were kept")
+        seen = (run.of_the_adapter(each.seen) for each in run.readers)
+        require(all(len(each) <= kept for each in seen), "events past it were kept")
     else:
         require(not _made_by_runtime(run, "limit"), "it failed below the limit")
 
@@ -223,4 +253,6 @@ _INVARIANTS: tuple[Callable[[TrackedRun, bool], None], ...] = (
     await_result_never_raises,
     one_outcome_follows_cleanup,
     every_reader_gets_every_event,
+    send_accepts_or_refuses_at_once,
+    accepted_messages_are_taken_once_and_in_order,
 )

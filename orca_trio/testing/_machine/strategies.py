@@ -41,6 +41,7 @@ def events() -> st.SearchStrategy[_events.Event]:
         st.builds(_events.Started, _ids),
         st.builds(_events.ToolCall, _ids, _ids, inputs, parent_id=_maybe_id, **facts),
         st.builds(_events.ToolResult, _ids, _text, st.booleans(), parent_id=_maybe_id),
+        st.builds(_events.UserMessage, _text),
         st.builds(_events.UsageUpdate, usages()),
         st.builds(_events.Retrying, st.integers(1, 9), _text, message_id=_maybe_id),
         st.builds(_events.Notice, _text),

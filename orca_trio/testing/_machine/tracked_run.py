@@ -20,7 +20,7 @@ from ..._conversation.backend import Backend
 from ..._conversation.conversation import Conversation
 from ..._conversation.options import Limits, Timeouts
 from ..._conversation.signal import AbortController
-from ..._values.events import Event, Notice, Started, ToolCall, ToolResult, UsageUpdate
+from ..._values.events import Event, Notice, Started, ToolCall, ToolResult, UsageUpdate, UserMessage
 from ..._values.outcomes import Outcome, Usage
 from .._checks.scenario import Scenario
 from .._checks.spy import Emission, RunTrace
@@ -68,6 +68,7 @@ class TrackedRun:
     controller: AbortController = attrs.Factory(AbortController)
     conversation: Conversation[Any] = attrs.field(init=False)
 
+    steers: bool = False
     aborted_before_start: bool = False
     reasons: list[str | None] = attrs.Factory(list)
     """Those that may win. Once a request has surely arrived, no more are added."""
@@ -87,6 +88,11 @@ class TrackedRun:
     cancellers: list[Caller] = attrs.Factory(list)
     readers: list[Caller] = attrs.Factory(list)
     listeners: list[Caller] = attrs.Factory(list)
+    senders: list[Caller] = attrs.Factory(list)
+    sent: dict[str, Caller] = attrs.Factory(dict)
+    """Each message with its sender, in the order in which `send` was called."""
+    sent_late: set[str] = attrs.Factory(set)
+    """Those that were sent when the run had its outcome, or had been cancelled."""
     not_checkpoints: list[str] = attrs.Factory(list)
     _owner_wakes: trio.Event = attrs.field(init=False, factory=trio.Event)
 
@@ -162,6 +168,19 @@ class TrackedRun:
 
         self._call(self.readers, read)
 
+    def send(self) -> None:
+        """Start a task that sends a message which is like no other."""
+
+        async def send(sender: Caller) -> object:
+            self.sent[text := f"message {len(self.sent) + 1} of {self.name}"] = sender
+            if self.conversation.outcome is not None or self.conversation.signal.aborted:
+                self.sent_late.add(text)
+            else:
+                self.trace.steered |= self.steers
+            return await self._checkpointed("send()", self.conversation.send(text))
+
+        self._call(self.senders, send)
+
     def listen(self, *, in_scope: bool) -> None:
         """Start a task that waits for the signal."""
 
@@ -200,13 +219,17 @@ class TrackedRun:
         return sum(map(_size, self._in_time())) > self.limits.event_bytes
 
     def logged_events(self) -> list[Event]:
-        """What every reader should get."""
+        """What every reader should get, as far as `of_the_adapter` goes."""
         kept: list[Emission] = []
         size = 0
         for emission in self._in_time():
             if (size := size + _size(emission)) <= self.limits.event_bytes:
                 kept.append(emission)
-        return list(_as_one_run(_with_unique_ids(kept)))
+        return self.of_the_adapter(_as_one_run(_with_unique_ids(kept)))
+
+    def of_the_adapter(self, events: Iterable[Event]) -> list[Event]:
+        """Without the `UserMessage`s of a run that can be steered, as the runtime adds some."""
+        return [event for event in events if not (self.steers and isinstance(event, UserMessage))]
 
     def deadlines(self) -> dict[str, float]:
         """When each timeout that applies now will expire."""

@@ -17,11 +17,12 @@ from ..._files import file_error, make_folders
 from ..._tasks import in_thread
 from ..._values.ambient import StrPath
 from ..._values.errors import FileSystemError, StructuredOutputValidationFailed
-from ..._values.events import Event, Notice
+from ..._values.events import Event, Notice, UserMessage
 from ..._values.outcomes import Failed, Outcome, Success
 from ..._values.redaction import Secrets
 from .replayer import replay
 from .scrubbing import Scrubber
+from .steering import marks_a_place
 from .transcript import RecordedRun, RecordedTurn, describe_error, save
 
 __all__ = ["record", "replay"]
@@ -33,8 +34,8 @@ async def record(path: StrPath) -> AsyncIterator[None]:
 
     The file holds each prompt as the agent got it, after any `Wrapper`, and what the agent sent
     back. Secret variables, whatever else looks like a credential, and the working, home, temporary
-    and sandbox directories are left out. So are the options. Prompts, answers and tool output are
-    kept, so read a recording before you commit it.
+    and sandbox directories are left out. So are the options. Prompts, sent messages, answers and
+    tool output are kept, so read a recording before you commit it.
 
     Args:
         path: A JSON file. It is replaced when the block ends, unless the block raises.
@@ -63,13 +64,14 @@ class _RunRecorder:
     def __init__(self, started: RunStarted) -> None:
         self.conversation = started.conversation
         self.options = started.options
-        self.environs = [started.options.environ]
+        self.environs = [started.options.secrets]
         # The first message corrects these and the options, which a wrapper may have changed.
         turns = [RecordedTurn(prompt=started.prompt)]
         self.run = RecordedRun(backend=started.conversation.backend, turns=turns)
         self._began = trio.current_time()
         self._turn: Turn[Any] | None = None
         self._agent_has_spoken = False
+        self._place = 0
 
     def add_messages(self, turn: Turn[Any], messages: list[msgspec.Raw]) -> None:
         if turn is not self._turn:
@@ -85,22 +87,29 @@ class _RunRecorder:
                 latest.notices.append((position, event.message))
             else:
                 self._agent_has_spoken = True
+            if isinstance(event, UserMessage):
+                latest.taken.append((self._place, event.text))
+            self._place += marks_a_place(event)
 
     def _begin(self, turn: Turn[Any]) -> None:
         turns, options = self.run.turns, turn.options
-        new = RecordedTurn(prompt=turn.prompt, resume=options.resume, fork=options.fork)
+        prompt = turn._bare_prompt or turn.prompt
+        new = RecordedTurn(prompt=prompt, resume=options.resume, fork=options.fork)
+        new.is_follow_up = turn.is_follow_up and (self._turn or turn)._number < turn._number
         # A turn that is repeated before it has had any event had a stale transport.
-        repeated = not self._agent_has_spoken and turn.prompt == turns[-1].prompt
+        repeated = not self._agent_has_spoken and prompt == turns[-1].prompt
         if self._turn is None or repeated:
+            new.is_follow_up |= turns[-1].is_follow_up
             new.notices = [(0, text) for _, text in turns.pop().notices]
         if not turns:
             self.run.backend, self.options = turn.backend, options
         new.backend = None if turn.backend == self.run.backend else turn.backend
         turns.append(new)
-        self.environs.append(options.environ)
-        self._turn, self._agent_has_spoken = turn, False
+        self.environs.append(options.secrets)
+        self._turn, self._agent_has_spoken, self._place = turn, False, 0
 
     def finish(self, outcome: Outcome[Any] | None) -> None:
+        self.run.sent = self.conversation._inbox.texts
         match outcome:
             case Success(result):
                 self.run.denials = list(result.denials)

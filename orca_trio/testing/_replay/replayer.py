@@ -24,7 +24,7 @@ from ..._conversation.sources import BlockSource
 from ..._conversation.turn import Turn
 from ..._tasks import in_thread
 from ..._values.ambient import StrPath
-from ..._values.errors import AnyError, BackendFailed, Err, Ok, Result
+from ..._values.errors import AnyError, BackendFailed, Err, Ok, Result, or_throw
 from ..._values.events import Notice
 from ..._values.outcomes import Reply
 from ..._values.redaction import Secrets
@@ -33,6 +33,7 @@ from ..._wire.agent import TranslatingBackend
 from ..._wire.feed import Feed
 from ..._wire.translator import Translator
 from .scrubbing import Scrubber
+from .steering import RecordedSends, TakenMessages
 from .transcript import RecordedRun, RecordedTurn, damaged, error_from, load
 
 _CANCEL_GRACE_SECONDS = 5.0
@@ -50,6 +51,9 @@ async def replay(path: StrPath, backend: Backend) -> Backend:
     Nothing that the agent did is done again: no command runs, no file is edited, and no tool or
     handler is called. The `denials` are the recorded ones, so a replay cannot test an `on_approval`
     handler. Use `FakeBackend` or `FakeClaude` for that.
+
+    Each `UserMessage` comes where it was recorded. `send` gives `Ok` for a message that the
+    recorded run accepted, however late it is called, and `Err` for any other.
 
     Args:
         path: A file that `record` wrote.
@@ -157,7 +161,7 @@ class _RecordedAgent(Backend):
     def __init__(self, recording: _Recording, like: TranslatingBackend, tags: set[str]) -> None:
         self.tag, self.supports, self.reports_cost = like.tag, like.supports, like.reports_cost
         self.fixed_at_launch, self.counts_requests = like.fixed_at_launch, like.counts_requests
-        self._given = like._given
+        self._given, self.steers = like._given, like.steers
         self.translator = like.translator
         self._tags = tags
         self._recording = recording
@@ -169,6 +173,7 @@ class _RecordedAgent(Backend):
 
     async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
         run = self._recording.run_of(turn)
+        turn = attrs.evolve(turn, prompt=turn._bare_prompt or turn.prompt)
         try:
             recorded_run, recorded_turn = self._advance(run, turn)
         except BackendFailed as error:
@@ -178,7 +183,10 @@ class _RecordedAgent(Backend):
             run.passed_over = run.passed_over or error
             return Err(attrs.evolve(error, kind="launch"))
         translator = self.translator.for_turn(turn)
+        turn._inbox.clear()
         await _Playback(turn, translator, recorded_turn).play()
+        if not run.is_over and recorded_run.turns[run.turns_played].is_follow_up:
+            turn._inbox.add("a message that is owed brings on the follow-up")
         # A crash or a timeout is not on the wire, where the turn may even seem to end well.
         if run.error is not None:
             return Err(run.error)
@@ -198,10 +206,15 @@ class _RecordedAgent(Backend):
 
     def _advance(self, run: _ReplayedRun, turn: Turn[Any]) -> tuple[RecordedRun, RecordedTurn]:
         """Take the recorded turn that answers this one. Raises `BackendFailed` if there is none."""
-        scrubber = Scrubber(turn.options, Secrets(os.environ, turn.options.environ))
+        scrubber = Scrubber(turn.options, Secrets(os.environ, turn.options.secrets))
         if run.recorded is None:
             claimed = msgspec.to_builtins(self._claim(run, turn, scrubber))
             run.recorded = msgspec.convert(scrubber.restore(claimed), RecordedRun)
+            turn._inbox.stand_in = sends = RecordedSends(
+                run.recorded.sent, scrubber, self._mismatch
+            )
+            for text in turn._inbox.texts:  # accepted before the recording was known
+                or_throw(sends(text))
         elif run.is_over:
             lack = "answer needed no repair" if turn.is_repair else "run had no further turn"
             raise run.error or self._mismatch(f"the recorded {lack}, but now: {turn.prompt}")
@@ -257,6 +270,7 @@ class _Playback:
         self._feed = Feed(turn, translator)
         self._feed.held = True
         self._recorded = recorded
+        self._taken = TakenMessages(recorded.taken)
         self._translated_notices: Counter[str] = Counter()
 
     async def play(self) -> None:
@@ -267,8 +281,10 @@ class _Playback:
             await feed.until(lambda: True)  # readers get their turn, and a translator's bug shows
             feed.push(message)
             events = feed.translator.events
+            events[:] = self._taken.among(events)
             self._translated_notices.update(e.message for e in events if isinstance(e, Notice))
             self._add_strays(position)
+        feed.translator.events += self._taken.rest()
         await feed.until(lambda: True)
 
     def _add_strays(self, position: int) -> None:

@@ -14,7 +14,7 @@ from ..._values.errors import AnyError, FileSystemError
 from ..._values.requests import Denial
 
 _MARK = "orca_trio_recording"
-_VERSION = 1
+_VERSION = 2
 _DEPTH_OF_A_MESSAGE = 6
 _ERRORS: dict[str, type[AnyError]] = {variant.tag: variant for variant in get_args(AnyError)}
 
@@ -32,12 +32,15 @@ class RecordedTurn(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
     """The messages that came once the run had been cancelled."""
     notices: list[tuple[int, str]] = []
     """Each after so many messages. Stray output becomes a notice without passing a translator."""
+    is_follow_up: bool = False
+    taken: list[tuple[int, str]] = []
+    """The messages that the agent took, each after so many events that `marks_a_place` counts."""
 
 
 class RecordedRun(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     """A run's turns, and what the wire does not tell.
 
-    A turn after the first is a schema's repair, or another that a wrapper passed on.
+    A turn after the first is a schema's repair, a follow-up, or another that a wrapper passed on.
     """
 
     backend: str
@@ -45,6 +48,8 @@ class RecordedRun(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkno
     error: dict[str, Any] | None = None
     cancelled_after: float | None = None
     """Seconds from its start."""
+    sent: list[str] = []
+    """What `Conversation.send` accepted."""
     turns: list[RecordedTurn]
 
 
