@@ -33,7 +33,7 @@ from orca_trio import (
 )
 from orca_trio._conversation.records import current_reporter
 from orca_trio.adapter import Reply
-from orca_trio.testing import CallTool, Delay, FakeBackend, Shell
+from orca_trio.testing import CallTool, Delay, FakeBackend, Shell, Stall
 from tests.spans import CONTENT_SWITCH, Spans
 from tests.support import result_of
 
@@ -182,6 +182,65 @@ async def test_a_subagents_calls_nest_under_its_call_even_after_that_has_ended(s
 
 async def give(value):
     return value
+
+
+async def test_every_span_ends_on_cancel_and_none_is_an_error(spans):
+    agent = FakeBackend([ToolCall("1", "Bash", {}), ToolCall("1", "Bash", {}), Stall()])
+
+    async def work():
+        async with flow():
+            await stage("s", loop("l").reason(agent, "go").until(times(1)).run, None)
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(work)
+        await trio.testing.wait_all_tasks_blocked(0.05)
+        nursery.cancel_scope.cancel()
+    assert [(span.name, *ending(span)) for span in spans.ended] == [
+        *[("execute_tool Bash", "unfinished", None)] * 2,
+        (RUN, "cancelled", None),
+        ("cycle l", "unfinished", None),
+        ("stage s", "cancelled", None),
+        ("invoke_workflow", "cancelled", None),
+    ]
+
+
+async def test_each_failure_has_its_type(spans):
+    async def crash():
+        async with trio.open_nursery():
+            raise KeyError("k")
+
+    failing = [ToolCall("1", "Bash", {}), ToolResult("1", "no", True)]
+    agent = FakeBackend([*failing, BackendFailed("fake", "slow", "timeout")])
+    endless = loop("l").step("s", lambda _: None).until(lambda _: 1).guard(max_iterations=1)
+    with pytest.raises(ExceptionGroup):  # noqa: PT012
+        async with flow():
+            await stage("agent", agent.run, "go")
+            await stage("command", give, Err(CommandFailed("make", 2, "", "")))
+            await stage("text", give, Err("no"))
+            await stage("loop", endless.run, None)
+            await stage("crash", crash)
+    assert {span.name: ending(span)[1] for span in spans.ended} == {
+        "execute_tool Bash": "tool_error",
+        RUN: "timeout",
+        "stage agent": "timeout",
+        "stage command": "CommandFailed",
+        "stage text": "_OTHER",
+        "cycle l": None,
+        "stage loop": "ceiling",
+        "stage crash": "KeyError",
+        "invoke_workflow": "KeyError",
+    }
+
+
+async def test_a_job_names_its_spans_and_tells_of_work_that_is_done_again(spans, tmp_path):
+    for prompt in ("private", "also private"):
+        async with flow(job="nightly", cwd=tmp_path):
+            await stage("s", FakeBackend("ok").run, prompt)
+    assert spans.lineages() == [f"invoke_workflow nightly > stage s > {RUN}"] * 2
+    assert {span.attributes["orca_trio.job.name"] for span in spans.ended} == {"nightly"}
+    assert spans.ended[-1].attributes["gen_ai.agent.name"] == "nightly"
+    events = [(event.name, dict(event.attributes)) for span in spans.ended for event in span.events]
+    assert events == [("orca_trio.done_again", {"orca_trio.name": "s"})]
 
 
 async def test_a_saved_stage_is_marked_as_skipped(spans, tmp_path):
