@@ -69,7 +69,7 @@ class HistoryWriter:
         if isinstance(what, RunMessages) or self._closing.is_set():
             return
         if isinstance(what, RunStarted):
-            self._inbox.put(what.options.environ)
+            self._inbox.put(what.options.secrets)
         elif isinstance(what, FlowStarted):
             given = ambient_options().get("env", {})
             self._inbox.put({name: value for name, value in given.items() if value is not None})
