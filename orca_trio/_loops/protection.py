@@ -76,8 +76,7 @@ class Protection:
         if text := self._store and or_halt(await self._store.load_note(self._key, str)):
             earlier = msgspec.convert(json.loads(text), _ProtectedFiles)
             if earlier.patterns == patterns:
-                is_new_work = afresh or earlier.converged or earlier.round != origin.round
-                await in_thread(self._carry_over, earlier, files, origin, is_new_work)
+                await in_thread(self._carry_over, earlier, files, origin, afresh)
         await self._save(files)
         return self
 
@@ -86,13 +85,16 @@ class Protection:
         await self._save(replace(self._files, converged=True))
 
     def _carry_over(
-        self, earlier: _ProtectedFiles, files: _ProtectedFiles, origin: Origin, is_new_work: bool
+        self, earlier: _ProtectedFiles, files: _ProtectedFiles, origin: Origin, afresh: bool
     ) -> None:
+        same_work = earlier.round == origin.round and not earlier.converged
         for path, version in _differences(earlier.start, files.start).items():
             author = origin.author_of(Path(os.path.normpath(self._directory / path)))
-            objected = earlier.changed.get(path) == version
-            left_by_agent = objected or (author == "job" and not earlier.converged)
-            if left_by_agent or not (is_new_work or author == "user"):
+            if author is None:
+                is_agents = same_work and (not afresh or earlier.changed.get(path) == version)
+            else:
+                is_agents = author == "job" and not earlier.converged
+            if is_agents:
                 files.start[path] = earlier.start.get(path, ABSENT)
                 files.changed[path] = version
 

@@ -14,7 +14,7 @@ from __future__ import annotations
 import contextlib
 import json
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping, Set
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from pathlib import Path
@@ -86,6 +86,8 @@ class Origin:
     _store: Notes | None = None
     _leftovers: Mapping[str, Mark] = attrs.field(factory=dict)
     """The uncommitted changes of earlier runs, as this one found them."""
+    _tidied: Set[str] = frozenset()
+    """What the last run left dirty, and the user has since committed, put back or removed."""
 
     @property
     def round(self) -> int:
@@ -93,11 +95,11 @@ class Origin:
         return self.start.round
 
     def author_of(self, file: Path) -> Literal["user", "job"] | None:
-        """Who left a file as it is, if that was before this run and is uncommitted. It blocks."""
-        if self.root is None or not file.is_relative_to(self.root):
+        """Who left a file as it is before this run, if the earlier runs tell. It blocks."""
+        if self.root is None or not self.lasts or not file.is_relative_to(self.root):
             return None
         path = file.relative_to(self.root).as_posix()
-        if path in self.start.users and self.start.users[path].fits(file):
+        if path in self._tidied or (path in self.start.users and self.start.users[path].fits(file)):
             return "user"
         return "job" if path in self._leftovers and self._leftovers[path].fits(file) else None
 
@@ -198,14 +200,13 @@ async def _find_origin(store: Notes | None, inherited: Origin | None) -> Origin:
     except OrcaError as error:
         logger.info("could not see where the flow began: %s", error)
         return Origin()
-    dirty = start.users
     if earlier is not None:
-        start = await in_thread(_carry_on, root, earlier, start)
-    elif inherited is not None:
-        outer = inherited.start
-        start = msgspec.structs.replace(outer, users={**outer.users}, round=0, approved=False)
-    leftovers = {path: mark for path, mark in dirty.items() if start.users.get(path) != mark}
-    origin = Origin(root, start, store is not None, store, leftovers if earlier else {})
+        origin = await in_thread(_origin_of_rerun, root, store, earlier, start)
+    else:
+        if inherited is not None:
+            outer = inherited.start
+            start = msgspec.structs.replace(outer, users={**outer.users}, round=0, approved=False)
+        origin = Origin(root, start, store is not None, store)
     await origin.save()
     return origin
 
@@ -228,8 +229,15 @@ async def _look(root: Path) -> Start:
     return Start(status.head, users, status.ignored, began_ns, reviewed_head=status.head)
 
 
+def _origin_of_rerun(root: Path, store: Notes | None, earlier: Start, found: Start) -> Origin:
+    """`found` is the start that a first run would have. It blocks."""
+    start, dirty = _carry_on(root, earlier, found), found.users
+    leftovers = {path: mark for path, mark in dirty.items() if start.users.get(path) != mark}
+    tidied = earlier.parting.dirty.keys() - dirty.keys() if earlier.parting else set()
+    return Origin(root, start, True, store, leftovers, tidied)
+
+
 def _carry_on(root: Path, earlier: Start, found: Start) -> Start:
-    """The start for a rerun. `found` would be that of a first run. It blocks."""
     start = msgspec.structs.replace(
         earlier,
         users={path: mark for path, mark in earlier.users.items() if path in found.users},

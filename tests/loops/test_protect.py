@@ -26,9 +26,10 @@ def tracked(folder, project):
     return project
 
 
-async def run(agent, protect="tests", cycles=1):
+async def run(agent, protect="tests", cycles=1, store=None):
     rule = until_gates_green(["test", "-e", "done"], protect=[protect])
-    return await loop("fix").reason(agent, "Go.").until(rule).guard(max_iterations=cycles).run()
+    fixing = loop("fix").reason(agent, "Go.").until(rule).guard(max_iterations=cycles)
+    return await fixing.run(store=store)
 
 
 async def verdict(change, protect):
@@ -93,13 +94,23 @@ async def test_a_rerun_does_not_accept_what_the_agent_left(tracked, between):
 @pytest.mark.parametrize("commits", [False, True])
 async def test_the_user_may_change_the_tests_between_runs(tracked, commits):
     store = await Memory().open()
+    (tracked / "tests/draft.py").touch()
     async with flow(store=store):
         assert not or_throw(await run(FakeBackend("No idea"))).converged
     (tracked / "tests/unit/test_a.py").write_text("assert 1\n")
+    (tracked / "tests/draft.py").unlink()
     if commits:
         run_git(tracked, "commit", "-am", "Better tests")
     async with flow(store=store):
         assert or_throw(await run(FakeBackend(Shell(DONE)), cycles=2)).converged
+
+
+async def test_a_loop_with_its_own_store_does_not_take_the_agents_edit_for_the_users(tracked):
+    store = await Memory().open()
+    for steps in [Shell(f"{DONE}; {CHEAT}"), BackendFailed("fake", "crashed")], "I will not":
+        async with flow():
+            result = await run(FakeBackend(steps), store=store)
+    assert "(edited)" in or_throw(result).feedback
 
 
 async def test_a_reviews_fixer_is_held_to_it_too_even_if_it_crashes(tracked):
