@@ -41,7 +41,8 @@ def _choose(arguments: argparse.Namespace) -> Subcommand:
     if arguments.version:
         return _cancellable(_show_version)
     if arguments.command == "run":
-        from .run import RunArguments, run
+        from .run import run
+        from .run_arguments import RunArguments
 
         return functools.partial(run, RunArguments.of(arguments))
     if arguments.command == "demo":
@@ -118,7 +119,7 @@ def build_parser() -> Parser:
         commands.add_parser("jobs", help="list jobs, show what one did, or forget it")
     )
     demo = commands.add_parser("demo", help="see it work, with no agent and no account")
-    doctor = commands.add_parser("doctor", help="show the agent CLIs and the sandbox here")
+    doctor = commands.add_parser("doctor", help="show the agent CLIs, their logins and the sandbox")
     _add_run_arguments(run)
     demo.add_argument("--backend", choices=BACKENDS, help="use this real CLI, on a scripted model")
     for each in (parser, run, demo, doctor):
@@ -128,28 +129,47 @@ def build_parser() -> Parser:
 
 def _add_run_arguments(run: argparse.ArgumentParser) -> None:
     add = run.add_argument
-    add("prompt", metavar="PROMPT", help="what to do; - reads it from stdin, as UTF-8")
-    add("--backend", choices=BACKENDS, help="default: $ORCA_BACKEND, else the first installed")
+    add(
+        "prompt",
+        metavar="PROMPT",
+        help="what to do; piped input is added to it, and - is that alone",
+    )
+    add(
+        "--backend",
+        metavar="NAME[:MODEL]",
+        action="append",
+        help=f"{', '.join(BACKENDS)}; repeat it to fall back when one cannot serve "
+        "(default: $ORCA_BACKEND, else the first installed)",
+    )
     add("--access", choices=get_args(Access), help="what the agent may do (default: write)")
     add("--write", metavar="PATH", action="append", help="let it change this too; can be repeated")
     add("--no-sandbox", action="store_true", help="confine nothing, as suits a container")
     add("--trust-project", action="store_true", help="load the project's hooks and settings")
     add("--json", action="store_true", help="print each event, then the outcome, as JSON lines")
-    add("--model", help="default: $ORCA_BACKEND_MODEL, else the CLI's own choice")
+    add("--schema", metavar="FILE", help="print the answer as JSON that fits this JSON Schema")
+    add("--model", help="for the first backend (default: $ORCA_BACKEND_MODEL, else the CLI's own)")
+    add("--system-prompt", metavar="TEXT", help="add this to the CLI's own system prompt")
+    add("--mcp-config", metavar="FILE", help="give it these MCP servers, written as in .mcp.json")
     add("--cwd", metavar="DIR", help="where the agent works (default: here)")
     add("--resume", metavar="SESSION", help="continue the session with this id")
+    requests, dollars = _above_zero(int, "whole number"), _above_zero(float, "number of dollars")
+    add("--max-requests", metavar="N", type=requests, help="fail if it needs more model requests")
+    add("--cost-budget", metavar="DOLLARS", type=dollars, help="stop once it has cost this much")
     add(
         "--timeout",
         metavar="SECONDS",
-        type=_seconds,
+        type=_above_zero(float, "number of seconds"),
         default=Timeouts().total,
         help="fail after this long; inf for never (default: %(default)g)",
     )
 
 
-def _seconds(text: str) -> float:
-    try:
-        require_positive("it", seconds := float(text))
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0") from None
-    return seconds
+def _above_zero(kind: Callable[[str], float], noun: str) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            require_positive("it", number := kind(text))
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a {noun} above 0") from None
+        return number
+
+    return parse

@@ -1,32 +1,28 @@
-"""`orca-trio run`: its arguments, checked before anything starts, and the run itself."""
+"""`orca-trio run`: the run itself, and what is printed of it."""
 
 from __future__ import annotations
 
-import argparse
-import os
-import shutil
 import sys
 from contextlib import nullcontext
 from typing import Any
 
-import attrs
 import trio
 
-from .._backends import BACKENDS, PROGRAMS, select_backend
 from .._conversation.backend import Backend
 from .._conversation.conversation import Conversation
-from .._conversation.options import Options, Timeouts, TurnOptions, parse_options, parse_text
 from .._conversation.signal import AbortSignal
 from .._display import ProgressBlock
 from .._display.board import Board, describe_outcome
 from .._display.streams import is_terminal
 from .._display.text import WARNING, joined, one_line, spending
+from .._flows import flow
 from .._tasks import open_plain_nursery
 from .._values.events import Notice
-from .._values.json_lines import event_lines, outcome_line
+from .._values.json_lines import event_lines, outcome_line, value_line
 from .._values.outcomes import Failed, Outcome, Success
-from .._values.sandbox import Sandbox
 from .output import OutputFailed, emit, tell, wait_until_unread
+from .run_arguments import RunArguments
+from .stdin import warn_of_late_input
 
 _EVENTS_PER_WRITE = 2000
 _READER_GRACE_SECONDS = 1.0
@@ -35,84 +31,9 @@ _FLAGS = {
     "Sandbox(write=": "Sandbox(write=) is --write PATH",
     "sandbox=False": "sandbox=False is --no-sandbox",
     "trust_project=True": "trust_project=True is --trust-project",
+    "Limits.requests": "Limits.requests is --max-requests N",
+    "cost_budget": "there is no token_budget, and cost_budget is --cost-budget DOLLARS",
 }
-
-
-@attrs.frozen
-class RunArguments:
-    """The arguments of `orca-trio run`, checked: one prompt for one backend."""
-
-    backend: Backend | None
-    """None if none was named and none is installed."""
-    chosen_because: str | None
-    prompt: str
-    options: TurnOptions
-    timeout: float
-    json: bool
-
-    @classmethod
-    def of(cls, arguments: argparse.Namespace) -> RunArguments:
-        """Raises ValueError, with a message for the user."""
-        if arguments.cwd is not None and not os.path.isdir(arguments.cwd):
-            raise ValueError(f"--cwd: {arguments.cwd!r} is not a directory")
-        options = TurnOptions(
-            access=arguments.access,
-            sandbox=_sandbox(arguments),
-            trust_project=arguments.trust_project,
-            cwd=arguments.cwd,
-            model=arguments.model,
-            resume=arguments.resume,
-            timeouts=Timeouts(total=arguments.timeout),
-        )
-        parse_options(options, TurnOptions)
-        backend, because = _choose_backend(arguments.backend)
-        prompt = parse_text(
-            "PROMPT", _read_stdin() if arguments.prompt == "-" else arguments.prompt
-        )
-        return cls(backend, because, prompt, options, arguments.timeout, arguments.json)
-
-
-def _sandbox(arguments: argparse.Namespace) -> Sandbox | bool | None:
-    if not arguments.write:
-        return False if arguments.no_sandbox else None
-    if arguments.access == "read-only":
-        raise ValueError("--write contradicts --access read-only; leave one out")
-    if arguments.no_sandbox or arguments.access == "full":
-        lifted_by = "--no-sandbox" if arguments.no_sandbox else "--access full"
-        raise ValueError(f"--write widens the sandbox, but {lifted_by} lifts it; leave one out")
-    return Sandbox(write=[_path_to_write(typed) for typed in arguments.write])
-
-
-def _path_to_write(typed: str) -> str:
-    # A shell leaves the tilde of `--write=~/notes` alone.
-    if not os.path.exists(path := os.path.expanduser(typed)):
-        raise ValueError(f"--write: {typed!r} does not exist; create it first")
-    return os.path.realpath(path)  # from here, whereas a `Sandbox` would start at `--cwd`
-
-
-def _choose_backend(named: str | None) -> tuple[Backend | None, str | None]:
-    if named is not None:
-        options = Options(model=os.environ.get("ORCA_BACKEND_MODEL", "").strip() or None)
-        return BACKENDS[named](**options), None
-    if os.environ.get("ORCA_BACKEND", "").strip():
-        return select_backend(), "named by ORCA_BACKEND"
-    for name, program in PROGRAMS.items():
-        if shutil.which(program.executable):
-            return select_backend(name), "the first one installed; --backend picks another"
-    return None, None
-
-
-def _read_stdin() -> str:
-    try:
-        with open(0, encoding="utf-8-sig", closefd=False) as stdin:
-            text = stdin.read()
-    except UnicodeDecodeError as error:
-        raise ValueError(f"stdin is not UTF-8 (at byte {error.start}); save it as UTF-8") from None
-    except OSError as error:
-        raise ValueError(f"cannot read stdin: {error.strerror}") from None
-    if "\0" in text:
-        raise ValueError("stdin holds a NUL character, so it is not text; save it as UTF-8")
-    return text
 
 
 async def run(given: RunArguments, stop: AbortSignal) -> int:
@@ -120,8 +41,8 @@ async def run(given: RunArguments, stop: AbortSignal) -> int:
     if given.backend is None:
         await tell("orca-trio: no agent CLI is installed; `orca-trio doctor` shows how to get one")
         return 1
-    if given.chosen_because is not None:
-        await tell(f"using {given.backend.tag} ({given.chosen_because})")
+    if given.choice is not None:
+        await tell(given.choice)
     return await _PrintedRun(given, given.backend, stop).finish()
 
 
@@ -145,7 +66,8 @@ class _PrintedRun:
             await self._wait_for_reader()
             nursery.cancel_scope.cancel()
         outcome = await conversation.await_result()
-        await _sum_up(outcome, seconds)
+        await warn_of_late_input()
+        await _sum_up(outcome, seconds, conversation.backend if self._given.is_chain else None)
         await _name_flags(conversation, outcome)
         if self._failure is not None:
             raise self._failure
@@ -158,8 +80,11 @@ class _PrintedRun:
         # JSON lines would run over a live view, through `| jq` too. Shown raw, they are progress.
         display = ProgressBlock(Board(endings=False, live=not given.json))
         quiet = given.json and is_terminal(sys.stdout)
-        async with nullcontext() if quiet else display:
-            conversation = self._backend.start_soon(nursery, given.prompt, **options)
+        budget = nullcontext() if given.cost_budget is None else flow(cost_budget=given.cost_budget)
+        async with budget, nullcontext() if quiet else display:
+            conversation = self._backend.start_soon(
+                nursery, given.prompt, schema=given.schema, **options
+            )
             nursery.start_soon(self._print, conversation)
             nursery.start_soon(_cancel_when_unread, conversation)
             await conversation.await_result()
@@ -171,7 +96,8 @@ class _PrintedRun:
                 await _print_json(conversation)
             else:
                 await self._display_closed.wait()
-                await _print_answer(await conversation.await_result())
+                outcome = await conversation.await_result()
+                await _print_answer(outcome, typed=self._given.schema is not None)
         except OutputFailed as failure:
             self._failure = failure
             conversation.cancel_nowait("its output cannot be written")
@@ -199,19 +125,23 @@ async def _print_json(conversation: Conversation[Any]) -> None:
     await emit(outcome_line(await conversation.await_result(), conversation.backend))
 
 
-async def _print_answer(outcome: Outcome[Any]) -> None:
-    if isinstance(outcome, Success) and (answer := outcome.result.output):
+async def _print_answer(outcome: Outcome[Any], *, typed: bool) -> None:
+    if not isinstance(outcome, Success):
+        return
+    if typed:
+        await emit(value_line(outcome.result.structured))
+    elif answer := outcome.result.output:
         ending = "" if answer.endswith("\n") else "\n"
         await emit((answer + ending).encode(errors="replace"))
 
 
-async def _sum_up(outcome: Outcome[Any], seconds: float) -> None:
+async def _sum_up(outcome: Outcome[Any], seconds: float, backend: str | None) -> None:
     denials = outcome.result.denials if isinstance(outcome, Success) else ()
     if lines := [f"denied {one_line(each.tool)}: {one_line(each.reason)}" for each in denials]:
         await tell("\n  ".join(lines), mark=WARNING)
     mark, verdict = describe_outcome(outcome)
     session = "" if outcome.session_id is None else f"session {one_line(outcome.session_id)}"
-    figures = joined([spending(seconds, outcome.usage), session])
+    figures = joined([spending(seconds, outcome.usage), backend or "", session])
     gap = " · " if isinstance(outcome, Success) else "\n  "
     await tell(f"{verdict}{gap}{figures}", mark=mark)
 

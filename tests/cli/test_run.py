@@ -7,8 +7,7 @@ import sys
 import pytest
 
 from orca_trio import Notice, Sandbox, ToolCall, UnsupportedFeature
-from orca_trio._cli import main
-from orca_trio._cli import run as run_module
+from orca_trio._cli import main, run_arguments
 from orca_trio._sandbox.bounds import ADVICE
 from orca_trio._wire.gate import notice_of_left_out
 from orca_trio.testing import (
@@ -110,6 +109,14 @@ def test_stdin_that_is_not_utf8_is_refused(machine):
         (["run", " "], "PROMPT is empty"),
         (["run", "\udcff"], "not valid Unicode"),
         (["run", "--backend=gpt", "go"], "invalid choice"),
+        (["run", "--backend=pi", "--backend=gpt:5", "go"], "invalid choice: 'gpt'"),
+        (["run", "--backend=pi:", "go"], "model is empty"),
+        (["run", "--backend=pi:a", "--model=b", "go"], "leave one model out"),
+        (["run", "--backend=pi:a", "--backend=pi", "--model=b", "go"], "leave one model out"),
+        (["run", "--max-requests=0", "go"], "whole number above 0"),
+        (["run", "--max-requests=1.5", "go"], "whole number above 0"),
+        (["run", "--cost-budget=$1", "go"], "dollars above 0"),
+        (["run", "--cost-budget=nan", "go"], "dollars above 0"),
         (["run", "--timeout=nan", "go"], "seconds above 0"),
         (["run", "--cwd=/no/such/folder", "go"], "not a directory"),
         (["run", "--resume=--help", "go"], "cannot start with a dash"),
@@ -137,7 +144,7 @@ def run_a_fake(monkeypatch, tmp_path):
         (tmp_path / ".git").mkdir(exist_ok=True)
         (tmp_path / ".git/HEAD").touch()
         monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(run_module, "_choose_backend", lambda named: (fake, None))
+        monkeypatch.setattr(run_arguments, "_choose_backend", lambda named: (fake, None))
         main(["run", *flags, "go"])
         return fake.calls[0].options
 
