@@ -1,14 +1,16 @@
 """The command line, with each real CLI."""
 
 import json
+import re
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 import trio
 
 from orca_trio._backends import PROGRAMS
-from orca_trio.testing import Say, Shell, WriteFile
+from orca_trio.testing import Answer, Say, Shell, WriteFile
 from tests.agents.helpers import LONG_COMMAND, everything_running, sleepers, tool_is_running
 from tests.cli.running import COMMAND
 from tests.support import until
@@ -74,3 +76,36 @@ async def test_ctrl_c(name, model):
 async def test_doctor(name, model):
     shown = await orca_trio(model, "doctor")
     assert f"{name:<9}{PROGRAMS[name].tested_version}, the tested version" in shown
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+async def test_doctor_finds_each_login_and_changes_nothing(model, tmp_path):
+    async def logins(env):
+        before = contents(Path(env["HOME"]))
+        done = await trio.run_process([*COMMAND, "doctor"], env=env, capture_stdout=True)
+        assert contents(Path(env["HOME"])) == before
+        assert b"placeholder" not in done.stdout
+        return re.findall(r"login: (\w+)", done.stdout.decode())
+
+    bare = {"PATH": model.env["PATH"], "HOME": str(tmp_path)}
+    assert await logins(model.env) == ["found"] * 4
+    assert await logins(bare) == ["none"] * 4
+    await trio.run_process(["codex", "login", "--with-api-key"], env=bare, stdin=b"placeholder")
+    assert await logins({**bare, "ANTHROPIC_API_KEY": "placeholder"}) == ["found"] * 4
+
+
+async def test_a_ci_step(name, model):
+    schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+    (model.workdir / "verdict.json").write_text(json.dumps(schema))
+    flags = ["--schema=verdict.json", "--system-prompt=Mind the medlar.", "--max-requests=5"]
+    argv = [*COMMAND, "run", f"--backend={name}", *flags, model.prompt(Answer({"ok": True}))]
+    place = {"env": model.env, "cwd": model.workdir}
+    done = await trio.run_process(argv, stdin=b"+quince\n", capture_stdout=True, **place)
+    assert done.stdout == b'{"ok":true}\n'
+    request = next(request for request in model.requests if not request.side)
+    assert "+quince" in request.text
+    assert "medlar" in request.text
+    await until(lambda: not everything_running(model), seconds=5)
