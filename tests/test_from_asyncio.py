@@ -101,7 +101,8 @@ def test_one_call_can_use_what_another_holds_open():
         holder = asyncio.create_task(run_from_asyncio(hold, opened))
         convo = await opened
         assert (await run_from_asyncio(first, convo, TextDelta)).text == "so far"
-        for direct in (convo.await_result, convo.cancel, partial(first, convo, TextDelta)):
+        send, read = partial(convo.send, "hi"), partial(first, convo, TextDelta)
+        for direct in (convo.await_result, convo.cancel, send, read):
             with pytest.raises(RuntimeError, match="run_from_asyncio"):
                 await direct()
         await run_from_asyncio(convo.cancel, "enough")
