@@ -1,7 +1,9 @@
 """The commands that a new user runs first."""
 
 import importlib.metadata
+import os
 import shutil
+from unittest import mock
 
 import pytest
 
@@ -14,6 +16,15 @@ WITHOUT_EXTRAS = (
     "import sys; sys.modules.update(pytest=None, hypothesis=None, pydantic=None);"
     "from orca_trio._cli import main; sys.exit(main())"
 )
+
+
+@pytest.fixture(autouse=True)
+def throwaway_home(tmp_path):
+    """Keeps a doctor that runs in this process away from the developer's own logins."""
+    with mock.patch.dict(
+        os.environ, {"PATH": os.environ["PATH"], "HOME": str(tmp_path)}, clear=True
+    ):
+        yield
 
 
 def provide(machine, *programs):
