@@ -239,7 +239,7 @@ async def test_no_secret_reaches_the_disk(source, tmp_path, monkeypatch):
 
 
 async def test_what_a_running_agent_has_done_is_shown_without_half_a_secret(tmp_path, monkeypatch):
-    monkeypatch.setattr("orca_trio._flows.history.writer._DRAFT_SECONDS", 0.01)
+    monkeypatch.setattr("orca_trio._flows.history.writer._CATCH_UP_SECONDS", 0.01)
     script = [*ran("make"), UsageUpdate(Usage(7)), Stall(f"The key is {KEY[:12]}")]
     async with job(tmp_path), FakeBackend(script).autonomous("Go.") as conversation:
         await trio.to_thread.run_sync(eventually, lambda: "│ saying: The key is …" in page())

@@ -76,7 +76,7 @@ class Chronicle:
         emit: Callable[[HistoryEntry], None],
     ) -> None:
         self.excerpts = Excerpts()
-        self.undrafted: dict[_OpenPiece, str | None] = {}
+        self._undrafted: dict[_OpenPiece, str | None] = {}
         """The runs that have said more since their last draft, each with who spoke last."""
         self._repository, self._emit = repository, emit
         self._summary = JobSummary(starts=earlier.starts + 1, began=now)
@@ -120,11 +120,11 @@ class Chronicle:
 
     def draft(self, now: float) -> None:
         """Add the end of what each agent is in the middle of saying."""
-        for run, speaker in self.undrafted.items():
+        for run, speaker in self._undrafted.items():
             text = self.excerpts.end("".join(run.saying.get(speaker, ())), _SHORT)
             if text := _UNFINISHED_WORD.sub("", text).strip():
                 self._emit(Deed(run.id, round(now, 3), "draft", f"{text} …"))
-        self.undrafted.clear()
+        self._undrafted.clear()
 
     def finish(self, error: BaseException | None, now: float) -> None:
         """End this start. `error` is the exception that has left the job's block."""
@@ -187,7 +187,7 @@ class Chronicle:
     ) -> None:
         for speaker in list(run.saying):
             self._end_message(run, speaker)
-        self.undrafted.pop(run, None)
+        self._undrafted.pop(run, None)
         for denial in outcome.result.denials if isinstance(outcome, Success) else ended.denials:
             self._did(run, "denial", f"{denial.tool}: {denial.reason}")
         self._spent += outcome.usage or Usage()
@@ -222,7 +222,7 @@ class Chronicle:
             if isinstance(event, TextDelta):
                 deltas = run.saying.setdefault(event.parent_id, [])
                 deltas.append(event.text)
-                self.undrafted[run] = event.parent_id
+                self._undrafted[run] = event.parent_id
                 if len(deltas) > _MOST_DELTAS:
                     deltas[:] = [end_of("".join(deltas), MOST_CHARACTERS + MARGIN)]
             elif isinstance(event, ToolCall):

@@ -1,8 +1,9 @@
 """Appends a job's history from a thread of its own, so that the event loop only queues records.
 
 The thread sleeps until there is a record, waits a moment for more, and writes them in one call. So
-a kill loses only that moment, and can tear only the last line. Its waits are not Trio's, and a mock
-clock knows nothing of them. What cannot be written is kept for a later try, up to a bound.
+a kill loses only that moment, and can tear only the last line. The summary and the drafts of text
+change all the time, so they catch up about once a second. What cannot be written is kept for a
+later try, up to a bound. None of these waits is Trio's, so a mock clock knows nothing of them.
 """
 
 from __future__ import annotations
@@ -39,7 +40,7 @@ TRIMMED = "older details were dropped, to keep the history small"
 UNWRITTEN = "a part of the history could not be written"
 
 _BATCH_SECONDS = 0.02
-_DRAFT_SECONDS = 1.0
+_CATCH_UP_SECONDS = 1.0
 _RETRY_SECONDS = 5.0
 _BATCH_BYTES = 64 * 1024
 _MOST_UNWRITTEN_BYTES = 4 * 1024 * 1024
@@ -48,7 +49,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 class HistoryWriter:
-    """Writes one start of a job, whose folder the caller holds. Making and closing one block."""
+    """Writes one start of a job, whose folder the caller holds. All but `observe` blocks."""
 
     def __init__(self, folder: JobFolder) -> None:
         self._file = HistoryFile(folder)
@@ -85,24 +86,24 @@ class HistoryWriter:
         self._thread.join()
 
     def _work(self) -> None:
-        chronicle, drafted = self._chronicle, time.monotonic()
+        chronicle, caught_up, is_idle = self._chronicle, time.monotonic(), True
         while True:
-            for item in self._next_batch():
+            for item in self._next_batch(None if is_idle else _CATCH_UP_SECONDS):
                 if item is None:
                     self._guarded(chronicle.finish, self._error, time.time())
                     self._file.flush(chronicle.summary(), last=True)
                     return
                 take = chronicle.take if isinstance(item, Record) else chronicle.excerpts.learn
                 self._guarded(take, item)
-            if time.monotonic() - drafted >= _DRAFT_SECONDS:
+            if is_due := time.monotonic() - caught_up >= _CATCH_UP_SECONDS:
                 self._guarded(chronicle.draft, time.time())
-                drafted = time.monotonic()
-            self._file.flush(chronicle.summary())
+                caught_up = time.monotonic()
+            self._file.flush(chronicle.summary() if is_due else None)
+            is_idle = is_due and not self._file.is_behind
 
-    def _next_batch(self) -> Iterator[Record | Mapping[str, str] | None]:
-        has_work_left = self._chronicle.undrafted or self._file.is_behind
+    def _next_batch(self, timeout: float | None) -> Iterator[Record | Mapping[str, str] | None]:
         with contextlib.suppress(queue.Empty):
-            first = self._inbox.get(timeout=_DRAFT_SECONDS if has_work_left else None)
+            first = self._inbox.get(timeout=timeout)
             self._closing.wait(_BATCH_SECONDS)
             yield first
             for _ in range(self._inbox.qsize()):
