@@ -26,6 +26,7 @@ SECTIONS = {
     "sandbox": figures("Confinement", functools.partial(trio.run, sandbox.measure)),
     "git": figures("Git on 50,000 files", functools.partial(trio.run, git.measure)),
     "stores": figures("Stores", functools.partial(trio.run, stores.measure)),
+    "jobs": figures("A job of a million events", functools.partial(trio.run, stores.measure_job)),
     "loops": figures("Loops and fan-out", functools.partial(trio.run, loops.measure)),
     "machine": figures("The stateful test", machine.measure),
 }

@@ -18,6 +18,7 @@ from .._flows.history.tree import read_history, summary_of
 from .._tasks import in_thread
 from .._values.ambient import absolute
 from .._values.errors import FileSystemError
+from .._workspace.linked import CHECKOUTS_FOLDER
 from .._workspace.survey import root_around
 from . import jobs_json, jobs_text
 from .output import emit, show, tell
@@ -93,7 +94,7 @@ async def _forget(arguments: argparse.Namespace) -> None:
     await in_thread(folder.forget)
     await show(harmless(f"Forgot {folder.name!r} in {folder.repository}."))
     if checkouts := await in_thread(_checkouts_in, folder.repository):
-        await show("These worktrees stay, with their branches; git worktree remove deletes one:")
+        await show("The repository's worktrees stay, and may hold unsaved work:")
         await show(harmless("\n".join(f"  {path}" for path in checkouts)))
 
 
@@ -135,7 +136,7 @@ def _newest_first(folders: Iterable[JobFolder]) -> list[tuple[JobFolder, JobSumm
 
 
 def _checkouts_in(repository: Path) -> list[Path]:
-    return sorted(file.parent for file in repository.glob(".orca-worktrees/*/.git"))
+    return sorted(file.parent for file in repository.glob(f"{CHECKOUTS_FOLDER}/*/.git"))
 
 
 def _width() -> int | None:

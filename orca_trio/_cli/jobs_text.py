@@ -38,6 +38,7 @@ _LABELS = {
     "tool": ("", "dim"),
     "text": ("said: ", "dim"),
     "draft": ("saying: ", "dim"),
+    "message": ("told: ", "dim"),
     "denial": ("denied: ", "yellow"),
     "notice": ("notice: ", "yellow"),
     "retry": ("retried: ", "yellow"),

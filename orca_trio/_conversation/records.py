@@ -143,6 +143,7 @@ class LoopStopped(msgspec.Struct, frozen=True):
     reason: StopReason | None
     iterations: int
     error: object = None
+    """Unless it converged: the error, the exception or the `LoopOutcome`."""
 
 
 Happening: TypeAlias = (

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from types import NoneType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import trio
 
@@ -17,7 +17,9 @@ from .._stores import StateStore, open_sqlite_store
 from .._tasks import in_thread, without_clock_jumps
 from .._values.errors import UnsupportedFeature, or_throw
 from .history.folders import JobFolder
-from .history.writer import HistoryWriter
+
+if TYPE_CHECKING:
+    from .history.writer import HistoryWriter
 
 
 @asynccontextmanager
@@ -54,6 +56,8 @@ async def open_job(name: str, place: Path) -> AsyncIterator[StateStore[Any]]:
 
 
 def _start_writing(folder: JobFolder) -> HistoryWriter:
+    from .history.writer import HistoryWriter  # a program with no job need not load it
+
     with as_file_errors(folder.path):
         folder.keep_private()
     return HistoryWriter(folder)

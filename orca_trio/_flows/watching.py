@@ -65,7 +65,7 @@ class WorkEnded:
     a flow whenever its block was left without an exception."""
     error: object = None
     """Why it failed or was cancelled, if that is known: an error value or another exception, a
-    `Cancelled`, or the `LoopOutcome` that a stage gave."""
+    `Cancelled`, or the `LoopOutcome` of a loop that fell short."""
     usage: Usage | None = attrs.field(default=None, kw_only=True)
     """What a flow or a run used."""
     outcome: Outcome[Any] | None = attrs.field(default=None, kw_only=True)
@@ -106,18 +106,12 @@ WorkNews: TypeAlias = WorkStarted | WorkEnded | DoneAgain | FilesChanged
 """All that can happen but an agent's events."""
 
 
-def check_on_event(fn: object) -> None:
-    """Raise `TypeError` unless this is a plain function, or None."""
-    if fn is not None:
-        require_function("on_event", fn)
-        for each in (fn, type(fn).__call__):
-            if inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each):
-                raise TypeError(_NOT_ASYNC)
-
-
 def observing_events(fn: Callable[[FlowRecord], object]) -> AbstractContextManager[object]:
     """Give `fn` a `FlowRecord` for all that starts in the block. What it raises is logged."""
-    check_on_event(fn)
+    require_function("on_event", fn)
+    for each in (fn, type(fn).__call__):
+        if inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each):
+            raise TypeError(_NOT_ASYNC)
     logged: set[type] = set()
 
     def observe(record: Record) -> None:

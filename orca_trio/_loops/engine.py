@@ -30,7 +30,15 @@ from .._conversation.records import (
 )
 from .._conversation.signal import AbortSignal
 from .._flows.meter import Budget, Meter, current_meters, open_meter
-from .._flows.results import Halt, MayFallShort, as_result, call_or_halt, or_halt
+from .._flows.results import (
+    Halt,
+    MayFallShort,
+    as_result,
+    call_or_halt,
+    cause_of_failure,
+    or_halt,
+    succeeded,
+)
 from .._flows.scopes import Scope, current_scope, inside
 from .._values.errors import AnyError, Result
 from .._values.outcomes import Cancelled, Usage
@@ -91,11 +99,16 @@ class Engine:
 
     async def run(self, initial: Any) -> Result[LoopOutcome[Any], AnyError]:
         """Run until something stops it."""
-        reason, error = None, None
+        reason: StopReason | None = None
+        error: object = None
         try:
             result = await as_result(self._run(initial))
-            reason, error = result.map(lambda outcome: outcome.stop_reason).ok(), result.err()
+            reason = result.map(lambda outcome: outcome.stop_reason).ok()
+            error = None if succeeded(result) else cause_of_failure(result)
             return result
+        except BaseException as raised:
+            error = raised
+            raise
         finally:
             current_reporter().report(LoopStopped(self._plan.name, reason, self._iterations, error))
 

@@ -66,7 +66,7 @@ def test_jobs_are_listed_from_anywhere_newest_first(jobs, repositories):
     _, three, two, error, one = output.splitlines()
     assert code == 0
     assert [line.split()[-1] for line in (one, two, three)] == list(map(str, repositories))
-    assert (two.split()[:3], "stage fix" in error) == (["✗", "nightly", "failed"], True)
+    assert (two.split()[:3], "it fell over" in error) == (["✗", "nightly", "failed"], True)
     assert places_in(jobs("--json", cwd=repositories[0])[1]) == repositories[::-1]
     assert places_in(jobs("--json", "--repo", "two/src")[1]) == [repositories[1]]
 

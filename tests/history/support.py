@@ -3,24 +3,18 @@
 import json
 import os
 import time
-from contextlib import asynccontextmanager
-from pathlib import Path
 
 from orca_trio import BackendFailed, ToolCall, ToolResult, flow
 from orca_trio._cli import jobs_json, jobs_text
 from orca_trio._display.text import plain
 from orca_trio._flows.history.folders import all_job_folders
 from orca_trio._flows.history.tree import read_history, summary_of
-from orca_trio._flows.jobs import open_job
 
 CRASH = BackendFailed("fake", "it fell over", "crashed")
 
 
-@asynccontextmanager
-async def job(place, name="nightly", **options):
-    async with open_job(name, Path(place).resolve()) as store:
-        async with flow(store=store, cwd=place, **options):
-            yield store
+def job(place, name="nightly", **options):
+    return flow(job=name, cwd=place, **options)
 
 
 def ran(command, output="", *, failed=False):

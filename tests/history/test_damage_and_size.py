@@ -117,17 +117,18 @@ async def test_trimming_keeps_an_early_failure_and_every_stage(tmp_path, small):
 
 async def test_the_bound_holds_when_there_is_nothing_but_failures(tmp_path, small):
     async with job(tmp_path):
-        for number in range(300):
-            await FakeBackend(CRASH).run(f"{number} {'long ' * 50}")
+        for number in range(60):
+            await FakeBackend(CRASH).run(f"{number} {'long ' * 300}")
     assert the_folder().history.stat().st_size <= BOUND
-    assert shown()["children"][-1]["prompt"].startswith("299 ")
-    assert "(and 299 more)" in shown()["error"]
+    assert shown()["children"][-1]["prompt"].startswith("59 ")
+    assert "(and 59 more)" in shown()["error"]
 
 
-async def test_reruns_that_skip_do_not_push_the_real_work_out(tmp_path, small):
+async def test_reruns_that_skip_do_not_push_the_real_work_out(tmp_path, small, monkeypatch):
+    monkeypatch.setattr(writer, "MOST_BYTES", BOUND // 4)
     for _ in range(20):
         async with job(tmp_path):
-            for number in range(30):
+            for number in range(6):
                 await stage(f"stage {number}", FakeBackend("done").run, "Go.")
-    assert outline()[::2] == [f"stage {n} skipped 20" for n in range(30)]
-    assert (outline()[1::2], shown()["gaps"]) == (["  fake done 1"] * 30, [])
+    assert outline()[::2] == [f"stage {n} skipped 20" for n in range(6)]
+    assert (outline()[1::2], shown()["gaps"]) == (["  fake done 1"] * 6, [])

@@ -6,13 +6,13 @@ import trio
 
 from orca_trio import (
     Deny,
-    DoneAgain,
     FilesChanged,
     Notice,
     Retrying,
     TextDelta,
     Usage,
     UsageUpdate,
+    UserMessage,
     loop,
     stage,
     times,
@@ -20,7 +20,8 @@ from orca_trio import (
 )
 from orca_trio._conversation.records import current_reporter
 from orca_trio._flows.history.folders import JobFolder
-from orca_trio.testing import Delay, FakeBackend, Say, Shell, Stall
+from orca_trio.testing import Delay, FakeBackend, Say, Shell, Stall, WriteFile
+from tests.flows.support import make_project
 
 from .support import CRASH, eventually, job, on_disk, outline, page, ran, shown
 
@@ -67,20 +68,44 @@ async def test_a_failed_run_keeps_its_denials_and_its_last_output(tmp_path):
     assert "fake (crashed): it fell over" in lines
 
 
-async def test_changed_files_and_reasons_go_to_their_run_or_stage(tmp_path):
-    async def work() -> None:
-        current_reporter().report(DoneAgain("fix", "its inputs differ"))
-        async with FakeBackend("done").autonomous("Go.") as conversation:
-            await conversation.await_result()
-        current_reporter().report(FilesChanged(tmp_path, ["a.py"]), conversation.run_id)
-        current_reporter().report(FilesChanged(tmp_path, [f"{n}.py" for n in range(500)]))
-
-    async with job(tmp_path):
-        await stage("fix", work)
+async def test_a_stage_that_runs_again_tells_why_and_shows_only_its_new_files(tmp_path):
+    agent = FakeBackend(*([WriteFile(name, "x"), "done"] for name in ("a.py", "b.py")))
+    make_project(tmp_path)
+    for prompt in ("Add a.", "Add b."):
+        async with job(tmp_path):
+            await stage("fix", agent.run, prompt)
     [fix] = shown()["children"]
-    assert fix["children"][0]["files"] == ["a.py"]
-    assert len(fix["files"]) + fix["more_files"] == 500
-    assert {"│ ran again: its inputs differ", "│ │ changed: a.py"} <= set(page())
+    assert [run["files"] for run in fix["children"]] == [["b.py"]]
+    assert "│ │ changed: b.py" in page()
+    assert [line for line in page() if line.startswith("│ ran again: ")]
+
+
+async def test_a_long_list_of_files_is_counted(tmp_path):
+    async def work() -> None:
+        for number in range(250):
+            (tmp_path / f"{number:03}.py").touch()
+
+    async with job(make_project(tmp_path)):
+        await stage("generate", work)
+    assert [line for line in page() if line.endswith("019.py and 230 more")]
+
+
+async def test_earlier_work_keeps_its_place_among_the_stages(tmp_path):
+    agent = FakeBackend(CRASH, "fine")
+    for _ in range(2):
+        async with job(tmp_path):
+            await stage("first", _nothing)
+            await agent.run("Go.")
+    assert outline() == ["first skipped 2", "fake failed 1", "fake done 2"]
+
+
+async def test_a_message_to_the_agent_is_kept_without_an_mcp_servers_secret(tmp_path):
+    servers = {"wiki": {"url": "http://127.0.0.1:1", "headers": {"X-Wiki": "plainlookingvalue"}}}
+    agent = FakeBackend([UserMessage("try plainlookingvalue"), "done"])
+    async with job(tmp_path):
+        await agent.run("Use plainlookingvalue.", mcp_servers=servers)
+    assert "plainlookingvalue" not in on_disk()
+    assert [line for line in page() if line.startswith("│ told: try <")]
 
 
 async def test_a_skipped_stage_shows_what_it_did_even_across_a_start_that_missed_it(tmp_path):
@@ -102,8 +127,8 @@ async def test_a_skipped_stage_shows_what_it_did_even_across_a_start_that_missed
 async def test_a_loop_keeps_the_cycles_that_it_did_not_repeat(tmp_path):
     agent = FakeBackend("one", CRASH, "two", "three")
     for _ in range(3):
-        async with job(tmp_path) as store:
-            await loop("fix").reason(agent, "Go.").until(times(3)).run(store=store)
+        async with job(tmp_path):
+            await loop("fix").reason(agent, "Go.").until(times(3)).run()
     assert outline() == [
         *("fix #1 done 1", "  fake done 1"),
         *("fix #2 done 2", "  fake failed 1", "  fake done 2"),
@@ -156,6 +181,16 @@ async def _a_loop_at_its_ceiling():
     await loop("fix").step("wait", lambda _: None).until(never).guard(max_iterations=1).run()
 
 
+async def _a_race_of_loops():
+    async def run(name, reply):
+        await loop(name).reason(FakeBackend(reply), "Go.").until(times(1)).run()
+        nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(run, "quick", "fine")
+        nursery.start_soon(run, "slow", Stall())
+
+
 async def _raising(error):
     raise error
 
@@ -170,6 +205,7 @@ async def _raising(error):
         (_a_stage_tried_again, "finished", None),
         (lambda: _side_by_side(CRASH, CRASH, [Delay(5), "a"]), "failed", "(and 1 more)"),
         (lambda: _side_by_side([Delay(5), "a"], Stall(), race=True), "finished", None),
+        (_a_race_of_loops, "finished", None),
         (_timed_out, "cancelled", "run fake"),
         (lambda: _runs([UsageUpdate(Usage(2000)), Stall()]), "failed", "budget of 1000"),
         (lambda: _raising(KeyError("x")), "failed", "KeyError: 'x'"),
@@ -191,7 +227,8 @@ async def test_the_status_comes_from_the_outermost_work(
 async def test_a_loop_that_falls_short_fails_the_job(tmp_path):
     async with job(tmp_path):
         await _a_loop_at_its_ceiling()
-    assert (shown()["status"], shown()["error"]) == ("failed", "loop fix: ceiling")
+    assert shown()["status"] == "failed"
+    assert shown()["error"] == "loop fix: the loop stopped: ceiling\n`false` exited with 1"
 
 
 async def test_an_exception_is_shown_with_its_traceback_whatever_its_str_does(tmp_path):

@@ -12,7 +12,6 @@ from orca_trio import (
     stage,
     times,
 )
-from orca_trio._flows.watching import observing_events
 from orca_trio.testing import FakeBackend
 
 from .support import CRASH, job
@@ -21,9 +20,8 @@ from .support import CRASH, job
 async def test_it_gets_every_record_with_its_job_path_and_run(tmp_path):
     records, agent = [], FakeBackend("a plan", CRASH)
     twice = loop("fix").reason(agent, "Fix it.").until(times(2))
-    with observing_events(records.append):
-        async with job(tmp_path):
-            await stage("build", twice.run, returns=object)
+    async with job(tmp_path, on_event=records.append):
+        await stage("build", twice.run, returns=object)
 
     assert {(type(each), each.job) for each in records} == {(FlowRecord, "nightly")}
     assert [each.time for each in records] == sorted(each.time for each in records)
@@ -60,11 +58,10 @@ async def test_one_that_raises_is_logged_once_and_misses_nothing(error, caplog):
         seen.append(record)
         raise error
 
-    with observing_events(broken), observing_events(expected.append):
-        async with flow(token_budget=1000) as running:
-            outcome = await FakeBackend("fine").run("Go.")
+    async with flow(on_event=broken), flow(on_event=expected.append, token_budget=1000) as running:
+        outcome = await FakeBackend("fine").run("Go.")
     assert (outcome.result.output, running.usage.total) == ("fine", 110)
-    assert seen == expected != []
+    assert seen[1:-1] == expected != []
     assert ["oops" in each.message for each in caplog.records] == [True]
 
 
@@ -80,10 +77,10 @@ class _Watcher:
 @pytest.mark.parametrize("watcher", [_watch, functools.partial(_watch), _Watcher()])
 def test_an_async_one_is_refused(watcher):
     with pytest.raises(TypeError, match="plain function"):
-        observing_events(watcher)
+        flow(on_event=watcher)
 
 
 async def test_one_that_only_gives_a_coroutine_is_logged(caplog):
-    with observing_events(lambda record: _watch(record)):
+    async with flow(on_event=lambda record: _watch(record)):
         await FakeBackend("fine").run("Go.")
     assert "plain function" in caplog.text

@@ -24,7 +24,16 @@ from ..._conversation.records import (
     RunEvents,
     Section,
 )
-from ..._values.events import Event, Notice, Retrying, TextDelta, ToolCall, ToolResult, UsageUpdate
+from ..._values.events import (
+    Event,
+    Notice,
+    Retrying,
+    TextDelta,
+    ToolCall,
+    ToolResult,
+    UsageUpdate,
+    UserMessage,
+)
 from ..._values.outcomes import Outcome, Success, Usage
 from ..._values.redaction import end_of
 from ..watching import WorkEnded, WorkStarted, news_of
@@ -85,6 +94,7 @@ class Chronicle:
         self._now = now
         self._sections: dict[Section, _OpenPiece] = {}
         self._runs: dict[str | None, _OpenPiece] = {}
+        self._latest_cycles: dict[str, int] = {}  # a loop's start has no record of its own
         self._run_ids: dict[str | None, int] = {}
         # Ids must differ from those of earlier starts, which a random first one need not look up.
         self._own_id = self._last_id = int.from_bytes(os.urandom(5)) + 1
@@ -159,6 +169,8 @@ class Chronicle:
                 entry.directory = self.excerpts.start(str(started.directory), _SHORT)
         else:
             self._sections[record.path[-1]], entry.number = piece, record.path[-1].iteration
+        if started.kind == "cycle" and piece.parent == self._own_id:
+            self._latest_cycles[started.name] = piece.began
         self._emit(entry)
 
     def _end(self, record: Record, ended: WorkEnded) -> None:
@@ -166,6 +178,7 @@ class Chronicle:
             piece, began = self._open(record, "loop", ended.name)
             # Nothing tells two loops of one name apart, so neither is a new try of the other.
             piece.work, began.number = piece, record.what.iterations
+            piece.began = self._latest_cycles.get(ended.name, piece.began)
             self._emit(began)
         elif ended.kind == "run":
             piece = self._runs.pop(record.run_id)
@@ -206,7 +219,7 @@ class Chronicle:
         """The reason to give for the whole job, if this ending turns out to decide it."""
         if ended.status in ("done", "skipped"):
             return ""
-        reason = entry.error or ended.stop_reason or ended.status
+        reason = entry.error or ended.status
         name = self.excerpts.start(ended.name, _SHORT)
         return reason if reason.startswith(f"{name} (") else f"{ended.kind} {name}: {reason}"
 
@@ -232,11 +245,18 @@ class Chronicle:
             elif isinstance(event, UsageUpdate):
                 run.usage = event.usage
                 self._emit(PieceUsed(run.id, self._now, event.usage))
-            elif isinstance(event, Notice):
-                self._did(run, "notice", event.message)
-            elif isinstance(event, Retrying):
-                self._end_message(run, event.parent_id)
-                self._did(run, "retry", event.message)
+            else:
+                self._take_remark(run, event)
+
+    def _take_remark(self, run: _OpenPiece, event: Event) -> None:
+        if isinstance(event, Notice):
+            self._did(run, "notice", event.message)
+        elif isinstance(event, Retrying):
+            self._end_message(run, event.parent_id)
+            self._did(run, "retry", event.message)
+        elif isinstance(event, UserMessage):
+            self._end_message(run, event.parent_id)
+            self._did(run, "message", event.text)
 
     def _call(self, run: _OpenPiece, call: ToolCall) -> None:
         self._end_message(run, call.parent_id)

@@ -17,9 +17,10 @@ from ..._values.outcomes import Usage
 
 PieceKind: TypeAlias = Literal["start", "stage", "cycle", "loop", "run"]
 DeedKind: TypeAlias = Literal[
-    "command", "tool", "output", "text", "draft", "denial", "notice", "retry", "again"
+    "command", "tool", "output", "text", "draft", "denial", "notice", "retry", "again", "message"
 ]
-"""A draft is the text that an agent is still writing, and `again` tells why work was repeated."""
+"""A draft is the text that an agent is still writing, a message is one that it was sent, and
+`again` tells why work was repeated."""
 JobStatus: TypeAlias = Literal["running", "finished", "failed", "cancelled", "killed"]
 
 

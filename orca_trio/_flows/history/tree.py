@@ -219,22 +219,31 @@ def _inherit(piece: Piece, address: _Address, latest: dict[_Address, Piece]) -> 
         if child.kind in ("stage", "cycle"):
             _inherit(child, (*address, _name_of(child)), latest)
     if earlier is not None and earlier.start != piece.start:
-        piece.children[:0] = _still_counting(earlier, piece)
+        piece.children = _with_earlier_work(piece, earlier)
     latest[address] = piece
 
 
-def _still_counting(earlier: Piece, piece: Piece) -> list[Piece]:
-    """The children of an earlier try that a later one builds on, and does not have itself."""
+def _with_earlier_work(piece: Piece, earlier: Piece) -> list[Piece]:
+    """A piece's children, and in their old places those of an earlier try that it builds on."""
     own = {_name_of(child) for child in piece.children if child.kind != "run"}
-    others = [child for child in earlier.children if _name_of(child) not in own]
-    if earlier.status not in ("done", "finished"):
-        return others
+    begins_afresh = any(deed.kind == "again" for deed in piece.deeds)
+    carries_on = earlier.status not in ("done", "finished") and not begins_afresh
     reached: dict[str, int] = {}
     for child in piece.children:
         if child.kind in ("cycle", "loop"):
-            reached.setdefault(child.began.name, child.began.number or 0)
-    cycles = (child for child in others if child.kind == "cycle")
-    return [each for each in cycles if (each.began.number or 0) <= reached.get(each.began.name, 0)]
+            reached.setdefault(child.name, child.began.number or 0)
+    following: dict[object, list[Piece]] = {None: []}
+    kept = following[None]
+    for child in earlier.children:
+        number = child.began.number or 0
+        if _name_of(child) in own:
+            kept = following.setdefault(_name_of(child), [])
+        elif carries_on or (child.kind == "cycle" and number <= reached.get(child.name, 0)):
+            kept.append(child)
+    children = following[None]
+    for child in piece.children:
+        children += [child, *following.pop(_name_of(child), ())]
+    return children
 
 
 def _sum_usage(piece: Piece) -> Usage:
