@@ -27,6 +27,9 @@ ADVICE = (
 _SIGNS_OF_REFUSAL = re.compile(
     "[Pp]ermission denied|not permitted|[Rr]ead-only file system|EACCES|EPERM|EROFS"
 )
+# In a linked worktree, a newer git prints this after a commit that is made all the same. The lock
+# cannot be granted: whoever may make and remove files beside it may replace the hooks and settings.
+_HARMLESS_REFUSAL = re.compile(r"^error: Unable to create '.*/packed-refs\.lock': .*", re.MULTILINE)
 _ENDS_SEARCHED = 8000
 _MOST_LINKS = 40
 # What these hold depends on who looks, and a CLI's own process would find its keys there.
@@ -124,7 +127,8 @@ class Bounds:
 
 def seems_refused(output: str) -> bool:
     """Whether a command's output reads as if it had met the sandbox. The system does not tell."""
-    return any(map(_SIGNS_OF_REFUSAL.search, (output[:_ENDS_SEARCHED], output[-_ENDS_SEARCHED:])))
+    ends = (output[:_ENDS_SEARCHED], output[-_ENDS_SEARCHED:])
+    return any(_SIGNS_OF_REFUSAL.search(_HARMLESS_REFUSAL.sub("", end)) for end in ends)
 
 
 def resolve_bounds(options: RunOptions, private_temp: str, *, has_shell: bool) -> Bounds:
@@ -203,10 +207,14 @@ def _instructions(bounds: Bounds, write: Iterable[str]) -> str:
         extra = "".join(f"{path!r}, " for path in write)
         change = f"you can change only the working directory, {extra}$TMPDIR and package caches"
     network = ", there is no network" if bounds.network is False else ""
+    is_linked = any(path.endswith("/commondir") for path in bounds.protected)
+    about_git = (
+        " A git commit succeeds despite an error about packed-refs.lock." if is_linked else ""
+    )
     return (
         f"You work in a sandbox: {change}{network}, and credential files and secret variables are "
         "withheld. If that stops you, do not work around it: say what you need, which the user "
-        "can grant with the `access` and `sandbox` options."
+        f"can grant with the `access` and `sandbox` options.{about_git}"
     )
 
 

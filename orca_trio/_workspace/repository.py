@@ -180,12 +180,18 @@ class Git:
         """Make a checkout on a new branch, and work in it for the length of an `async with` block.
 
         The checkout is the directory of everything in the block, agents included, and a path into
-        the original means the same place in the copy. Uncommitted and ignored files are not copied.
-        However the block ends, commits stay on the branch, and the checkout is removed unless it
-        holds unsaved work. A branch that got no commit is removed with it.
+        the original means the same place in the copy. Uncommitted and ignored files are not copied,
+        but submodules and hooks work as in the original. However the block ends, commits stay on
+        the branch, and the checkout is removed unless it holds unsaved work. A branch that got no
+        commit is removed with it.
+
+        In a flow with `job=` or `store=`, a rerun enters the same checkout and branch. When that
+        flow finishes, the branches with generated names are removed if they have been merged.
 
         Args:
-            branch: The name of the new branch. By default, a fresh one beneath `orca/`.
+            branch: The name of the new branch. By default, a fresh one beneath `orca/`. A name
+                that is taken gives `BranchAlreadyExists`, unless a killed run has left its worktree
+                behind, which is then entered.
             base: The commit to start from.
 
         Returns:

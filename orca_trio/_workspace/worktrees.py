@@ -119,9 +119,12 @@ async def _plan(
         job, blocks, unique = None, [], os.urandom(4).hex()
     else:
         job, blocks = await owner[0].token_in(git_folder), [owner[1]]
-        # A base that is given as a hash was most likely read from HEAD, which the job itself moves.
-        known_by = [branch] if branch else [*blocks, "HEAD" if base == commit else base]
-        unique = short_hash(job, original, *known_by)
+        block = (job, original, branch or owner[1])
+        unique = (
+            short_hash(*block)
+            if branch
+            else await _name_with_base(top, git_folder, block, base, commit)
+        )
     label = re.sub(r"[^A-Za-z0-9]+", "-", branch or "orca").strip("-")[:40]
     record = WorktreeRecord(
         path=os.path.join(original, CHECKOUTS_FOLDER, f"{label}-{unique}".lstrip("-")),
@@ -133,6 +136,18 @@ async def _plan(
         blocks=blocks,
     )
     return WorktreeClaim(top.at(git_folder), short_hash(branch) if branch else unique, record)
+
+
+async def _name_with_base(
+    top: Checkout, git_folder: Path, block: tuple[str, ...], base: str, commit: str
+) -> str:
+    """The name of a job's generated worktree, which is another for another base."""
+    if base == commit:
+        # A program that reads the hash from HEAD gets a new one once the job has moved HEAD.
+        earlier = await in_thread(read_record, git_folder, name := short_hash(*block))
+        if earlier is None or commit in (earlier.base, await top.find_commit("HEAD")):
+            return name
+    return short_hash(*block, base)
 
 
 async def _open(claim: WorktreeClaim) -> None:

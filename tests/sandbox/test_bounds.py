@@ -7,6 +7,7 @@ import pytest
 
 from orca_trio import FileSystemError, Sandbox, UnsupportedFeature, claude
 from orca_trio._sandbox import macos
+from orca_trio._sandbox.bounds import seems_refused
 from orca_trio._sandbox.host import Mechanism
 from orca_trio._values.secrecy import secret_variables
 from orca_trio.adapter import Bounds, open_confinement
@@ -246,3 +247,13 @@ def test_the_profile_for_macos():
     ]
     assert all(line.count("(") == line.count(")") for line in lines)
     assert "network" not in macos.prefix(Bounds(cwd="/w", read_only=False))[2]
+
+
+async def test_gits_harmless_complaint_in_a_linked_worktree_is_no_refusal(world):
+    world.git("commit", "--allow-empty", "-m", "first")
+    world.git("worktree", "add", str(linked := world.work.parent / "linked"))
+    assert "packed-refs.lock" in (await world.bounds(cwd=linked)).instructions
+    assert "packed-refs.lock" not in (await world.bounds()).instructions
+    complaint = "Unable to create '/work/.git/packed-refs.lock': Permission denied"
+    assert not seems_refused(f"error: {complaint}\n[main 3727a45] made\n")
+    assert seems_refused(f"error: could not delete reference refs/heads/old: {complaint}\n")

@@ -156,12 +156,16 @@ async def test_blocks_that_take_turns_with_one_name_can_be_rerun(repo):
     assert sh("rev-list", "--count", "main..task") == "2"
 
 
-async def test_another_base_is_another_worktree(repo):
+@pytest.mark.parametrize("spelt", [str, lambda name: sh("rev-parse", name)], ids=["name", "hash"])
+async def test_another_base_is_another_worktree_unless_it_has_only_moved_on(repo, spelt):
     sh("branch", "release")
-    async with job(), git().worktree(base="main"):
+    await commit_file("newer")
+    async with job(), git().worktree(base=spelt("main")):
         await commit_file("for-main")
-    async with job(), git().worktree(base="release"):
-        assert await fs().exists("for-main") == Ok(False)
+    await commit_file("newest")
+    for base, same in [("release", False), ("main", True)]:
+        async with job(), git().worktree(base=spelt(base)):
+            assert await fs().exists("for-main") == Ok(same)
 
 
 async def test_a_finished_job_keeps_only_what_is_unmerged_or_unsaved(repo):
