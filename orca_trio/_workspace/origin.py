@@ -18,7 +18,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Set
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Literal
 
 import attrs
 import msgspec
@@ -32,18 +32,12 @@ from .changes import read_tree_status
 from .checkout import Checkout
 from .commands import attempt
 from .marks import Mark, mark_files
+from .ownership import Notes
 from .survey import ABSENT, root_around
 from .worktrees import Worktree
 
 _ENTRY_SECONDS = 120
 _EXIT_SECONDS = 10  # a cancellation waits for the last look at the tree
-
-
-class Notes(Protocol):
-    """The part of a `StateStore` that the workspace needs."""
-
-    async def load_note(self, key: str, note_type: Any, /) -> Result[Any, AnyError]: ...
-    async def save_note(self, key: str, value: object, /) -> Result[None, AnyError]: ...
 
 
 class Parting(msgspec.Struct, frozen=True):

@@ -31,8 +31,8 @@ _JOB_NOTE = "orca_trio/worktrees"
 _BRANCHES_AT_ONCE = 500  # a command line has a limit
 
 
-class WorktreeNotes(Protocol):
-    """The part of a `StateStore` in which a job remembers its worktrees."""
+class Notes(Protocol):
+    """The part of a `StateStore` in which the workspace remembers things."""
 
     async def load_note(self, key: str, note_type: Any, /) -> Result[Any, AnyError]: ...
     async def save_note(self, key: str, value: object, /) -> Result[None, AnyError]: ...
@@ -48,7 +48,7 @@ class _WorktreeNote(msgspec.Struct, frozen=True):
 class JobWorktrees:
     """What the running flows of one store share."""
 
-    store: WorktreeNotes
+    store: Notes
     note: _WorktreeNote
     flows: int = 0
     _turn: trio.Lock = attrs.Factory(trio.Lock)
@@ -76,7 +76,7 @@ def identify_block(branch: str | None) -> tuple[JobWorktrees, str] | None:
 
 @contextlib.asynccontextmanager
 @trio.lowlevel.enable_ki_protection
-async def owning_worktrees(store: WorktreeNotes, identify: _Identify) -> AsyncIterator[None]:
+async def owning_worktrees(store: Notes, identify: _Identify) -> AsyncIterator[None]:
     """Make the worktrees that are entered in the block belong to the job that `store` holds.
 
     The job has finished when the last such block for its store is left without an exception.

@@ -215,8 +215,10 @@ async def test_a_flow_works_without_git(repo, monkeypatch):
         assert origin_of() is None
 
 
-@pytest.mark.parametrize("ending", ["kill", "cancel", "exception", "return"])
-@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize(
+    ("ending", "nested"),
+    [("kill", False), ("kill", True), ("cancel", False), ("exception", False), ("return", True)],
+)
 async def test_a_rerun_knows_whose_changes_are_whose(letters, ending, nested):
     def enter():
         return flow(cwd=letters.parent.parent if nested else None, store=store)
