@@ -6,7 +6,6 @@ import argparse
 import os
 import shlex
 import sys
-import time
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -75,7 +74,7 @@ async def _list(arguments: argparse.Namespace) -> None:
 async def _show(arguments: argparse.Namespace) -> None:
     def describe(folder: JobFolder) -> bytes | str:
         summary = summary_of(folder)
-        history = read_history(folder, time.time() if summary.status == "running" else None)
+        history = read_history(folder, summary)
         if arguments.json:
             return jobs_json.history_line(folder, summary, history)
         return _as_text(jobs_text.report(folder, summary, history, _width(), whole=arguments.all))

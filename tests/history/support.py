@@ -30,8 +30,7 @@ def the_folder():
 
 def _read():
     summary = summary_of(folder := the_folder())
-    now = time.time() if summary.status == "running" else None
-    return folder, summary, read_history(folder, now)
+    return folder, summary, read_history(folder, summary)
 
 
 def shown():

@@ -73,6 +73,14 @@ async def test_a_full_disk_does_not_fail_the_job(tmp_path, disk, caplog):
     assert page()
 
 
+async def test_work_whose_end_could_not_be_written_is_not_called_killed(tmp_path):
+    async with job(tmp_path):
+        await chatty(1).run("Go.")
+    history = the_folder().history
+    history.write_bytes(history.read_bytes().partition(b"step 0")[0])
+    assert (outline(), shown()["gaps"]) == (["fake unknown 1"], [writer.UNWRITTEN])
+
+
 async def test_what_a_full_disk_refused_is_written_once_there_is_room(tmp_path, disk):
     disk.room = 30
     async with job(tmp_path):

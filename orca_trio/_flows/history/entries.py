@@ -23,6 +23,9 @@ DeedKind: TypeAlias = Literal[
 `again` tells why work was repeated."""
 JobStatus: TypeAlias = Literal["running", "finished", "failed", "cancelled", "killed"]
 
+TRIMMED = "older details were dropped, to keep the history small"
+UNWRITTEN = "a part of the history could not be written"
+
 
 class _AnyEntry(msgspec.Struct, omit_defaults=True, gc=False):
     id: int

@@ -9,6 +9,7 @@ from its beginning shows only the new work.
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Iterator
 from typing import TypeAlias
 
@@ -17,6 +18,7 @@ import msgspec
 
 from ..._values.outcomes import Usage
 from .entries import (
+    UNWRITTEN,
     Deed,
     DeedKind,
     HistoryEntry,
@@ -128,17 +130,20 @@ def summary_of(folder: JobFolder) -> JobSummary:
     return summary
 
 
-def read_history(folder: JobFolder, now: float | None) -> JobHistory:
-    """The job's history. `now` is the time if the job is running, and else None."""
+def read_history(folder: JobFolder, summary: JobSummary) -> JobHistory:
+    """The job's history, given what `summary_of` has just said."""
     reader = _HistoryReader()
     for entry, _ in read_entries(folder.history):
         reader.take(entry)
     latest: dict[_Address, Piece] = {}
     for start in reader.starts:
-        if now is not None and start is reader.starts[-1]:
-            _settle(start, "running", now)
-        else:
+        if start.ended or start is not reader.starts[-1] or summary.status == "killed":
             _settle(start, "unfinished" if start.ended else "killed", reader.last_seen[start])
+        elif summary.status == "running":
+            _settle(start, "running", time.time())
+        else:  # the disk had room for the summary alone
+            _settle(start, "unknown", reader.last_seen[start])
+            reader.gaps[UNWRITTEN] = None
         if len(reader.starts) > 1:
             _inherit(start, (), latest)
     for start in reader.starts[-1:]:

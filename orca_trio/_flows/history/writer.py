@@ -30,14 +30,20 @@ from ..._conversation.records import (
 from ..._logs import log_error, logger
 from ..._values.ambient import ambient_options
 from .chronicle import Chronicle
-from .entries import HistoryEntry, HistoryGap, JobSummary, read_entries, read_summary
+from .entries import (
+    TRIMMED,
+    UNWRITTEN,
+    HistoryEntry,
+    HistoryGap,
+    JobSummary,
+    read_entries,
+    read_summary,
+)
 from .folders import JobFolder
 from .trimming import trim
 
 MOST_BYTES = 24 * 1024 * 1024
 """A history that would grow past this is trimmed to two thirds of it."""
-TRIMMED = "older details were dropped, to keep the history small"
-UNWRITTEN = "a part of the history could not be written"
 
 _BATCH_SECONDS = 0.02
 _CATCH_UP_SECONDS = 1.0
