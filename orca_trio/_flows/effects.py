@@ -110,7 +110,8 @@ class TreeWatch:
         self._looks, self._next_look = 0, 0.0
         self._working: set[Footprint] = set()
         self._batch: str | None = None
-        self._named: dict[str, Footprint] = {}
+        self._authors: dict[str, Footprint] = {}
+        self._named: set[str] = set()
         self._unseen_by_git: dict[str, str] = {}
         self._old_versions: dict[str, set[str]] = {}
         self._undone: _Undone | None = None
@@ -125,11 +126,13 @@ class TreeWatch:
         """Credit no more to it."""
         self._working.discard(footprint)
 
-    def note_edit(self, footprint: Footprint, files: Iterable[Path]) -> None:
-        """Take note of files that an agent has changed by name."""
+    def note_edit(self, footprint: Footprint, files: Iterable[Path], *, done: bool) -> None:
+        """Take note of files that an agent is about to change by name, and again once it has."""
         for real in (Path(os.path.realpath(file.parent), file.name) for file in files):
             if real.is_relative_to(self.root):
-                self._named[str(real.relative_to(self.root))] = footprint
+                self._authors[path := str(real.relative_to(self.root))] = footprint
+                if done:
+                    self._named.add(path)
 
     async def update(self, footprint: Footprint) -> None:
         """Bring the effects of some work up to date, or else refer it to the next batch."""
@@ -188,25 +191,26 @@ class TreeWatch:
 
     async def _look(self) -> None:
         # What is named or deferred while git runs may be too late for this look.
-        named, batch, old = dict(self._named), self._batch, self._state
-        undone, self._batch = await self._load_undone(), None
+        undone, old = await self._load_undone(), self._state
+        named, batch, self._named, self._batch = self._named, self._batch, set(), None
         try:
             state, files = await self._ask_git()
-            files |= await self._changes_unseen_by_git(named.keys() - files.keys(), state)
+            files |= await self._changes_unseen_by_git(named - files.keys(), state)
             moved = old is not None and state is not None and old.head != state.head
             left = old.head if old and moved and await self._lacks(old.head, "HEAD") else None
         except BaseException:
-            self._batch = self._batch or batch
+            self._named, self._batch = self._named | named, batch or self._batch
             raise
         self._state = state
-        self._named = {path: who for path, who in self._named.items() if named.get(path) is not who}
         files = {path: files[path] for path in files if path in named or not self._is_noise(path)}
         found = _effects(files, state.head if state and moved else None)
         notes: dict[str, object] = {}
         if self._note_undoing(undone, files, left, by_work=bool(self._working or batch)):
             notes[self._key] = undone
         if self._working or batch:
-            self._credit(found, named)
+            self._credit(found)
+        for path in named - self._named:
+            self._authors.pop(path, None)
         if batch is not None and found != Effects():
             notes[f"effects:{batch}"] = found
         if notes:
@@ -248,10 +252,12 @@ class TreeWatch:
             return any(os.path.samestat(facts, os.fstat(stream)) for stream in (1, 2))
         return False
 
-    def _credit(self, found: Effects, named: Mapping[str, Footprint]) -> None:
+    def _credit(self, found: Effects) -> None:
         self.remember(found)
         authors = {
-            path: set(named[path].with_outer()) for path in named.keys() & found.files.keys()
+            path: set(author.with_outer())
+            for path in found.files
+            if (author := self._authors.get(path)) in self._working and author is not None
         }
         for footprint in self._working if found != Effects() else ():
             own = {

@@ -131,9 +131,10 @@ class _JournalledTurn:
         """Take one of the run's events."""
         if isinstance(event, ToolCall) and event.kind == "edit":
             self._edits[event.id] = event
+            self.work.note_edit(event.paths, done=False)
         elif isinstance(event, ToolResult) and event.id in self._edits:
             edit = self._edits.pop(event.id)
-            self.work.note_edit(() if event.is_error else edit.paths)
+            self.work.note_edit(() if event.is_error else edit.paths, done=True)
         if isinstance(event, ToolResult) or (isinstance(event, ToolCall) and not self.has_worked):
             self.has_worked = True
             self._changed.set()

@@ -182,10 +182,10 @@ class Work:
         for work in self._with_outer():
             work._wording.note_prompt(prompt)
 
-    def note_edit(self, files: tuple[Path, ...]) -> None:
-        """Take note of files that its agent has changed by name."""
+    def note_edit(self, files: tuple[Path, ...], *, done: bool) -> None:
+        """Take note of files that its agent is about to change by name, or has."""
         for watch in self._watches:
-            watch.note_edit(self._footprint, files)
+            watch.note_edit(self._footprint, files, done=done)
 
     def bare_basis(self) -> Basis:
         """The basis of work that has done nothing yet."""

@@ -1,0 +1,366 @@
+"""A saved result is used only for the same work."""
+
+import argparse
+import dataclasses
+import datetime
+import decimal
+import enum
+import shutil
+import threading
+from functools import partial
+from pathlib import Path
+
+import attrs
+import pydantic
+import pytest
+import trio
+
+from orca_trio import (
+    AbortController,
+    DoneAgain,
+    Err,
+    Limits,
+    Ok,
+    Outcome,
+    Result,
+    fan_out,
+    flow,
+    open_sqlite_store,
+    or_throw,
+    stage,
+)
+from orca_trio.testing import FakeBackend
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@attrs.frozen
+class Add:
+    name: str
+
+
+@attrs.frozen
+class Remove:
+    name: str
+
+
+@dataclasses.dataclass
+class Ticket:
+    title: str
+
+
+class Model(pydantic.BaseModel):
+    title: str
+    size: int = 1
+
+
+class Plain:
+    def __init__(self, text):
+        self._text = text
+
+
+class Colour(enum.Enum):
+    RED = 1
+    BLUE = 2
+
+
+async def anything(*arguments, **keywords) -> None:
+    pass
+
+
+async def ran(*arguments, **options):
+    """Whether a stage with these arguments is run, in a new run of one job."""
+    records = []
+    async with flow(job="job", on_event=records.append):
+        await stage("s", *arguments, **options)
+    return "skipped" not in [getattr(record.what, "status", None) for record in records]
+
+
+def echo():
+    return FakeBackend(lambda call: call.prompt)
+
+
+def cyclic(text):
+    (value := [text]).append(value)
+    return value
+
+
+@pytest.mark.parametrize(
+    ("make", "other"),
+    [
+        (lambda: "a", "b"),
+        (lambda: "1", 1),
+        (lambda: 1, True),
+        (lambda: 1.5, 2.5),
+        (lambda: 10**5000, 10**5000 + 1),
+        (lambda: float("nan"), None),
+        (lambda: "\udcff", "\udcfe"),
+        (lambda: b"a", b"b"),
+        (lambda: ["a", "b"], ["b", "a"]),
+        (lambda: ["a", "b"], ["a\0b"]),
+        (lambda: [["a"], "b"], [["a", "b"]]),
+        (lambda: list(range(20)), list(range(1, 21))),
+        (lambda: {"a": 1, "b": 2}, {"a": 2, "b": 1}),
+        (lambda: {"a", "b"}, {"a", "c"}),
+        (lambda: Add("x"), Remove("x")),
+        (lambda: Ticket("x"), Ticket("y")),
+        (lambda: Model(title="x"), Model(title="y")),
+        (lambda: Plain("x"), Plain("y")),
+        (lambda: argparse.Namespace(x="a"), argparse.Namespace(x="b")),
+        (lambda: Colour.RED, Colour.BLUE),
+        (lambda: Path("a"), Path("b")),
+        (lambda: datetime.date(2027, 1, 1), datetime.date(2027, 1, 2)),
+        (lambda: decimal.Decimal("1.1"), decimal.Decimal("1.2")),
+        (lambda: Ok("a"), Err("a")),
+        (lambda: list[str], list[int]),
+        (lambda: lambda n: n + 1, lambda n: n + 2),
+        (lambda: cyclic("a"), cyclic("b")),
+        (lambda: FakeBackend(system_prompt="a"), FakeBackend(system_prompt="b")),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+async def test_an_argument_counts_by_its_value(make, other):
+    assert await ran(anything, make())
+    assert not await ran(anything, make())
+    assert await ran(anything, other)
+    assert await ran(anything, make())
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        (("a", 1), ["a", 1.0]),
+        ({"a": 1, "b": 2}, {"b": 2, "a": 1}),
+        (Model(title="x"), Model(title="x", size=1)),
+        (FakeBackend(tag="one", model="a"), FakeBackend(tag="two", model="b")),
+        (threading.Lock(), threading.Lock()),
+        (trio.Event(), trio.Event()),
+        (AbortController().signal, AbortController().signal),
+        (Limits(requests=1), Limits(requests=2)),
+    ],
+)
+async def test_what_is_the_same_work(one, other):
+    assert [await ran(anything, one), await ran(anything, other)] == [True, False]
+
+
+async def test_what_cannot_be_compared_is_never_taken_for_the_same():
+    assert [await ran(anything, iter("a")), await ran(anything, iter("b"))] == [True, True]
+
+
+async def test_a_partials_arguments_count_but_for_its_guards():
+    assert await ran(partial(anything, "a", style="x", max_iterations=1))
+    assert not await ran(partial(anything, "a", style="x", max_iterations=2, token_budget=9))
+    assert await ran(partial(anything, "a", style="y"))
+    assert await ran(partial(anything, "b", style="y"))
+
+
+async def test_of_a_closure_only_the_immutable_values_count():
+    def holding(request, scratch, token_budget):
+        count = len(scratch)
+
+        async def inner():
+            return request
+
+        async def work() -> None:
+            nonlocal count
+            count += token_budget
+            scratch.append(await inner())
+
+        return work
+
+    assert await ran(holding(Add("a"), [], 1))
+    assert not await ran(holding(Add("a"), ["left over"], 2))
+    assert await ran(holding(Add("b"), [], 1))
+
+
+async def test_a_default_counts_like_a_closure():
+    calls = [(lambda word=word: anything(word)) for word in "aab"]
+    assert [await ran(call, returns=None) for call in calls] == [True, False, True]
+
+
+PROGRAM = """
+import string
+MODE, PROMPT, TEMPLATE = {mode!r}, {prompt!r}, string.Template({template!r})
+
+def wording(topic):
+    return PROMPT.format(topic=topic) + TEMPLATE.substitute(x=1) + ticket.title
+
+async def ask():
+    if MODE == "loud":
+        print("asking")
+    return await agent.run(wording("parsers") + {literal!r})
+"""
+WORDS = {
+    "mode": "quiet",
+    "prompt": "Write about {topic}. ",
+    "template": "Use $x page. ",
+    "literal": " Be brief.",
+    "title": "First ticket",
+}
+
+
+@pytest.mark.parametrize("changed", WORDS)
+async def test_a_prompt_counts_wherever_its_text_is_kept(changed):
+    async def run_program(words):
+        names = {"agent": echo(), "ticket": Ticket(words["title"])}
+        exec(PROGRAM.format(**words), names)
+        return await ran(names["ask"], returns=Outcome)
+
+    assert [await run_program(WORDS), await run_program(WORDS)] == [True, False]
+    assert await run_program({**WORDS, changed: "Other words."}) == (changed != "mode")
+
+
+async def test_a_prompt_in_an_objects_field_counts_and_its_scratch_does_not():
+    class Feature:
+        def __init__(self, request, seen):
+            self.request, self.seen = request, seen
+
+        async def build(self) -> Outcome:
+            self.seen.append(self.request)
+            return await echo().run(f"Build {self.request}")
+
+    assert await ran(Feature("a parser", ["a parser"]).build)
+    assert not await ran(Feature("a parser", []).build)
+    assert await ran(Feature("a lexer", []).build)
+
+
+async def test_another_directory_is_other_work_unless_the_store_moved_with_it(tmp_path):
+    async def runs_in(cwd, store_path):
+        calls = []
+        async with (
+            or_throw(await open_sqlite_store(store_path, int)) as store,
+            flow(store=store, cwd=cwd),
+        ):
+            await stage("s", lambda: anything(calls.append(1)), returns=None)
+        return bool(calls)
+
+    assert await runs_in("a", "a/store/db")
+    shutil.move(tmp_path / "a", tmp_path / "moved")
+    assert not await runs_in("moved", "moved/store/db")
+    assert await runs_in("b", "moved/store/db")
+
+
+class Program:
+    """Stages that note when they run, and fail on demand."""
+
+    def __init__(self):
+        self.calls, self.failing, self.reasons = [], set(), {}
+
+    async def work(self, name, *inputs) -> Result[None, str]:
+        self.calls.append(name)
+        await trio.lowlevel.checkpoint()
+        return Err("failed") if name in self.failing else Ok(None)
+
+    def stage(self, name, *inputs):
+        return stage(name, self.work, name, *inputs)
+
+    async def run(self, body, *arguments):
+        def watch(record):
+            if isinstance(record.what, DoneAgain):
+                self.reasons[record.what.name] = record.what.reason
+
+        self.calls.clear()
+        async with flow(job="job", on_event=watch):
+            await body(*arguments)
+        return "".join(sorted(self.calls))
+
+
+async def test_what_came_after_runs_again_even_if_a_kill_comes_between():
+    async def body(request, stop=False):
+        await program.stage("a")
+        await program.stage("b", request)
+        if not stop:
+            await program.stage("c")
+
+    program = Program()
+    assert await program.run(body, "one") == "abc"
+    assert await program.run(body, "two", True) == "b"
+    assert await program.run(body, "two") == "c"
+    assert await program.run(body, "two") == ""
+    assert program.reasons == {"b": "its inputs have changed", "c": "work before it was done again"}
+
+
+@pytest.mark.parametrize("limit", [1, 3, None])
+async def test_parallel_stages_are_independent_and_what_follows_depends_on_them(limit):
+    async def body(requests):
+        jobs = [partial(program.stage, name, request) for name, request in requests.items()]
+        if limit:
+            await fan_out(jobs, limit=limit)
+        else:
+            async with trio.open_nursery() as nursery:
+                for job in jobs:
+                    nursery.start_soon(job)
+        await program.stage("z")
+
+    program = Program()
+    assert await program.run(body, {"a": "", "b": "", "c": ""}) == "abcz"
+    assert await program.run(body, {"c": "", "a": "", "b": ""}) == ""
+    assert await program.run(body, {"a": "new", "c": "", "b": ""}) == "az"
+    assert await program.run(body, {"b": "", "c": "", "a": "new"}) == ""
+
+
+async def test_a_stage_that_succeeds_at_last_does_not_repeat_those_after_it():
+    async def body():
+        for name in "abc":
+            await program.stage(name)
+
+    program = Program()
+    program.failing.add("b")
+    assert await program.run(body) == "abc"
+    program.failing.clear()
+    assert await program.run(body) == "b"
+
+
+async def test_inner_stages_belong_to_their_request_but_outlast_a_raised_number():
+    async def outer(request, bound) -> Result[None, str]:
+        await program.stage("a")
+        return await program.stage("b")
+
+    program = Program()
+    program.failing.add("b")
+    body = partial(stage, "outer", outer)
+    assert await program.run(body, "one", 1) == "ab"
+    assert await program.run(body, "one", 2) == "b"
+    assert await program.run(body, "two", 2) == "ab"
+    program.failing.clear()
+    assert await program.run(body, "two", 2) == "b"
+    assert await program.run(body, "two", 3) == "ab"
+
+
+async def test_an_unfinished_second_request_does_not_leave_the_first_ones_result():
+    program = Program()
+    assert await program.run(program.stage, "a", "one") == "a"
+    program.failing.add("a")
+    assert await program.run(program.stage, "a", "two") == "a"
+    assert await program.run(program.stage, "a", "one") == "a"
+
+
+async def test_a_session_goes_on_from_the_turns_that_were_skipped():
+    async def talk(*prompts):
+        async with flow(job="job"), agent.session() as session:
+            for prompt in prompts:
+                await stage(prompt, session.run, prompt)
+
+    agent = echo()
+    await talk("first")
+    await talk("first", "second")
+    assert [(call.prompt, call.history) for call in agent.calls] == [
+        ("first", ()),
+        ("second", ("first",)),
+    ]
+
+
+async def test_a_job_and_a_store_are_not_both_given():
+    async with or_throw(await open_sqlite_store("db", int)) as store:
+        with pytest.raises(ValueError, match="not both"):
+            flow(job="job", store=store)
+
+
+async def test_a_job_inside_a_stage_is_the_same_job_as_outside():
+    program = Program()
+    assert await program.run(program.stage, "a") == "a"
+    async with flow(job="outer"):
+        assert await stage("call", program.run, program.stage, "a", returns=str) == ""
