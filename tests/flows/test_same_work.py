@@ -25,6 +25,7 @@ from orca_trio import (
     Result,
     fan_out,
     flow,
+    git,
     open_sqlite_store,
     or_throw,
     stage,
@@ -364,3 +365,34 @@ async def test_a_job_inside_a_stage_is_the_same_job_as_outside():
     assert await program.run(program.stage, "a") == "a"
     async with flow(job="outer"):
         assert await stage("call", program.run, program.stage, "a", returns=str) == ""
+
+
+@pytest.mark.parametrize("how", ["in a loop", "in a call", "in fan_out", "in a nursery"])
+async def test_each_item_keeps_its_worktree_when_the_list_changes(project, how):
+    async def enter(item):
+        async with git().worktree() as made:
+            places[item["name"]] = or_throw(made).path
+
+    async def enter_all(*names):
+        places.clear()
+        items = [{"name": name} for name in names]
+        async with flow(job="job"), trio.open_nursery() as nursery:
+            if how == "in fan_out":
+                await fan_out([partial(as_job, enter, item) for item in items])
+            for item in items:
+                if how == "in a loop":
+                    async with git().worktree() as made:
+                        places[item["name"]] = or_throw(made).path
+                elif how == "in a call":
+                    await enter(item)
+                elif how == "in a nursery":
+                    nursery.start_soon(enter, item)
+        return {**places}
+
+    async def as_job(fn, item):
+        return Ok(await fn(item))
+
+    places = {}
+    first, second = await enter_all("a", "b", "c"), await enter_all("c", "b", "d")
+    assert [first[name] for name in "bc"] == [second[name] for name in "bc"]
+    assert len({*first.values(), *second.values()}) == 4
