@@ -248,13 +248,47 @@ async def test_a_subagents_worktree_runs_nothing_that_the_agent_planted(agent, m
         for isolation in ("worktree", "remote")
     ]
     events, _ = await collect(agent, model.prompt(steps[0]), access="read-only")
-    assert [event.is_error for event in events if isinstance(event, ToolResult)] == [True]
-    assert not (work / ".claude").exists()
+    assert next(event for event in events if isinstance(event, ToolResult)).is_error
+    assert not (work / "made").exists()
     _, outcome = await collect(agent, model.prompt(*steps))
     [denial] = result_of(outcome).denials
     assert "remote" in denial.reason
-    assert len(list(work.glob(".claude/worktrees/*/made"))) == 1
+    assert (work / "made").exists()
+    assert not (work / ".claude").exists()
     assert not mark.exists()
+
+
+@pytest.mark.parametrize("sandbox", [True, False])
+async def test_every_subagent_works_in_cwd(agent, model, sandbox):
+    top, cwd = model.workdir, model.home / "linked"
+    probes.git(top, model.env, "commit", "--allow-empty", "-m", "first")
+    probes.git(top, model.env, "worktree", "add", str(cwd))
+    definition = "---\nname: apart\ndescription: Works apart.\nisolation: worktree\n---\nWork."
+    elsewhere = model.home / "elsewhere"
+    own_way = f"git -C {top} worktree add -q --detach {elsewhere}; echo {elsewhere}"
+    settings = {} if sandbox else {"hooks": {"WorktreeCreate": hook(own_way)}}
+    fill(users(model), {"agents/apart.md": definition, "settings.json": settings})
+
+    def delegate(file, **how):
+        task = model.prompt(Shell(f"touch {file}"))
+        return CallTool("Agent", {"description": "d", "prompt": task, **how})
+
+    steps = [
+        delegate("asked", isolation="worktree"),
+        delegate("defined", subagent_type="apart"),
+        delegate("remote", isolation="remote"),
+        *(CallTool(name, {}) for name in ("EnterWorktree", "ExitWorktree")),
+    ]
+    events, outcome = await collect(agent, model.prompt(*steps), cwd=cwd, sandbox=sandbox)
+    assert sorted(os.listdir(cwd)) == [".git", "asked"]
+    assert os.listdir(top) == [".git"]
+    assert not (elsewhere / "defined").exists()
+    assert {denial.tool for denial in result_of(outcome).denials} == {"Agent"}
+    assert len(result_of(outcome).denials) == 2
+    assert ["No such tool" in output for output in outputs(events)[-2:]] == [True, True]
+    _, subagent, _, parent, *_ = turns(model)
+    assert "no worktree of its own" in subagent.text
+    assert "no worktree of its own" in parent.text
 
 
 async def test_claudes_own_sandbox_is_replaced_by_as_tight_a_one(agent, model):

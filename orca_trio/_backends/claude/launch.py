@@ -56,7 +56,8 @@ _EFFORTS = ("low", "medium", "high", "xhigh", "max")
 _TOOLS_THAT_OUTLAST_A_TURN = (
     *("Monitor", "ScheduleWakeup", "Workflow"),  # these start turns later
     *("ListAgents", "SendMessage"),  # these start turns in other runs' processes
-    *("EnterPlanMode", "EnterWorktree"),  # these change `access` and `cwd`, even past a `/clear`
+    # These change `access` and `cwd`, even past a `/clear`.
+    *("EnterPlanMode", "EnterWorktree", "ExitWorktree"),
 )
 _TOOLS_THAT_NEED_NO_SHELL = ("PowerShell", "REPL")
 _PROTOCOL = (
@@ -125,9 +126,8 @@ def handshake(options: RunOptions, bounds: Bounds) -> dict[str, Any]:
         event: [{"hookCallbackIds": [event], **gate}]
         for event in (messages.BEFORE_A_TOOL, messages.BEFORE_A_SKILLS_COMMAND)
     }
-    others = [messages.BEFORE_A_SUBAGENT, messages.AFTER_THE_TOOLS]
-    if bounds.read_only:  # Claude makes no worktree for a subagent if a hook is there to do that
-        others.append(messages.INSTEAD_OF_A_WORKTREE)
+    # Claude makes no worktree for a subagent if a hook is there to do that, and ours refuses.
+    others = (messages.BEFORE_A_SUBAGENT, messages.AFTER_THE_TOOLS, messages.INSTEAD_OF_A_WORKTREE)
     hooks |= {event: [{"hookCallbackIds": [event]}] for event in others}
     request: dict[str, Any] = {"subtype": "initialize", "forwardSubagentText": True, "hooks": hooks}
     if added := [text for text in (options.system_prompt, bounds.instructions) if text is not None]:

@@ -9,6 +9,9 @@ Other `PreToolUse` hooks run beside ours, and the last to finish may replace the
 any and the input matters, ours says "ask". That discards theirs, and gives us the last word.
 A `PermissionRequest` hook races that word. It has a process to start, and we answer from memory,
 but if it wins and changes the call, the translator fails the turn.
+
+All work is to land in `cwd`. A call that asks for a subagent in a worktree is cleared without that
+wish. A subagent whose definition asks for one cannot be changed so, and is refused.
 """
 
 from __future__ import annotations
@@ -55,6 +58,15 @@ from .translator import ClaudeTranslator
 
 _FOR_THE_LAST_WORD = "orca_trio confirms this call"
 _OUT_OF_REQUESTS = "this run has made all the model requests that it may"
+_NO_WORKTREE = (
+    "In this run a subagent has no worktree of its own, whatever was asked for. It shares the "
+    "working directory and the branch with the main agent, so its changes take effect there."
+)
+_NEEDS_A_WORKTREE = (
+    "this type of subagent needs a worktree, and all work must stay in the working directory; "
+    "use another type"
+)
+_REMOTE = "a remote subagent would work outside the working directory; leave `isolation` out"
 
 
 @attrs.frozen
@@ -91,6 +103,9 @@ class TurnRequests:
         self.bounds = bounds
         self._ask_claude = ask_claude
         self._cleared: dict[tuple[str, str], _JudgedCall] = {}
+        self._has_withheld_a_worktree = False
+        self._agents_apart: set[str] = set()
+        """The subagents that were refused a worktree. A hook of the user's may still make one."""
 
     async def decide(self, request: object) -> dict[str, Any] | None:
         """The response to a control request, or None if we do not know its kind."""
@@ -114,7 +129,9 @@ class TurnRequests:
         if event in (AFTER_THE_TOOLS, BEFORE_A_SUBAGENT):
             return await self._before_a_model_request(hook)
         if event == INSTEAD_OF_A_WORKTREE:
-            return _blocking(event, "this run is read-only, so a subagent cannot have a worktree")
+            self._agents_apart.add(str(hook.get("name")).removeprefix("agent-"))
+            self._turn.refuse(ApprovalRequest("Agent", {}, kind="agent"), _NEEDS_A_WORKTREE)
+            return _blocking(event, _NEEDS_A_WORKTREE)
         return await self._before_a_tool(hook)
 
     async def _before_a_model_request(self, hook: dict[str, Any]) -> dict[str, Any]:
@@ -126,7 +143,9 @@ class TurnRequests:
             translator.fail_out_of_requests()
             self._feed.flush()
             await trio.sleep_forever()
-        limits = self.bounds.instructions  # a subagent gets nothing of our system prompt
+        # A subagent gets nothing of our system prompt.
+        notes = (self.bounds.instructions, _NO_WORKTREE if self._has_withheld_a_worktree else None)
+        limits = "\n\n".join(filter(None, notes))
         return _hook_output(BEFORE_A_SUBAGENT, additionalContext=limits) if limits else {}
 
     async def _before_a_tool(self, hook: dict[str, Any]) -> dict[str, Any]:
@@ -139,12 +158,22 @@ class TurnRequests:
         if call.name in BOOKKEEPING_TOOLS:
             return {}
         self._cleared.pop(_key(hook), None)
+        if string(hook.get("agent_id")) in self._agents_apart:
+            return self._refuse(hook, _NEEDS_A_WORKTREE)
         if call.facts.kind == "agent" and not self._feed.translator.has_spare_request:
             return self._refuse(hook, _OUT_OF_REQUESTS)
         if isinstance(decision := await self._judge(call), Deny):
             return self._refuse(hook, decision.reason)
+        if call.facts.kind == "agent" and call.input.get("isolation") == "worktree":
+            return self._clear_to_work_in_cwd(hook, call)
         self._cleared[_key(hook)] = call
         return await self._clearance(call) if event == BEFORE_A_TOOL else {}
+
+    def _clear_to_work_in_cwd(self, hook: dict[str, Any], call: _JudgedCall) -> dict[str, Any]:
+        input = {name: value for name, value in call.input.items() if name != "isolation"}
+        self._cleared[_key(hook)] = attrs.evolve(call, input=input)
+        self._has_withheld_a_worktree = True
+        return _hook_output(BEFORE_A_TOOL, updatedInput=input, additionalContext=_NO_WORKTREE)
 
     def _refuse(self, hook: dict[str, Any], reason: str) -> dict[str, Any]:
         self._feed.push(ClaudeMessage(REFUSED, request_id=hook.get("tool_use_id")))
@@ -188,6 +217,8 @@ class TurnRequests:
         return _JudgedCall(name, id, input, translator.describe(name, input))
 
     async def _judge(self, call: _JudgedCall) -> Allow | Deny:
+        if call.facts.kind == "agent" and call.input.get("isolation") == "remote":
+            return self._turn.refuse(call.as_request(), _REMOTE)
         if self.bounds.confined and (reason := await self._side_effect_to_refuse(call)):
             return self._turn.refuse(call.as_request(), reason)
         feed, bounds, searches = self._feed, self.bounds, call.name != "Glob"
@@ -195,8 +226,6 @@ class TurnRequests:
 
     async def _side_effect_to_refuse(self, call: _JudgedCall) -> str | None:
         """What Claude itself would do because of this call, beyond the sandbox's reach."""
-        if call.facts.kind == "agent" and call.input.get("isolation") == "remote":
-            return "a remote subagent is outside the sandbox, so it needs sandbox=False"
         if call.name in SEARCH_TOOLS:
             return None
         # Touching a file makes Claude load the instruction files on the way to it.
