@@ -75,6 +75,11 @@ class Deadlines:
         """Stop it for good: only `cleanup` bounds what follows."""
         self._began = None
 
+    @property
+    def seconds_left(self) -> float:
+        """Until the next timeout, if nothing happens meanwhile."""
+        return self._next()[0] - trio.current_time()
+
     def note_progress(self, latest: str | None) -> None:
         """Restart `idle`. Only an event, named by `latest`, can end `startup`."""
         first = self._progressed is None

@@ -119,6 +119,11 @@ class EventSink:
             if self._report is not None:
                 self._report(batch)
 
+    @property
+    def seconds_left(self) -> float:
+        """Until the run times out, if the agent stays silent."""
+        return self._deadlines.seconds_left
+
     def note_progress(self) -> None:
         """Take a sign of work that has no event."""
         self._deadlines.note_progress(None)

@@ -1,4 +1,4 @@
-"""Python tools as a Model Context Protocol server: over an agent's own channel, or on loopback."""
+"""The Model Context Protocol: serving Python tools, and awaiting the caller's own servers."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import trio
 
+from .._conversation.turn import Turn
 from .._tasks import open_plain_nursery
+from .._values.errors import BackendFailed
 from .._values.images import Image
 from .._values.mcp_servers import OWN_SERVER_NAME
 from .._values.tools import MAX_OUTPUT_BYTES, Tool, ToolOutput
@@ -26,6 +28,20 @@ _CANCELLED = ToolOutput("the call was cancelled", is_error=True)
 _KEEPALIVE_SECONDS = 60.0  # OpenCode's HTTP client gives up on five minutes of silence
 _COMMENT = b":\n\n"
 _DECODER = MessageDecoder()
+_LONGEST_START_SECONDS = 24 * 3600.0  # JSON has no infinity
+_SECONDS_TO_REPORT = 2.0
+
+
+def server_patience(turn: Turn[Any]) -> float:
+    """How long to wait for `mcp_servers`, so that a mute one is named before the run times out."""
+    left = min(max(0.0, turn._sink.seconds_left), _LONGEST_START_SECONDS)
+    return left - min(_SECONDS_TO_REPORT, left / 4)
+
+
+def server_failure(tag: str, name: str, reason: str | None) -> BackendFailed:
+    """The failure for one of `mcp_servers` that did not start. With no reason, it was too slow."""
+    reason = reason or "it gave no answer in time; raise Timeouts.startup if that is too short"
+    return BackendFailed(tag, f"the MCP server {name!r} did not start: {reason}", "launch")
 
 
 async def answer_mcp(

@@ -29,6 +29,7 @@ class PiBackend(TranslatingBackend):
     supports = PROCESS_OPTIONS | {
         *("model", "effort", "system_prompt", "images", "resume", "fork"),
         *("access", "tools", "on_approval", "on_question", "sandbox", "trust_project"),
+        "mcp_servers",
     }
     reports_cost = True
     counts_requests = True

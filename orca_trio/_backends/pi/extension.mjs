@@ -1,5 +1,5 @@
 // What orca_trio needs and Pi's RPC mode lacks: a gate before each call, a confined shell, host
-// tools, a cap on model requests, steering, and resuming by id.
+// tools and MCP servers, a cap on model requests, steering, and resuming by id.
 //
 // The host calls in with `/orca-trio {json}`, and hears back through a status line. We call out
 // through an input dialog. So all of it travels over Pi's own stdin and stdout.
@@ -9,6 +9,8 @@
 import { copyFileSync, lstatSync, mkdirSync, readdirSync, realpathSync, statSync } from "node:fs";
 import { basename, dirname, join } from "node:path";
 import { pathToFileURL } from "node:url";
+
+import { CallersServers } from "./servers.mjs";
 
 const CHANNEL = "orca-trio";
 const FACTS = "orca-trio-facts"; // the status line that goes to the turn's translator
@@ -20,9 +22,8 @@ const DISPATCHERS = ["codemode", "tool_search"];
 
 // Pi's own module is imported by its path where that is known. Node cannot import it by name from
 // here, and on that failure Pi compiles this file and supplies it, which takes a tenth of a second.
-const { ExtensionRunner, createBashToolDefinition } = await importRunningPi().catch(
-  () => import("@earendil-works/pi-coding-agent"),
-);
+const { ExtensionRunner, createBashToolDefinition, createMcpExtension } =
+  await importRunningPi().catch(() => import("@earendil-works/pi-coding-agent"));
 
 // Node has read this by now, and commands should not fill the cache that the host chose for Pi.
 if (process.env.NODE_COMPILE_CACHE?.endsWith("/orca-trio-cache")) {
@@ -38,15 +39,23 @@ export default function (pi) {
   let settings = { tools: [], permitted: [] };
   let confinedShell;
   const unsent = [];
+  const servers = new CallersServers();
 
   const actions = {
     resume,
+    async connect(request, ctx) {
+      report(ctx, { failure: await servers.start(pi, createMcpExtension, ctx, request) });
+    },
+    async disconnect(_, ctx) {
+      await servers.stop();
+      report(ctx, {});
+    },
     configure(next, ctx) {
       const displaced = next.shell && !confinedShell ? providerOf(pi, "bash") : undefined;
       if (next.shell) confinedShell ??= replaceShell(pi, next.shell, ctx.cwd);
-      offerTools(pi, settings, next);
+      offerTools(pi, settings, next, servers);
       settings = next;
-      report(ctx, { ...describeSession(pi, ctx), displaced });
+      report(ctx, { ...describeSession(pi, ctx), displaced, mcpTools: servers.tools });
     },
     // Unlike the `prompt` command, this expands no command, skill or template.
     say({ content }, ctx) {
@@ -71,6 +80,7 @@ export default function (pi) {
       await actions[action](request, ctx);
     },
   });
+  pi.on("session_shutdown", () => servers.stop());
   pi.on("before_agent_start", async ({ systemPromptOptions: prompt }, ctx) => {
     instruct(prompt, settings);
     if (settings.gated) await dropHiddenFiles(prompt, ctx);
@@ -94,7 +104,10 @@ export default function (pi) {
       return reportRefusal(ctx, call, refusal(reason));
     }
     if (DISPATCHERS.includes(call.toolName) && !providerOf(pi, call.toolName)) return undefined;
-    return guard(call, settings, ctx);
+    if (servers.displaces(call.toolName)) {
+      return reportRefusal(ctx, call, refusal("a server in mcp_servers has this one's name"));
+    }
+    return guard(call, servers.serverOf(call.toolName, call.input), settings, ctx);
   });
 }
 
@@ -203,11 +216,12 @@ async function dropHiddenFiles(prompt, ctx) {
 }
 
 // Hiding a tool is not enough: an MCP server or another extension can add one at any time.
-async function guard({ toolCallId: id, toolName: name, input }, settings, ctx) {
+async function guard({ toolCallId: id, toolName: name, input }, server, settings, ctx) {
   if (settings.tools.some((tool) => tool.name === name)) return undefined;
-  if (settings.permitted?.includes(name) === false) return refusal("this run is read-only");
+  const isWithheld = !server && settings.permitted?.includes(name) === false;
+  if (isWithheld) return refusal("this run is read-only");
   if (!settings.gated) return undefined;
-  const request = { action: "approve", id, name, input };
+  const request = { action: "approve", id, name, input, server };
   const { ok, text: reasonOrPath } = await askHost(ctx, request, ctx.signal);
   if (ok !== true) return refusal(reasonOrPath);
   if (reasonOrPath) input.path = reasonOrPath; // the very file that the host has judged
@@ -218,11 +232,12 @@ function refusal(reason) {
   return { block: true, reason };
 }
 
-function offerTools(pi, previous, next) {
+function offerTools(pi, previous, next, servers) {
   for (const tool of next.tools) pi.registerTool(hostTool(pi, tool));
   const retired = previous.tools.map((tool) => tool.name);
   const others = [...usualTools, ...pi.getActiveTools()].filter((name) => !retired.includes(name));
-  const kept = others.filter((name) => next.permitted?.includes(name) ?? true);
+  const isPermitted = (name) => servers.serverOf(name) || (next.permitted?.includes(name) ?? true);
+  const kept = others.filter((name) => isPermitted(name) && !servers.displaces(name));
   pi.setActiveTools([...new Set([...kept, ...next.added])]);
 }
 

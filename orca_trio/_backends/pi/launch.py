@@ -19,6 +19,7 @@ from ...adapter import (
 )
 
 _EXTENSIONS = ("extension.mjs", "provider.mjs")
+_IMPORTED = "servers.mjs"
 ANSWER_TOOL = "StructuredOutput"
 QUESTION_TOOL = "ask_user"
 TOOL_KINDS: Mapping[str, ToolKind] = {
@@ -44,6 +45,7 @@ _QUESTION_SCHEMA = {
 
 def copy_extensions(folder: Path) -> list[str]:
     """Put ours where no command can change them, since Pi reads them again for each session."""
+    write_private(folder / _IMPORTED, shipped_text(__package__, _IMPORTED))
     return [write_private(folder / name, shipped_text(__package__, name)) for name in _EXTENSIONS]
 
 

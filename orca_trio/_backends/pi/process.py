@@ -1,6 +1,7 @@
 """A `pi --mode rpc` process: puts it in the right session, prompts it and interrupts it.
 
 A turn has three steps. The process enters a session, unless it is already in the one to resume.
+The caller's MCP servers start with a session, and are stopped when the process is tidied.
 Our extension is told the turn's tools, rules and shell, and reports what Pi has made of them.
 Only if that report is right is the prompt sent.
 """
@@ -14,11 +15,12 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, Self
 
+import attrs
 import trio
 
 from ..._tasks import in_thread
 from ..._wire.decoding import encode_message
-from ..._wire.mcp import image_blocks
+from ..._wire.mcp import image_blocks, server_failure, server_patience
 from ...adapter import (
     AgentProcess,
     AnyError,
@@ -87,6 +89,7 @@ class PiProcess(AgentProcess):
         with self.preparing(feed):
             if enters := not self._continues(turn.options):
                 await self._enter_session(turn.options)
+                await self._start_servers(turn)
             report = await self._call_extension("configure", **settings)
         self._live_id = self._check_session(turn.options, report)
         launch.require_capable_model(turn.options, report)
@@ -95,7 +98,9 @@ class PiProcess(AgentProcess):
             await _tell_what_is_unused(feed, report)
         if report.get("unpriced"):
             await load_prices()
-        data = {"sessionId": self._live_id, "permitted": settings["permitted"]}
+        if (permitted := settings["permitted"]) is not None:
+            permitted = [*permitted, *listed(report.get("mcpTools"))]
+        data = {"sessionId": self._live_id, "permitted": permitted}
         feed.push(PiMessage(TURN, data={**data, "model": report.get("model")}))
         await self._prompt(feed)
         return await self.steer(feed, self._deliver_message, self._withdraw_messages)
@@ -103,6 +108,7 @@ class PiProcess(AgentProcess):
     async def tidy(self) -> None:
         # Another process may add to the session now, so resuming it must read the file again.
         self._live_id = None
+        await self._stop_servers()
         await super().tidy()
         await self._confinement.clear_temp()
 
@@ -137,6 +143,23 @@ class PiProcess(AgentProcess):
                 raise describe_failure(self.program.tag, message, kind="session_not_found")
         elif used and dig(await self._request("new_session"), "cancelled") is not False:
             raise StaleTransport("an extension kept Pi from starting a new session")
+
+    async def _start_servers(self, turn: Turn[Any]) -> None:
+        if not (given := turn.options.mcp_servers):
+            return
+        servers = {name: attrs.asdict(server) for name, server in given.items()}
+        report = await self._call_extension(
+            "connect", servers=servers, seconds=server_patience(turn)
+        )
+        if failure := listed(report.get("failure")):
+            raise server_failure(self.program.tag, *failure)
+
+    async def _stop_servers(self) -> None:
+        if self.options.mcp_servers and self._has_extension:
+            try:
+                await self._call_extension("disconnect")
+            except BackendFailed as error:  # closing the process ends them too
+                raise StaleTransport("Pi could not stop its MCP servers") from error
 
     async def _require_extension(self) -> None:
         # Without it, our commands would go to the model as prompts, with nothing on guard.

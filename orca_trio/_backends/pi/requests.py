@@ -54,7 +54,8 @@ async def decide(request: dict[str, Any], bounds: Bounds, feed: Feed[Any]) -> De
     if not isinstance(name, str) or not isinstance(input, dict):
         return False, "the request could not be read"
     if request.get("action") == "approve":
-        return await _judge_call(feed, bounds, name, input, text_of(request.get("id")) or None)
+        call_id, server = (text_of(request.get(key)) or None for key in ("id", "server"))
+        return await _judge_call(feed, bounds, name, input, call_id, server)
     if request.get("action") == "include":
         return await _judge_instructions(feed, bounds, text_of(input.get("path")))
     if name == QUESTION_TOOL:
@@ -66,7 +67,12 @@ async def decide(request: dict[str, Any], bounds: Bounds, feed: Feed[Any]) -> De
 
 
 async def _judge_call(
-    feed: Feed[Any], bounds: Bounds, name: str, input: dict[str, Any], call_id: str | None
+    feed: Feed[Any],
+    bounds: Bounds,
+    name: str,
+    input: dict[str, Any],
+    call_id: str | None,
+    server: str | None,
 ) -> tuple[bool, str]:
     """If the call may run, the text is the path that the tool has to use, if it takes one."""
     path = ""
@@ -76,7 +82,7 @@ async def _judge_call(
             return False, feed.turn.refuse(ApprovalRequest(name, input), _NOT_TEXT).reason
         if name != "write" and (path := await in_thread(existing_spelling, written)) != written:
             input = {**input, "path": path}
-    decision = await judge(feed, bounds, name, input, call_id, searches=name != "ls")
+    decision = await judge(feed, bounds, name, input, call_id, searches=name != "ls", server=server)
     return (False, decision.reason) if isinstance(decision, Deny) else (True, path)
 
 
