@@ -12,12 +12,13 @@ import types
 from pathlib import Path
 
 import pytest
+import trio
 from sybil import Sybil
 from sybil.parsers.markdown import PythonCodeBlockParser
 
-from orca_trio import Backend, TurnOptions
+from orca_trio import Backend, TurnOptions, flow, stage
 from orca_trio._sandbox.host import mechanism
-from orca_trio.testing import Answer, FakeClaude, Say, Shell
+from orca_trio.testing import Answer, FakeBackend, FakeClaude, Say, Shell
 from tests.docs import reference
 
 ROOT = Path(__file__).parents[2]
@@ -58,6 +59,11 @@ def test_every_python_block_runs(page, monkeypatch):
         example.evaluate()
 
 
+async def leave_a_job(name):
+    async with flow(job=name):
+        await stage("bump", FakeBackend("done").run, "Bump the dependencies.")
+
+
 @pytest.mark.usefixtures("sandbox")
 def test_every_shell_block_runs(monkeypatch):
     """But for the README's, which install the package and run these very tests."""
@@ -65,6 +71,7 @@ def test_every_shell_block_runs(monkeypatch):
     manual = "".join(page.read_text() for page in PAGES[1:])
     blocks = re.findall(r"```sh\n(.*?)```", manual, flags=re.DOTALL)
     assert blocks
+    trio.run(leave_a_job, "bump-deps")
     for block in blocks:
         if mechanism().lack:
             block = block.replace("orca-trio run", "orca-trio run --no-sandbox")
