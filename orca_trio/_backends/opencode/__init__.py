@@ -63,6 +63,7 @@ class OpenCodeBackend(TranslatingBackend):
     }
     reports_cost = True
     counts_requests = True
+    steers = True
     translator = OpenCodeTranslator
     # Each request names its directory and its session, and each prompt carries the rest.
     fixed_at_launch = all_but(

@@ -83,7 +83,7 @@ class ServerApi:
         key: str = "directory",
     ) -> ApiResponse:
         """Make a request about a directory, which `key` names. Any status is a response."""
-        target = f"{path}?{quote(key)}={quote(directory, safe='')}"
+        target = f"{path}{'&' if '?' in path else '?'}{quote(key)}={quote(directory, safe='')}"
         try:
             with Exchange(turn_queue) as exchange:
                 status = await self.begin(exchange, method, target, body)

@@ -25,7 +25,7 @@ import random
 import re
 import secrets
 from collections.abc import AsyncIterator, Sequence
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, closing
 from typing import Any
 
 import attrs
@@ -62,6 +62,7 @@ from .launch import TAG, PluginPlan, Survey
 from .requests import BLOCKING, FROM_THE_PLUGIN, REPORTS, BlockingRequest, Resolution
 from .routing import owner_of, route
 from .sessions import PromptRequest, call_tool, choose_model, compose, open_session
+from .steering import Steering, delete_abandoned_messages
 from .tenants import Tenant
 from .tools import ToolServers
 from .translator import OpenCodeTranslator
@@ -164,12 +165,14 @@ class OpenCodeServer(AgentProcess):
         model = await choose_model(instance, options)
         session = await open_session(instance, turn.prompt, options, self._instances.drop_unused)
         tenant = self._claim(session.id, turn, translator)
+        if options.resume is not None and not continued:
+            await delete_abandoned_messages(instance, session.id)
         bounds = await tenant.confine(options)
         self._require_shell_out_of_reach(turn, bounds)
         instructions = await gather_instructions(options, bounds, found.project, instance)
         call = functools.partial(call_tool, turn, instance)
         tool_server = await self._tool_servers.offer(turn, instance, session.id, call)
-        body = await compose(turn, instance, session, bounds, tool_server, instructions)
+        body = await compose(turn, instance, session, bounds, tool_server, instructions) | model
         await trio.lowlevel.checkpoint_if_cancelled()
         prompt = PromptRequest(instance, session.id)
         feed = self.follow(turn, translator, prompt.interrupt, mark=session.id)
@@ -180,10 +183,11 @@ class OpenCodeServer(AgentProcess):
         feed.push({"type": "orca.session", "id": session.id, **tools})
         tenant.tell_once_of_left_out(turn, found.project, instance.reported("turnedOff"))
         turn.nursery.start_soon(tenant.tell_once_of_dead_servers, feed, instance)
-        turn.nursery.start_soon(prompt.submit, feed, {**body, **model})
+        turn.nursery.start_soon(prompt.submit, feed, body)
         if options.system_prompt:
             turn.nursery.start_soon(prompt.restate, feed, options.system_prompt)
-        result = await feed.result()
+        with closing(Steering(feed, instance, session.id, body)) as steering:
+            result = await self.steer(feed, steering.deliver, steering.withdraw)
         if isinstance(result, Ok) and not feed.translator.ended:
             await prompt.interrupt(feed)  # cleanup would be too late for a schema repair
         return result

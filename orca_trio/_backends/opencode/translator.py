@@ -3,7 +3,8 @@
 Beside the payloads of `/global/event`, it is fed messages of our own. `orca.session` names the
 session before anything else, `orca.reply` is the response to the prompt, and `orca.silence` says
 that no event has come to explain a response that was an error. From our plugin, `orca.rejected` is
-a provider's error, and `orca.billed` its count of a response's tokens.
+a provider's error, and `orca.billed` its count of a response's tokens. `orca.posting` and
+`orca.withdrawn` tell what is being done with the caller's messages.
 
 OpenCode announces each of the model's messages before it sends the request for it, and the plugin
 holds that request until `lets_through` says so. One that `Limits.requests` has no room for stays
@@ -39,6 +40,7 @@ from ...adapter import (
 )
 from .calls import describe_call
 from .errors import evidence_for_retry, evidence_in
+from .posts import Posts
 from .usage import usage_of_step, usage_of_stream
 
 _DELTAS: dict[str, type[TextDelta | ThinkingDelta]] = {
@@ -94,6 +96,7 @@ class OpenCodeTranslator(Translator):
         self.called_tools = False
         self.compactions: list[tuple[str, str]] = []
         """The message and part of each compaction that the turn's own work goes on after."""
+        self.posts = Posts()
         self._tool_prefix: str | None = None
         self._mcp_servers: list[str] = []
         self._running: dict[_CallKey, ToolCall] = {}
@@ -155,6 +158,7 @@ class OpenCodeTranslator(Translator):
         except (KeyError, TypeError):
             pass
         if isinstance(message, dict):
+            self.posts.note(message)
             self._take(message)
             if self._reached_cap and not any(map(self._is_working, self._latest)):
                 self.fail_out_of_requests()
@@ -200,6 +204,8 @@ class OpenCodeTranslator(Translator):
             self._messages[id] = self._latest[session] = message
             self.progressed = True
             self._on_request(session, message)
+            if parent_id is None and not message.is_over_cap:
+                self._take_messages(message)
         if dig(info, "time", "completed") is not None and not message.completed:
             message.completed = True
             finish = None if dig(info, "error") else string(dig(info, "finish")) or None
@@ -219,6 +225,11 @@ class OpenCodeTranslator(Translator):
             if self._answer is not None and message.is_summary:  # the answer does not need it
                 self.succeed(self._answer)
 
+    def _take_messages(self, request: _ModelMessage) -> None:
+        for id in self.posts.begin_request(is_summary=request.is_summary):
+            self._answer = None
+            self.take_message(id)
+
     def _is_working(self, session: str) -> bool:
         """Whether its model or its tools are at work. Waiting for a subagent is no work."""
         message = self._latest[session]
@@ -236,10 +247,12 @@ class OpenCodeTranslator(Translator):
             self.reset_retries(message.parent_id)
         if message.parent_id is not None:
             return
+        self.posts.end_response()
         if not message.is_summary:
             answered = finish == "stop" and not message.used_tools
             self._answer = "".join(message.texts.values()) if answered else None
-        elif self._answer is not None:  # OpenCode would now tell the model to continue regardless
+        # After a summary, OpenCode would tell the model to continue regardless.
+        if self._answer is not None and (message.is_summary or self.posts.any_late):
             self.succeed(self._answer)
 
     def _on_retry(self, session: str, status: object) -> None:
@@ -285,7 +298,7 @@ class OpenCodeTranslator(Translator):
         if not self._is_new(id):
             return
         self._error = None
-        if self.sessions[session] is None and self._answer is None:
+        if self.sessions[session] is None and (self._answer is None or self.posts.any_due):
             self.compactions.append((string(dig(part, "messageID")), id))
         # Nothing else bounds a prompt that is too long even after compaction.
         if dig(part, "overflow") is True:

@@ -4,6 +4,7 @@ import base64
 import itertools
 import json
 import math
+import re
 import shlex
 from urllib.parse import parse_qs
 
@@ -22,6 +23,9 @@ echo "opencode server listening on {url}"
 {after}
 exec sleep 600
 """
+_ANSWERED_PLAINLY = re.compile(
+    r"GET/global/health|GET/config|DELETE/session/\w+/message/msg_sent/part/prt"
+)
 
 
 class FakeServer:
@@ -32,6 +36,8 @@ class FakeServer:
         self.url = None
         self.on_prompt = self.answer
         self.requests = []
+        self.refuses = set()
+        """The methods and last parts of the paths that get an HTTP 500, as in "DELETE prt"."""
         self._ids = itertools.count()
         self._outbox, self._unsent = trio.open_memory_channel(math.inf)
         self._arrival = trio.Event()
@@ -89,22 +95,28 @@ class FakeServer:
         assert not request.body or request.headers["content-type"] == "application/json"
         [directory] = parse_qs(request.query)["directory"]
         body = json.loads(request.body or "null")
+        if (request.method, request.path.rpartition("/")[2]) == ("GET", "message"):
+            return await client.send_json(200, [])
         self.requests.append((request.path, directory, body))
         self._arrival.set()
         self._arrival = trio.Event()
+        if f"{request.method} {request.path.rpartition('/')[2]}" in self.refuses:
+            return await client.send_json(500, {})
         return await client.send_json(200, await self._respond(request, directory, body))
 
     async def _respond(self, request, directory, body):
         match request.method, *request.path.split("/")[1:]:
             case "POST", "session":
                 return {"id": f"ses_{next(self._ids)}", "directory": directory}
+            case "POST", "session", _, "message" if body.get("noReply"):
+                return {"info": {"id": "msg_sent"}, "parts": [{"id": "prt"}]}
             case "POST", "session", session, "message":
                 return {"info": await self.on_prompt(session), "parts": []}
             case "POST", "instance", "dispose":
                 disposed = {"directory": directory}
                 self.publish({"type": "server.instance.disposed", "properties": disposed})
-            case "GET", "global", "health":
-                return {"healthy": True}
+            case "GET", "session", session:
+                return {"id": session, "directory": directory}
             case "GET", "experimental", "tool", "ids":
                 (self.folder / "loading").touch()
                 return []
@@ -112,8 +124,8 @@ class FakeServer:
                 return {body["name"]: {"status": "connected"}}
             case "POST", "session" | "permission" | "question" | "mcp", _, verb:
                 assert verb in ("abort", "reply", "reject", "disconnect")
-            case unknown:
-                raise AssertionError(f"no such route: {unknown}")
+            case route:
+                assert _ANSWERED_PLAINLY.fullmatch("/".join(route)), f"no such route: {route}"
         return True
 
     async def _stream(self, client):

@@ -19,19 +19,11 @@ from orca_trio import Cancelled, Limits, Notice, Started, Timeouts, opencode
 from orca_trio._backends.opencode.launch import survey
 from orca_trio._backends.opencode.requests import BlockingRequest
 from orca_trio._backends.opencode.tools import visibility
-from orca_trio._wire.http import ConnectionLost, Exchange, serve
+from orca_trio._wire.http import ConnectionLost, Exchange
 from tests.agents.helpers import refusal_of
 from tests.backends.opencode.fake_server import FakeServer
 from tests.backends.opencode.wire import Response, event, prompted
 from tests.support import collect, failure_of, first, is_alive, result_of
-
-
-@pytest.fixture
-async def fake(tmp_path, nursery):
-    fake = FakeServer(tmp_path.resolve())
-    fake.url = await nursery.start(serve, fake.handle)
-    yield fake
-    assert not any(map(is_alive, fake.pids))
 
 
 def stall(fake, *events, aborts=1):
