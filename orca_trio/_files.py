@@ -61,11 +61,11 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     _sync_folder(target.parent)
 
 
-def make_folders(folder: Path) -> None:
-    """Create a folder and its missing parents, durably. Raises `OSError`."""
+def make_folders(folder: Path, mode: int = 0o777) -> None:
+    """Create a folder with this mode, and its missing parents, durably. Raises `OSError`."""
     missing = [each for each in (folder, *folder.parents) if not each.exists()]
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(mode, parents=True, exist_ok=True)
     except FileExistsError:
         raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR)) from None
     for created in missing:

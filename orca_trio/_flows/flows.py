@@ -174,7 +174,7 @@ async def _enter_scope(stack: AsyncExitStack, outer: Scope, settings: _FlowSetti
     """A new scope if the flow brings a store, and otherwise `outer`."""
     store, is_job = settings.store, settings.job is not None
     if settings.job is not None:
-        store = await stack.enter_async_context(open_job(settings.job, _place_of_job()))
+        store = await stack.enter_async_context(open_job(settings.job, place_of_job()))
     if store is None or store is outer.store:
         await stack.enter_async_context(beginning(None))
         return outer
@@ -188,7 +188,8 @@ async def _enter_scope(stack: AsyncExitStack, outer: Scope, settings: _FlowSetti
     return Scope(store, around.path, tracking, around.work, origin.round, is_job, Position())
 
 
-def _place_of_job() -> Path:
+def place_of_job() -> Path:
+    """The repository to which a job that starts here belongs."""
     directory = resolve_directory()
     return root_around(directory) or Path(os.path.realpath(directory))
 
