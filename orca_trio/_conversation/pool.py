@@ -102,8 +102,10 @@ class Pool(BlockSource):
     def _find(self, adapter: Adapter, options: RunOptions) -> Link | None:
         if options.resume is not None and "resume" in adapter.fixed_at_launch:
             return None
+        # Servers that are fixed at launch are the whole transport's, and no other may see them.
+        has_own_servers = options.mcp_servers and "mcp_servers" in adapter.fixed_at_launch
         for link, tenancy in reversed(self._links.items()):
-            has_room = adapter.shares_transport or not tenancy.holders
+            has_room = (adapter.shares_transport and not has_own_servers) or not tenancy.holders
             if has_room and _takes_more(link) and link.usable and link.fits(adapter, options):
                 return link
         return None

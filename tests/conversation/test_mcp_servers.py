@@ -4,6 +4,7 @@ import os
 import pickle
 
 import pytest
+import trio
 
 from orca_trio import Allow, BackendFailed, Deny, Notice, UnsupportedFeature
 from orca_trio.adapter import (
@@ -13,11 +14,12 @@ from orca_trio.adapter import (
     StdioMcpServer,
     Translator,
     Wrapper,
+    all_but,
     judge,
     open_confinement,
 )
 from orca_trio.testing import FakeBackend, record
-from tests.conversation.adapters import Driven, Echo
+from tests.conversation.adapters import Connected, Driven, Echo
 from tests.support import collect, result_of
 
 URL = "https://wiki.invalid/mcp"
@@ -143,3 +145,28 @@ async def test_only_a_handler_stands_before_the_callers_servers(server, handler,
     agent.supports = FakeBackend.supports
     result = result_of(await agent.run("x", on_approval=handler))
     assert len(result.denials) == isinstance(decision, Deny)
+
+
+@pytest.mark.parametrize(
+    ("servers", "unfixed", "transports"),
+    [(SERVERS, (), 2), (SERVERS, ("mcp_servers",), 1), ({}, (), 1)],
+)
+async def test_a_transport_that_was_launched_with_servers_is_not_shared(
+    servers, unfixed, transports, autojump_clock
+):
+    used = set()
+
+    async def drive(turn):
+        used.add(turn.transport)
+        await trio.sleep(1)
+
+    class Agent(Connected):
+        supports = FakeBackend.supports
+        fixed_at_launch = all_but(*unfixed)
+
+    async with Agent(drive, mcp_servers=servers).warm() as warm:
+        async with trio.open_nursery() as nursery:
+            for _ in range(2):
+                nursery.start_soon(warm.run, "x")
+        result_of(await warm.run("x"))
+    assert len(used) == transports
