@@ -18,6 +18,7 @@ from tests.support import collect, failure_of, is_alive, result_of
 pytestmark = pytest.mark.agents
 
 WITH_MCP = [
+    "opencode",
     "pi",
 ]
 WAITING_COMMAND = Shell(f"touch running; {AWAIT_GO}; rm go")

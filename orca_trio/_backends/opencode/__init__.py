@@ -34,7 +34,8 @@ def opencode(**options: Unpack[Options]) -> Backend:
     It runs `opencode serve` on loopback, with a fresh password and a small plugin of ours. A server
     takes seconds to start, so use `warm` for many runs: one server then holds them all, in any
     directories. Where plugins are off, as with `--pure`, conversations that overlap get a server
-    each, and a run needs `sandbox=False` and cannot have `on_approval` or `Limits.requests`.
+    each, and a run needs `sandbox=False` and cannot have `on_approval` or `Limits.requests`. Those
+    that have `mcp_servers` also get a server each while they overlap.
 
     Without `trust_project`, OpenCode's formatters and language servers are off, even those that you
     have configured, since they run a project's code outside the sandbox.
@@ -60,6 +61,7 @@ class OpenCodeBackend(TranslatingBackend):
     supports = PROCESS_OPTIONS | {
         *("model", "effort", "system_prompt", "images", "resume", "fork"),
         *("access", "sandbox", "trust_project", "tools", "on_approval", "on_question"),
+        "mcp_servers",
     }
     reports_cost = True
     counts_requests = True

@@ -11,6 +11,7 @@ from ...adapter import CallFacts, ToolKind
 
 # OpenCode puts `invalid` in the place of a call that is wrong.
 BOOKKEEPING_TOOLS = ("todowrite", "question", "invalid")
+RESOURCE_TOOLS = ("list_mcp_resources", "list_mcp_resource_templates", "read_mcp_resource")
 TOOL_KINDS: Mapping[str, ToolKind] = {
     "bash": "shell",
     **dict.fromkeys(("edit", "write", "apply_patch"), "edit"),
@@ -21,7 +22,6 @@ TOOL_KINDS: Mapping[str, ToolKind] = {
 }
 
 _SEARCH_TOOLS = ("glob", "grep", "list")
-_RESOURCE_TOOLS = ("list_mcp_resources", "list_mcp_resource_templates", "read_mcp_resource")
 # What JavaScript's `trim` removes. Python's `strip` differs, and so would find another file.
 _SPACE = "\t\n\v\f\r \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff" + "".join(
     map(chr, range(0x2000, 0x200B))
@@ -32,7 +32,7 @@ _PATCHED_FILE = re.compile(r"^\*\*\* (?:(?:Add|Delete|Update) File|Move to):(.*)
 def describe_call(name: str, input: Mapping[str, Any], mcp_servers: Sequence[str]) -> CallFacts:
     """The facts of a call. An MCP server's tools have its name before theirs."""
     if (kind := TOOL_KINDS.get(name)) is None:
-        is_mcp = name in _RESOURCE_TOOLS or name.startswith(tuple(map(_prefix, mcp_servers)))
+        is_mcp = name in RESOURCE_TOOLS or name.startswith(tuple(map(_prefix, mcp_servers)))
         return CallFacts("mcp" if is_mcp else "other")
     command = input.get("command") if kind == "shell" else None
     paths = _paths(name, input) if kind in ("read", "edit") else []

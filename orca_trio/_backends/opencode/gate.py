@@ -29,6 +29,7 @@ from .calls import BOOKKEEPING_TOOLS
 from .instances import Instance
 from .launch import PRIVATE_VARIABLES, instruction_names
 from .project import INSTRUCTION_FILES, Project, read_instructions
+from .tools import CallersTools
 from .translator import OpenCodeTranslator
 
 NO_RUN = Deny("the run that this belongs to has ended")
@@ -46,6 +47,7 @@ class CallGate:
     _shell: Path
     _instructions: str
     _project: Project
+    _callers_tools: CallersTools
     _is_anothers: Callable[[str], bool]
     """Whether a session belongs to another conversation."""
     _held: set[str] = attrs.Factory(set)
@@ -63,7 +65,10 @@ class CallGate:
                 details.get("sessionID"), details.get("callID"), self._held
             )
             self._held.add(call_id := call.id if call else string(details.get("callID")))
-        return await judge(feed, self._bounds, tool, input, call_id, searches=tool == "grep")
+        server, searches = self._callers_tools.server_of(tool, input), tool == "grep"
+        return await judge(
+            feed, self._bounds, tool, input, call_id, searches=searches, server=server
+        )
 
     async def judge_permission(self, details: dict[str, Any]) -> Allow | Deny:
         """Answer one of OpenCode's own "ask" rules. What its rules deny never comes here."""
@@ -112,6 +117,8 @@ class CallGate:
         """Whether the answer follows from the options, or from the decision on the held call."""
         options, translator = self._feed.turn.options, self._feed.translator
         if options.access == "full" or translator.is_python_tool(permission):
+            return True
+        if self._callers_tools.server_of(permission, {}) is not None:
             return True
         if permission == "external_directory":  # the bounds say what may be done out there
             return True

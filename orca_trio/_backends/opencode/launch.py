@@ -52,6 +52,7 @@ from .project import (
 TAG = "opencode"
 ARGS = ("serve", "--hostname", LOOPBACK, "--port", "0")
 USERNAME = "opencode"
+PASSWORD_VARIABLE = "OPENCODE_SERVER_PASSWORD"
 # These may hold a provider's key, which their names do not give away.
 PRIVATE_VARIABLES = ("OPENCODE_CONFIG_CONTENT", "OPENCODE_AUTH_CONTENT")
 
@@ -241,7 +242,7 @@ def environment(options: RunOptions, password: str, plugin: PluginPlan | None) -
     """What to lay over the run's environment."""
     env = {
         "OPENCODE_SERVER_USERNAME": USERNAME,
-        "OPENCODE_SERVER_PASSWORD": password,
+        PASSWORD_VARIABLE: password,
         **ToolServer.past_any_proxy(options.environ),
         **({} if options.trust_project else {_NO_PROJECT: "1"}),
     }
@@ -249,6 +250,9 @@ def environment(options: RunOptions, password: str, plugin: PluginPlan | None) -
         return env
     # Refusing one request also refuses those beside it, which would otherwise end the turn.
     config["experimental"] = {"continue_loop_on_deny": True, **config.get("experimental", {})}
+    if options.mcp_servers:  # a namesake would be replaced anyway, so it need not start
+        namesakes = {name: {"enabled": False} for name in options.mcp_servers}
+        config["mcp"] = {**mapping(config.get("mcp")), **namesakes}
     if plugin is not None:
         config["plugin"] = [*listed(config.get("plugin")), (plugin.folder / _PLUGIN).as_uri()]
         env |= _for_plugin(options, plugin)
@@ -277,7 +281,7 @@ def _for_plugin(options: RunOptions, plugin: PluginPlan) -> dict[str, str]:
         # With the password, a command could answer the requests that are meant for the handler.
         "commandEnv": {
             **as_given(_PACKAGE_REGISTRY, _INLINE_CONFIG, _NO_PROJECT),
-            "OPENCODE_SERVER_PASSWORD": "",
+            PASSWORD_VARIABLE: "",
         },
     }
     registries = dict.fromkeys(blocked, _NO_REGISTRY)

@@ -61,10 +61,11 @@ from .instances import ApiResponse, Instance, Instances, ServerApi, look_at_dire
 from .launch import TAG, PluginPlan, Survey
 from .requests import BLOCKING, FROM_THE_PLUGIN, REPORTS, BlockingRequest, Resolution
 from .routing import owner_of, route
+from .servers import CallersServers
 from .sessions import PromptRequest, call_tool, choose_model, compose, open_session
 from .steering import Steering, delete_abandoned_messages
 from .tenants import Tenant
-from .tools import ToolServers
+from .tools import CallersTools, ToolServers
 from .translator import OpenCodeTranslator
 
 _LISTENING = re.compile(r"listening on http://(\S+):(\d{1,5})\b")
@@ -137,6 +138,7 @@ class OpenCodeServer(AgentProcess):
         self._failed = trio.Event()
         self._read_events = trio.Event()
         self._tool_servers = ToolServers()
+        self._callers_servers = CallersServers(options.mcp_servers, self.retire)
         self._tenants: dict[str, Tenant] = {}
         self._gates: dict[Feed[Any], CallGate] = {}
         self._runs: set[str] = set()
@@ -163,6 +165,8 @@ class OpenCodeServer(AgentProcess):
         found, instance = await self._admit(turn, continued=continued)
         await self._require_guards(options, found, instance)
         model = await choose_model(instance, options)
+        await self._callers_servers.start(turn, instance)
+        callers_tools = await CallersTools.find(instance, options)
         session = await open_session(instance, turn.prompt, options, self._instances.drop_unused)
         tenant = self._claim(session.id, turn, translator)
         if options.resume is not None and not continued:
@@ -177,9 +181,12 @@ class OpenCodeServer(AgentProcess):
         prompt = PromptRequest(instance, session.id)
         feed = self.follow(turn, translator, prompt.interrupt, mark=session.id)
         is_anothers = functools.partial(self._is_anothers, turn)
-        gate = CallGate(feed, bounds, tenant.shell, instructions, found.project, is_anothers)
+        gate = CallGate(
+            feed, bounds, tenant.shell, instructions, found.project, callers_tools, is_anothers
+        )
         self._keep_gate(feed, gate)
-        tools = {"toolServer": tool_server, "mcpServers": instance.reported("mcpServers")}
+        servers = [*instance.reported("mcpServers"), *options.mcp_servers]
+        tools = {"toolServer": tool_server, "mcpServers": servers}
         feed.push({"type": "orca.session", "id": session.id, **tools})
         tenant.tell_once_of_left_out(turn, found.project, instance.reported("turnedOff"))
         turn.nursery.start_soon(tenant.tell_once_of_dead_servers, feed, instance)
@@ -213,6 +220,7 @@ class OpenCodeServer(AgentProcess):
     async def tidy(self) -> None:
         if self._instances.stale is not None:
             raise StaleTransport(self._instances.stale)
+        await self._callers_servers.stop()
         await super().tidy()
 
     async def ping(self) -> None:
@@ -223,7 +231,7 @@ class OpenCodeServer(AgentProcess):
         return bool(holders - {turn.run_id})
 
     def fail(self, error: AnyError) -> None:
-        super().fail(redact_error(error, {"OPENCODE_SERVER_PASSWORD": self.password}))
+        super().fail(redact_error(error, {launch.PASSWORD_VARIABLE: self.password}))
         self._failed.set()
         self._connected_or_failed.set()
 

@@ -13,34 +13,38 @@ from __future__ import annotations
 
 import re
 import zlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from typing import Any
 
+import attrs
 import trio
 
 from ..._wire.mcp import SERVER_NAME
 from ...adapter import (
     BackendFailed,
     Bounds,
+    HttpMcpServer,
     OrcaError,
     RunOptions,
     ToolOutput,
     ToolServer,
     Turn,
+    UnsupportedFeature,
     dig,
     mapping,
     tools_of_kind,
 )
-from .calls import TOOL_KINDS
+from .calls import RESOURCE_TOOLS, TOOL_KINDS
 from .instances import Instance
 from .launch import TAG
+from .servers import config_for
 
 # These neither run a command nor edit a file.
 _HARMLESS_TOOLS = frozenset(tools_of_kind(TOOL_KINDS, "read", "web", "agent", "other"))
 _BITS = 11  # with the longest name that a tool may have, this makes the 64 that model APIs allow
 _OUR_SERVER = re.compile(f"{SERVER_NAME}[01]{{{_BITS}}}")
-_NO_TIMEOUT_MS = 2**31 - 1
 _DISCONNECT_SECONDS = 1.0
 
 
@@ -58,21 +62,54 @@ async def tool_switches(
     if bounds.read_only:
         # These name permissions, and `edit` covers every tool that edits.
         writing = ["edit"] if bounds.has_shell else ["bash", "edit"]
-        denied += [*writing, *await _all_but_harmless_and_shell(instance)]
+        denied += [*writing, *await _all_but_harmless_and_shell(instance, options)]
         denied += ["task"] if _may_have_writing_subagents(earlier_rules, writing) else []
     return {**dict.fromkeys(denied, False), **visibility(tool_server)}
 
 
-async def _all_but_harmless_and_shell(instance: Instance) -> list[str]:
+async def _all_but_harmless_and_shell(instance: Instance, options: RunOptions) -> list[str]:
+    others = await _other_tools(instance, options)
+    for name in options.mcp_servers:
+        if hiding := next((each for each in others if fnmatchcase(f"{name}_", each)), None):
+            reason = f"a read-only run hides the tools {hiding}, and so those of {name}; rename it"
+            raise UnsupportedFeature("mcp_servers", reason)
+    return [name for name in others if name not in {*_HARMLESS_TOOLS, "bash"}]
+
+
+async def _other_tools(instance: Instance, options: RunOptions) -> list[str]:
+    """Patterns for all the tools that the caller did not give."""
     tools = await instance.setting("/experimental/tool/ids")
     servers = await instance.setting("/mcp")
     if not isinstance(tools, list) or not isinstance(servers, dict):
-        raise BackendFailed(TAG, "opencode did not list the tools to turn off", "protocol")
-    theirs = (name for name in servers if not _OUR_SERVER.fullmatch(name))
-    return [
-        *(name for name in map(str, tools) if name not in {*_HARMLESS_TOOLS, "bash"}),
-        *(re.sub(r"[^A-Za-z0-9_-]", "?", name) + "_*" for name in theirs),
-    ]
+        raise BackendFailed(TAG, "opencode did not list its tools", "protocol")
+    theirs = (n for n in servers if not (_OUR_SERVER.fullmatch(n) or n in options.mcp_servers))
+    return [*map(str, tools), *(re.sub(r"[^A-Za-z0-9_-]", "?", name) + "_*" for name in theirs)]
+
+
+@attrs.frozen
+class CallersTools:
+    """Tells the tools of the caller's MCP servers from others.
+
+    A tool is named `server_tool`, and either half may have underscores. So a name that could also
+    be another's is not taken for the caller's.
+    """
+
+    _servers: tuple[str, ...]
+    _others: list[str]
+
+    @classmethod
+    async def find(cls, instance: Instance, options: RunOptions) -> CallersTools:
+        """Those of a turn."""
+        others = await _other_tools(instance, options) if options.mcp_servers else []
+        return cls(tuple(options.mcp_servers), others)
+
+    def server_of(self, tool: str, input: Mapping[str, Any]) -> str | None:
+        """The caller's server that a call surely goes to, if there is one."""
+        if any(fnmatchcase(tool, pattern) for pattern in self._others):
+            return None
+        if tool in RESOURCE_TOOLS:
+            return next((name for name in self._servers if name == input.get("server")), None)
+        return next((name for name in self._servers if tool.startswith(f"{name}_")), None)
 
 
 async def failed_mcp_servers(instance: Instance) -> dict[str, str]:
@@ -126,13 +163,7 @@ class ToolServers:
         self._in_use.append((name, session_id))
         turn.on_cleanup(lambda: self._withdraw(instance, name, session_id))
         server = ToolServer(turn.options.tools, call)
-        config = {
-            "type": "remote",
-            "url": await turn.nursery.start(server.run),
-            "headers": server.headers,
-            "oauth": False,
-            "timeout": _NO_TIMEOUT_MS,
-        }
+        config = config_for(HttpMcpServer(await turn.nursery.start(server.run), server.headers))
         state = dig(await instance.call("POST", "/mcp", {"name": name, "config": config}), name)
         if dig(state, "status") != "connected":
             message = f"opencode could not connect to the Python tools: {dig(state, 'error')}"

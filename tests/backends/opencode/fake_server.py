@@ -115,6 +115,8 @@ class FakeServer:
             case "POST", "instance", "dispose":
                 disposed = {"directory": directory}
                 self.publish({"type": "server.instance.disposed", "properties": disposed})
+            case "GET", "mcp":
+                return {}
             case "GET", "session", session:
                 return {"id": session, "directory": directory}
             case "GET", "experimental", "tool", "ids":
