@@ -152,8 +152,9 @@ class Translator(ABC):
         """Emit the `UserMessage` for one of `untaken`. Any other id is ignored.
 
         Call it only when the message is sure to be in the agent's next model request.
+        After `succeed` it does nothing, since the reply cannot be an answer to the message.
         """
-        if (text := self.untaken.pop(id, None)) is not None:
+        if not isinstance(self.result, Ok) and (text := self.untaken.pop(id, None)) is not None:
             self.events.append(UserMessage(text))
 
     def call(

@@ -47,6 +47,12 @@ def test_a_message_stored_between_responses_is_left_for_the_request_after_next()
     assert steered(*opening, answer("unsure")).result.ok_value.output == "unsure"
 
 
+def test_a_request_that_is_read_together_with_the_turns_end_takes_nothing():
+    translator = steered(*during(shell(), POSTING), STORED, answer("stale"), Response("next"))
+    assert translator.result.ok_value.output == "stale"
+    assert (translator.untaken, of(translator, UserMessage)) == ({"a": "quince"}, [])
+
+
 def test_a_message_that_is_being_withdrawn_is_not_taken():
     withdrawn = {"type": "orca.withdrawn", "ids": ["a"]}
     translator = steered(*during(shell(), POSTING, STORED), withdrawn, Response("m2"))
