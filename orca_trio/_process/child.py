@@ -190,6 +190,10 @@ class Child:
         """
         await self._kill("marked", mark)
 
+    async def kill_helpers(self, mark: str) -> None:
+        """Like `kill_marked`, but spare neither helpers nor, with `keep_daemons`, anything else."""
+        await self._kill("helpers", mark)
+
     async def kill_leftovers(self) -> None:
         """Kill what tool calls left running, but not the child or its helpers, and wait for it.
 

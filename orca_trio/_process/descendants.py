@@ -232,17 +232,21 @@ class Family:
     def carry_out(self, order: str, *details: str) -> list[int]:
         """Kill what an order names. Orders are words, so that the guardian can be given them.
 
-        The orders are `all`, `leftovers`, `marked` with a conversation's mark, and `listed` with
-        the `format_identity` of each process that `remember` returned.
+        The orders are `all`, `leftovers`, `marked` or `helpers` with a mark, and `listed` with the
+        `format_identity` of each process that `remember` returned.
         """
         if order == "all":
             return self._kill(self._members)
         if order == "listed":
             return self._kill_commands(map(_parse_identity, details), lambda _: [])
+        if order == "helpers":
+            return self._kill_commands([], lambda rows: self._marked(self._members(rows), *details))
         if self._keep_daemons:
             return []
         if order == "marked":
-            return self._kill_commands([], lambda rows: self._marked_leftovers(rows, *details))
+            return self._kill_commands(
+                [], lambda rows: self._marked(self._leftovers(rows), *details)
+            )
         return self._kill(self._leftovers)
 
     def remember(self, commands_since: float | None = None) -> list[Process]:
@@ -298,8 +302,8 @@ class Family:
                 return members
             time.sleep(0.02)
 
-    def _marked_leftovers(self, candidates: list[Process], mark: str) -> list[Process]:
-        return [row for row in self._leftovers(candidates) if mark in self._table.marks(row.pid)]
+    def _marked(self, rows: list[Process], mark: str) -> list[Process]:
+        return [row for row in rows if mark in self._table.marks(row.pid)]
 
     def _kill_commands(self, listed: Iterable[_Identity], find_more: _Choice) -> list[int]:
         doomed = set(listed)

@@ -302,6 +302,17 @@ class AgentProcess(Transport):
         """
         await self._child.kill_marked(mark)
 
+    async def kill_servers(self, mark: str) -> None:
+        """Kill one conversation's MCP servers, which `kill_marked` spares, and all they started.
+
+        Args:
+            mark: One for those servers alone, whose environment holds `variables_that_mark(mark)`.
+
+        Raises:
+            ChildProcessError: If something would not die.
+        """
+        await self._child.kill_helpers(mark)
+
     def send(self, message: object) -> None:
         """Write one line of JSON. Never blocks, and does nothing once the process has gone.
 

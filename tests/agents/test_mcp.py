@@ -13,11 +13,12 @@ from orca_trio import Allow, Cancelled, Deny, Timeouts, ToolCall, ToolResult
 from orca_trio.testing import CallTool, Say, Shell
 from tests.agents.helpers import AWAIT_GO, everything_running, put, tool_is_running, turns
 from tests.mcp_servers import TOKEN, LoggedServer, http_server, stdio_server
-from tests.support import collect, failure_of, is_alive, result_of
+from tests.support import collect, failure_of, is_alive, result_of, until
 
 pytestmark = pytest.mark.agents
 
 WITH_MCP = [
+    "codex",
     "opencode",
     "pi",
 ]
@@ -47,7 +48,8 @@ for line in sys.stdin:
         note(word=params["arguments"]["word"], token=os.environ.get("LOOKUP_TOKEN"))
         reply = {"result": {"content": [{"type": "text", "text": "it is defined"}]}}
     print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **reply}), flush=True)
-time.sleep(600)  # the end of its input does not end it
+if "lingers" in args:
+    time.sleep(600)  # the end of its input does not end it
 """
 
 
@@ -163,7 +165,7 @@ async def test_a_session_keeps_its_servers_as_given_and_a_handler_is_asked(
 
 
 async def test_servers_belong_to_one_conversation_and_end_with_it(name, agent, model, tmp_path):
-    docs = small_server(tmp_path / "docs.log")
+    docs = small_server(tmp_path / "docs.log", args=["lingers"])
     servers = {"docs": docs.entry}
     async with agent.warm() as warm:
         prompt = model.prompt(WAITING_COMMAND, call(name, "docs", "quince"), Say("mine"))
@@ -183,6 +185,11 @@ async def test_servers_belong_to_one_conversation_and_end_with_it(name, agent, m
             assert list(map(is_alive, docs.pids)) == [False, True]
         assert isinstance(convo.outcome, Cancelled)
         assert not any(map(is_alive, docs.pids))
+
+        mute = small_server(tmp_path / "mute.log", delay=600)
+        async with warm.autonomous("Hello.", mcp_servers={"docs": mute.entry}):
+            await until(lambda: mute.pids)
+        assert not any(map(is_alive, mute.pids))
     assert words(docs) == ["quince", "medlar"]
 
 
@@ -191,7 +198,8 @@ async def test_the_callers_server_beats_a_namesake(name, agent, model, tmp_path,
     ours = small_server(tmp_path / "ours.log")
     theirs = small_server(tmp_path / "theirs.log", tools="lookup erase")
     put_in_the_project(name, model.workdir, "docs", theirs.entry)
-    prompt = model.prompt(call(name, "docs", "quince"), call(name, "docs", "all", "erase"))
+    renamed = "orca_docs" if name == "codex" else "docs"  # Codex would merge the two entries
+    prompt = model.prompt(call(name, renamed, "quince"), call(name, "docs", "all", "erase"))
     options = {"mcp_servers": {"docs": ours.entry}, "trust_project": True, "access": access}
     result_of(await agent.run(prompt, **options))
     assert (words(ours), words(theirs)) == (["quince"], [])
@@ -222,7 +230,8 @@ async def test_a_server_that_does_not_start_fails_the_run(agent, model, tmp_path
         }
         async with agent.warm() as warm:
             for server, entry in broken.items():
-                servers = {"sound": sound.entry, f"my-{server}": entry}
+                beside = sound.entry if server == "missing" else None
+                servers = {"sound": beside, f"my-{server}": entry}
                 timeouts = Timeouts(startup=6) if server == "mute" else None
                 outcome = await warm.run("Hello.", mcp_servers=servers, timeouts=timeouts)
                 error = failure_of(outcome, "launch")

@@ -56,11 +56,12 @@ class CodexBackend(TranslatingBackend):
     supports = PROCESS_OPTIONS | {
         *("model", "effort", "system_prompt", "images", "resume", "fork"),
         *("access", "sandbox", "trust_project", "tools", "on_approval", "on_question"),
+        "mcp_servers",
     }
     translator = CodexTranslator
     fixed_at_launch = all_but(
         # A thread is loaded with these, and loaded again if they change.
-        *("cwd", "resume", "fork", "access", "system_prompt", "tools"),
+        *("cwd", "resume", "fork", "access", "system_prompt", "tools", "mcp_servers"),
         *("sandbox", "trust_project", "on_approval", "on_question"),
         # These are sent with each prompt.
         *("model", "effort", "images", "schema"),
@@ -68,6 +69,7 @@ class CodexBackend(TranslatingBackend):
     shares_transport = True
     reports_cost = True
     counts_requests = True
+    steers = True
 
     @asynccontextmanager
     async def connect(self, options: RunOptions) -> AsyncIterator[AppServer]:

@@ -26,6 +26,7 @@ from ...adapter import ApprovalRequest, Deny, Feed, OrcaError, dig, judge, mappi
 from . import hooks, items, launch
 from .policy import ThreadPolicy
 from .rules import breaks_a_rule
+from .servers import ThreadServers
 from .settings import AskServer
 from .translator import HELD, CodexTranslator
 
@@ -34,6 +35,7 @@ _TRANSCRIPT_DELAYS = (0, 0.01, 0.05, 0.2, 0.5, 1)  # Codex writes it in the back
 _CATCH_UP_SECONDS = 5.0
 # Codex runs no shell for a script of this shape. It asks about the edit instead.
 _PIPED_PATCH = re.compile(r"\s*(cd [^\s;&|]+ && )?apply_patch <<")
+_MCP_TOOL = re.compile(r"mcp__(?P<server>.*?)__(?P<tool>.*)")
 
 
 @attrs.frozen
@@ -42,6 +44,7 @@ class Approvals:
 
     _feed: Feed[CodexTranslator]
     _policy: ThreadPolicy
+    _servers: ThreadServers
     _approved: set[tuple[str, str]]
     _ask: AskServer
 
@@ -62,7 +65,8 @@ class Approvals:
         place = {"threadId": thread_id, "turnId": event.get("turn_id"), "itemId": call_id}
         objection = None if command is None else await self._object_to_command(command, place)
         call_id = self._id_in(place)
-        if (reason := await self._decide(name, input, call_id, objection)) is not None:
+        server = self._servers.callers_name(_server_at_the_hook(event))
+        if (reason := await self._decide(name, input, call_id, objection, server)) is not None:
             feed.push({"method": HELD, "params": {**held, "refusal": reason}})
         else:
             self._approved.add(_key(name, input) if command is None else (call_id, command))
@@ -107,9 +111,8 @@ class Approvals:
             if (path := string(input.get("path"))).startswith("~/"):
                 path = f"{home(options.environ)}{path[1:]}"
             return name, {"path": os.path.join(options.cwd, path)}
-        if name.startswith("mcp__"):
-            server, _, tool = name.removeprefix("mcp__").partition("__")
-            name = self._feed.translator.name_mcp_tool(server, tool)
+        if found := _MCP_TOOL.fullmatch(name):
+            name = self._feed.translator.name_mcp_tool(found["server"], found["tool"])
         return name, input
 
     def _was_approved(self, key: tuple[str, str]) -> bool:
@@ -128,11 +131,16 @@ class Approvals:
         return decision.reason if isinstance(decision, Deny) else None
 
     async def _decide(
-        self, name: str, input: Mapping[str, Any], call_id: str | None, objection: str | None
+        self,
+        name: str,
+        input: Mapping[str, Any],
+        call_id: str | None,
+        objection: str | None,
+        server: str | None = None,
     ) -> str | None:
         if objection is not None:
             return self._feed.turn.refuse(ApprovalRequest(name, input), objection).reason
-        decision = await judge(self._feed, self._policy.bounds, name, input, call_id)
+        decision = await judge(self._feed, self._policy.bounds, name, input, call_id, server=server)
         return decision.reason if isinstance(decision, Deny) else None
 
     def _object_to_edit(self, paths: list[str]) -> str | None:
@@ -174,6 +182,13 @@ class Approvals:
             if call := await in_thread(items.call_behind, path, *ids):
                 return call
         return None
+
+
+def _server_at_the_hook(event: Mapping[str, Any]) -> str:
+    """The MCP server that a call goes to, or nothing."""
+    if (name := string(event.get("tool_name"))) == "read_mcp_resource":
+        return string(dig(event, "tool_input", "server"))
+    return found["server"] if (found := _MCP_TOOL.fullmatch(name)) else ""
 
 
 def _key(name: str, input: Mapping[str, Any]) -> tuple[str, str]:

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ..._values.tools import MAX_OUTPUT_BYTES
-from ..._wire.mcp import SERVER_NAME
 from ...adapter import (
     RunOptions,
     Tool,
@@ -16,7 +15,6 @@ from ...adapter import (
     count,
     dig,
     listed,
-    mapping,
     string,
 )
 from .schema import tool_description
@@ -58,7 +56,6 @@ GREETING = {
     },
 }
 
-_A_YEAR_IN_SECONDS = 365 * 24 * 3600
 _USUAL_STREAM_SECONDS = 300
 _STREAM_SETTING = "stream_idle_timeout_ms"
 _LINKED_MENTION = r"(?<=\[\$)(?=[\w:-]+\]\s*\()"
@@ -96,7 +93,6 @@ def watch_stream(settings: object, idle: float) -> StreamWatch:
 def for_thread(
     options: RunOptions,
     settings: object,
-    tool_server: object,
     config: Mapping[str, Any],
     instructions: str | None,
 ) -> tuple[str, dict[str, Any]]:
@@ -109,7 +105,7 @@ def for_thread(
         # user's config.toml.
         "sandbox": "read-only",
         "approvalPolicy": "never",
-        "config": {**_config(options), **_mcp_config(options, settings, tool_server), **config},
+        "config": {**_config(options), **config},
     }
     if options.resume is None:
         tools = [_dynamic_tool(tool) for tool in options.tools]
@@ -121,20 +117,25 @@ def for_thread(
 def for_turn(
     prompt: str, options: RunOptions, profile: str, skills: Iterable[str]
 ) -> dict[str, Any]:
-    """The prompt, and the permissions that it runs with.
-
-    Codex inlines any of its `skills` that a text names as `$name` or links to. It looks at each
-    part by itself, so the prompt is cut in two after such a `$`, and loses no character.
-    """
+    """The prompt, and the permissions that it runs with."""
     images = [{"type": "image", "url": image.data_url} for image in options.images]
-    mentions = [rf"(?<=\$)(?={re.escape(name)}(?![\w-]))" for name in skills if name]
-    parts = re.split("|".join([_LINKED_MENTION, *mentions]), prompt) if "$" in prompt else [prompt]
     return {
-        "input": [*images, *({"type": "text", "text": part} for part in parts)],
+        "input": [*images, *plain_text(prompt, skills)],
         "permissions": profile,
         "approvalPolicy": "untrusted" if options.approvals else "never",
         "approvalsReviewer": "user",
     }
+
+
+def plain_text(text: str, skills: Iterable[str]) -> list[dict[str, str]]:
+    """Input that Codex passes on as it is.
+
+    Codex inlines any of its `skills` that a text names as `$name` or links to. It looks at each
+    part by itself, so the text is cut in two after such a `$`, and loses no character.
+    """
+    mentions = [rf"(?<=\$)(?={re.escape(name)}(?![\w-]))" for name in skills if name]
+    parts = re.split("|".join([_LINKED_MENTION, *mentions]), text) if "$" in text else [text]
+    return [{"type": "text", "text": part} for part in parts]
 
 
 def for_developer_message(thread_id: str, text: str) -> dict[str, Any]:
@@ -142,17 +143,6 @@ def for_developer_message(thread_id: str, text: str) -> dict[str, Any]:
     content = [{"type": "input_text", "text": text}]
     message = {"type": "message", "role": "developer", "content": content}
     return {"threadId": thread_id, "items": [message]}
-
-
-def for_tool_server(url: str, headers: Mapping[str, str]) -> dict[str, Any]:
-    """Codex's settings for an MCP server of Python tools."""
-    return {
-        "url": url,
-        "http_headers": headers,
-        "required": True,
-        "default_tools_approval_mode": "approve",
-        "tool_timeout_sec": _A_YEAR_IN_SECONDS,  # the run's own timeouts bound a call
-    }
 
 
 def refuse_tools_if_proxied(environ: Mapping[str, str]) -> None:
@@ -219,23 +209,6 @@ def _config(options: RunOptions) -> dict[str, Any]:
         config["features.default_mode_request_user_input"] = True
         config["suppress_unstable_features_warning"] = True
     return config
-
-
-def _mcp_config(options: RunOptions, settings: object, tool_server: object) -> dict[str, Any]:
-    """MCP servers run outside the sandbox, and apps and plugins bring servers of their own."""
-    ours = {} if tool_server is None else {SERVER_NAME: tool_server}
-    if options.access != "read-only":
-        return {f"mcp_servers.{name}": server for name, server in ours.items()}
-    # As one table, since a name may hold a dot.
-    configured = mapping(dig(settings, "mcp_servers"))
-    theirs = {name: _disabled(server) for name, server in configured.items()}
-    return {"mcp_servers": theirs | ours, "features.apps": False, "features.plugins": False}
-
-
-def _disabled(server: object) -> dict[str, Any]:
-    """This replaces an entry in `extra_args`, and is not valid without an address."""
-    address = "command" if dig(server, "command") else "url"
-    return {address: dig(server, address), "enabled": False}
 
 
 def _dynamic_tool(tool: Tool) -> dict[str, Any]:

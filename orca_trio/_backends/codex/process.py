@@ -192,6 +192,11 @@ async def _vouch_for_silent_work(feed: Feed[CodexTranslator]) -> None:
             feed.turn.note_progress()
 
 
+async def _leave_to_codex(_: Sequence[str]) -> None:
+    """A message cannot be withdrawn. Codex drops those that are waiting when it is interrupted."""
+    await trio.lowlevel.checkpoint()
+
+
 class AppServer(Router):
     """Serves any number of conversations at once, each on a thread of its own."""
 
@@ -218,7 +223,8 @@ class AppServer(Router):
         feed = await self._start_turn(turn, thread, request)
         async with open_plain_nursery() as nursery:
             nursery.start_soon(_vouch_for_silent_work, feed)
-            result = await feed.result()
+            deliver = functools.partial(self._deliver_message, thread, feed)
+            result = await self.steer(feed, deliver, _leave_to_codex)
             nursery.cancel_scope.cancel()
         if isinstance(result, Err):
             return result
@@ -234,13 +240,14 @@ class AppServer(Router):
         return any(thread.run_id != turn.run_id for thread in self.threads.by_id.values())
 
     async def _take_thread(self, turn: Turn[Any]) -> CodexThread:
-        thread = await self.threads.claim(turn.options, turn.run_id)
+        thread = await self.threads.claim(turn)
         turn.on_cleanup(functools.partial(self.threads.let_go, thread, turn.run_id))
         was_loaded = thread.loaded.is_set()
         await thread.loaded.wait()
         if thread.error is not None:
             raise thread.error
-        if was_loaded and not turn.is_repair and await thread.is_outdated(turn.options):
+        continues = turn.is_repair or turn.is_follow_up
+        if was_loaded and not continues and await thread.is_outdated(turn.options):
             thread.closing.set()
             thread.run_id = None
             return await self._take_thread(turn)
@@ -260,7 +267,7 @@ class AppServer(Router):
         feed = self.follow(
             turn, CodexTranslator.for_turn(turn), interrupt, mark=thread.lineage.mark
         )
-        thread.note_turn()  # the one that this repairs, if any
+        thread.note_turn()  # the one that this repairs or follows up, if any
         thread.model = request.get("model") or thread.model
         is_capped = turn.requests_left is not None
         self.attach(thread, feed, turn.options.timeouts.idle, is_capped=is_capped)
@@ -272,6 +279,17 @@ class AppServer(Router):
         thread.lineage.overridden = {name for name, value in chosen.items() if value}
         await self.call("turn/start", request, report_refusal)
         return feed
+
+    async def _deliver_message(
+        self, thread: CodexThread, feed: Feed[CodexTranslator], id: str, text: str
+    ) -> bool:
+        request = {
+            "threadId": thread.id,
+            "expectedTurnId": feed.translator.turn_id,
+            "clientUserMessageId": id,
+            "input": launch.plain_text(text, await self.threads.skills_in_reach(thread, text)),
+        }
+        return feed.live and (await self.call("turn/steer", request)).is_ok()
 
     async def _stop_turn(self, thread: CodexThread, feed: Feed[CodexTranslator]) -> None:
         translator, thread.was_interrupted = feed.translator, True

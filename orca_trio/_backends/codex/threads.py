@@ -31,6 +31,7 @@ import trio
 
 from ..._tasks import in_thread, open_plain_nursery
 from ..._wire.failures import session_in_use
+from ..._wire.mcp import server_patience
 from ...adapter import (
     BackendFailed,
     Confinement,
@@ -41,6 +42,7 @@ from ...adapter import (
     RunOptions,
     ToolOutput,
     ToolServer,
+    Turn,
     describe_failure,
     dig,
     listed,
@@ -52,11 +54,16 @@ from .approvals import Approvals
 from .errors import explain_refusal
 from .policy import PolicyMaker, ThreadPolicy, current_bounds
 from .schema import tool_description
+from .servers import ThreadServers, for_tool_server
 from .translator import REQUEST, CodexTranslator
 
-_FIXED_AT_LOAD = ("cwd", "access", "sandbox", "trust_project", "system_prompt", "tools")
+_FIXED_AT_LOAD = (
+    *("cwd", "access", "sandbox", "trust_project"),
+    *("system_prompt", "tools", "mcp_servers"),
+)
 _TERMINAL_POLL_SECONDS = 0.01
 _TERMINAL_GRACE_SECONDS = 2.0
+_SERVER_POLL_SECONDS = 0.25
 _SUBAGENT_GRACE_SECONDS = 1.0
 _UNLOAD_GRACE_SECONDS = 0.5
 
@@ -91,6 +98,11 @@ class CodexThread:
     policy: ThreadPolicy = attrs.field(init=False, repr=False)
     watch: launch.StreamWatch = attrs.field(default=launch.watch_stream({}, math.inf), repr=False)
     """These are there once it has loaded without an error."""
+    servers: ThreadServers = attrs.Factory(ThreadServers)
+    servers_mark: str = attrs.Factory(lambda: uuid.uuid4().hex)
+    """It is on the caller's MCP servers, which end with this load, and outlast an interrupt."""
+    servers_deadline: float = 0.0
+    """When it must be known whether those have started."""
     placeholders: tuple[Path, ...] = ()
     """Empty folders that Codex makes for each command, and leaves if that is killed."""
     was_interrupted: bool = False
@@ -156,8 +168,9 @@ class CodexThreads:
 
     # Holding a thread
 
-    async def claim(self, options: RunOptions, run_id: str) -> CodexThread:
-        """The thread for a run, which may still be loading. Undo this with `let_go`."""
+    async def claim(self, turn: Turn[Any]) -> CodexThread:
+        """The thread for a turn, which may still be loading. Undo this with `let_go`."""
+        options, run_id = turn.options, turn.run_id
         wanted = "" if options.fork else _canonical(options.resume or "")
         while (thread := self.by_id.get(wanted)) is not None:
             if thread.run_id not in (None, run_id) or thread.id != wanted:
@@ -170,6 +183,7 @@ class CodexThreads:
         if self._server.error is not None:  # its nursery may have closed
             raise self._server.error
         thread = CodexThread(options, wanted, self._lineages.get(wanted, Lineage()), run_id=run_id)
+        thread.servers_deadline = trio.current_time() + server_patience(turn)
         if wanted:
             self.by_id[wanted] = thread
         self._server.nursery.start_soon(self._keep, thread)
@@ -193,6 +207,7 @@ class CodexThreads:
                 with trio.move_on_after(_UNLOAD_GRACE_SECONDS if thread.loaded.is_set() else 0):
                     await thread.closed.wait()
                 await self._kill_children(thread.lineage)
+                await self._kill_servers(thread)
 
     async def release(self, session_id: str) -> None:
         """End a conversation: give up its lock, and kill what its commands left running."""
@@ -252,7 +267,7 @@ class CodexThreads:
 
     def approvals(self, thread: CodexThread, feed: Feed[CodexTranslator]) -> Approvals:
         """What decides on the calls of a thread's current turn."""
-        return Approvals(feed, thread.policy, thread.approved, self.ask)
+        return Approvals(feed, thread.policy, thread.servers, thread.approved, self.ask)
 
     async def _answer_hook(self, thread: CodexThread, call: Mapping[str, Any]) -> str | None:
         if call.get("hook_event_name") == hooks.BEFORE_REQUEST:
@@ -307,6 +322,18 @@ class CodexThreads:
         if lineage.may_have_children:
             await self._server.kill_marked(lineage.mark)
 
+    async def _kill_servers(self, thread: CodexThread) -> None:
+        if thread.options.mcp_servers:
+            await self._server.kill_servers(thread.servers_mark)
+
+    async def _kill_servers_if_abandoned(self, thread: CodexThread) -> None:
+        """A load cannot be cancelled, and would start servers for a run that is over, and wait."""
+        await thread.closing.wait()
+        while not thread.loaded.is_set():
+            await self._kill_servers(thread)
+            with trio.move_on_after(_SERVER_POLL_SECONDS):
+                await thread.loaded.wait()
+
     # The thread's own task
 
     def note_closed(self, thread_id: str) -> None:
@@ -325,6 +352,7 @@ class CodexThreads:
             async with open_confinement(thread.options) as thread.confinement:
                 await self._stay_loaded(thread)
                 await self._unload(thread)
+                await self._kill_servers(thread)
         except Exception as error:
             thread.error = thread.error or error
         finally:
@@ -378,15 +406,16 @@ class CodexThreads:
         )
         thread.placeholders = thread.policy.placeholders
         texts = [options.system_prompt, *thread.policy.instructions, thread.policy.of_the_project]
-        tool_server = await self._serve_late_tools(thread, nursery)
+        servers = await self._configure_servers(thread, settings, nursery)
         thread.watch = launch.watch_stream(settings, options.timeouts.idle)
-        config = {**thread.policy.config, **thread.watch.config}
-        method, request = launch.for_thread(
-            options, settings, tool_server, config, _paragraphs(texts)
-        )
+        config = {**servers, **thread.policy.config, **thread.watch.config}
+        method, request = launch.for_thread(options, settings, config, _paragraphs(texts))
         if thread.policy.profile is not None:
             request["cwd"] = str(thread.policy.profile.cwd)
-        opened = await self.ask(method, request)
+        try:
+            opened = await self.ask(method, request)
+        except BackendFailed as error:
+            raise thread.servers.explain(error) from None
         if not (id := string(dig(opened, "thread", "id"))):
             raise BackendFailed(self._tag, f"the answer to {method} names no thread", "protocol")
         self.by_id.pop(thread.id, None)
@@ -404,6 +433,17 @@ class CodexThreads:
         if text := _paragraphs([thread.options.system_prompt, *thread.policy.instructions, files]):
             await self.ask("thread/inject_items", launch.for_developer_message(thread.id, text))
 
+    async def _configure_servers(
+        self, thread: CodexThread, settings: object, nursery: trio.Nursery
+    ) -> dict[str, Any]:
+        tool_server = await self._serve_late_tools(thread, nursery)
+        thread.servers = ThreadServers.plan(thread.options, settings)
+        if thread.options.mcp_servers:
+            nursery.start_soon(self._kill_servers_if_abandoned, thread)
+        marks = self._server.variables_that_mark(thread.servers_mark)
+        seconds = thread.servers_deadline - trio.current_time()
+        return thread.servers.config(thread.options, tool_server, marks, seconds)
+
     async def _serve_late_tools(self, thread: CodexThread, nursery: trio.Nursery) -> object:
         """Serve over MCP the Python tools that a resumed thread did not begin with.
 
@@ -419,7 +459,7 @@ class CodexThreads:
         launch.refuse_tools_if_proxied(options.environ)
         described = [attrs.evolve(tool, description=tool_description(tool)) for tool in tools]
         server = ToolServer(described, functools.partial(self.call_tool, thread))
-        return launch.for_tool_server(await nursery.start(server.run), server.headers)
+        return for_tool_server(await nursery.start(server.run), server.headers)
 
     async def _unload(self, thread: CodexThread) -> None:
         with suppress(OrcaError):

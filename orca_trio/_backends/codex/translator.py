@@ -11,6 +11,7 @@ from ...adapter import (
     Denial,
     Limits,
     Notice,
+    Retrying,
     TextDelta,
     ThinkingDelta,
     Translator,
@@ -44,6 +45,7 @@ _COUNTS = "thread/tokenUsage/updated"
 _UNFINISHED = "the call was still running when the turn ended"
 _NEVER_BEGUN = "the call failed at once, and Codex did not report why"
 _NO_ANSWER = "the model's last response held neither an answer nor a tool call"
+_CUT_SHORT = "the response was dropped, so that the model sees a new message at once"
 _DEAD_STREAM = (
     "idle timeout: the model's stream went dead while it was reasoning; "
     "raise Timeouts.idle if that is too short"
@@ -83,6 +85,7 @@ class CodexTranslator(Translator):
         self._partial_answers: dict[str, str] = {}
         self._answer = ""
         self._commentary = ""
+        self._was_steered = False
         self._parents: dict[str, str | None] = {}  # of each call that has had its event
         self._held_without_item: set[str] = set()
 
@@ -160,7 +163,11 @@ class CodexTranslator(Translator):
 
     def _item_started(self, agent: Speaker, params: Params) -> None:
         item = params.get("item")
-        if not isinstance(item, dict) or item.get("type") == "userMessage":
+        if not isinstance(item, dict):
+            return
+        if item.get("type") == "userMessage":
+            if agent.parent_id is None and (id := string(item.get("clientId"))):
+                self._steered(agent, id)
             return
         self.start(self._thread_id)
         agent.works_silently = item.get("type") in _SILENT_ITEMS
@@ -171,6 +178,16 @@ class CodexTranslator(Translator):
         elif id not in agent.shown and not items.lacks_input(item):
             self._show_item(agent, id, item)
         self._follow_subagents(agent, id, item)
+
+    def _steered(self, agent: Speaker, id: str) -> None:
+        """Codex has taken a message from `send`, and has dropped any response under way."""
+        if agent.streaming is not None:
+            self.events.append(Retrying(1, _CUT_SHORT, message_id=agent.streaming))
+        agent.streaming, agent.works_silently = None, False
+        self._answer = self._commentary = ""
+        self._partial_answers.clear()
+        self._was_steered = True
+        self.take_message(id)
 
     def _notice_rewriting(self, agent: Speaker, held: Mapping[str, Any], item: Params) -> None:
         """Hooks run side by side, so ours sees a command as it was before the user's changed it."""
@@ -390,7 +407,7 @@ class CodexTranslator(Translator):
             )
 
     def _answer_with(self, agent: Speaker, last_items: list[Any]) -> None:
-        for item in last_items:
+        for item in () if self._was_steered else last_items:  # they may be from before that
             if dig(item, "type") == "agentMessage":
                 self._note_answer(item)
         self.start(self._thread_id)

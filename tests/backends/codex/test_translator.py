@@ -15,6 +15,7 @@ from orca_trio import (
     ToolResult,
     Usage,
     UsageUpdate,
+    UserMessage,
 )
 from orca_trio._backends.codex.items import script_of
 from orca_trio._backends.codex.translator import FOLLOW, HELD, CodexTranslator
@@ -189,3 +190,15 @@ def test_an_mcp_tool_cannot_pass_for_one_of_codexs_own():
     ]
     calls = translate(*items).events[1:]
     assert [(c.name, c.kind) for c in calls] == [("a", "mcp"), ("mcp__s__view_image", "mcp")]
+
+
+def test_a_message_voids_the_response_that_it_cuts_off_and_any_earlier_answer():
+    translator = translate(*wire.says("stale", "old"), wire.counts(1), wire.delta("hal", "half"))
+    translator.untaken["sent"] = "Stop."
+    end = wire.ends()
+    end["params"]["turn"]["items"] = [{"type": "agentMessage", "id": "old", "text": "stale"}]
+    taken = wire.item("started", "userMessage", "user", clientId="sent")
+    translator.feed_all([taken, *wire.says("", "new"), wire.counts(2), end])
+    voided, message = translator.events[-3:-1]
+    assert (type(voided), voided.message_id, message) == (Retrying, "half", UserMessage("Stop."))
+    assert translator.result.unwrap().output == ""
