@@ -390,12 +390,13 @@ class AgentProcess(Transport):
         """Mark what is sent between `follow` and the prompt, such as a reset, as no part of it.
 
         Without this, a reused process that dies having read any of that fails the run as `crashed`.
-        With it, the turn is repeated on a new process.
+        With it, the turn is repeated on a new process. An interrupt also spares what the agent
+        started meanwhile, such as MCP servers.
         """
         followed = self._followed[feed]
         followed.sent_before = None
         yield
-        followed.sent_before = self._child.bytes_sent
+        followed.sent_before, followed.began = self._child.bytes_sent, self._child.now()
 
     @property
     def newest_feed(self) -> Feed[Any] | None:

@@ -8,8 +8,9 @@ import pytest
 
 from orca_trio import Allow, Failed, Notice, Started, pi
 from orca_trio.testing import Answer, CallTool, Say, Shell, Stall
-from tests.agents.helpers import PNG, Verdict, agent_pids, refusal_of, turns
-from tests.support import collect, failure_of, first, result_of
+from tests.agents.helpers import PNG, Verdict, agent_pids, refusal_of, tool_is_running, turns
+from tests.agents.test_mcp import small_server
+from tests.support import collect, failure_of, first, is_alive, result_of
 
 pytestmark = [pytest.mark.agents, pytest.mark.pi]
 
@@ -209,3 +210,13 @@ async def test_a_tool_that_a_flag_filters_out_is_refused(agent, model):
     assert outcome.error.feature == "tools"
     result_of(await agent.run("hello", tools=[ping], extra_args=["--tools", "read,ping"]))
     assert [sorted(turn.tools) for turn in turns(model)] == [["ping", "read"]]
+
+
+async def test_a_sessions_servers_outlast_a_cancelled_first_turn(
+    agent, model, tmp_path, slow_clock
+):
+    docs = small_server(tmp_path / "docs.log")
+    async with agent.session(mcp_servers={"docs": docs.entry}) as session:
+        async with session.autonomous(model.prompt(Shell("touch running; sleep 600"))):
+            await tool_is_running(model)
+        assert list(map(is_alive, docs.pids)) == [True]
