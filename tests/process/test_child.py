@@ -17,6 +17,8 @@ from tests.support import is_alive, until
 SERVER = """
 import os, subprocess, sys
 helper = subprocess.Popen(["sleep", "600"])
+marked = subprocess.Popen(["sleep", "600"], env={**os.environ, sys.argv[1]: "servers"})
+print(marked.pid, file=open("marked", "w"), flush=True)
 print(helper.pid, file=open("helper", "w"), flush=True)
 for line in sys.stdin:
     mark, _, script = line.partition(" ")
@@ -55,6 +57,16 @@ async def test_one_conversations_leftovers_are_killed_and_no_others(lab):
         await child.kill_marked("1")
         assert not any(map(is_alive, ours))
         assert is_alive(other)
+
+
+@pytest.mark.parametrize("keep_daemons", [False, True])
+async def test_a_marked_helper_is_killed_only_as_a_helper(lab, keep_daemons):
+    async with serving(lab, keep_daemons=keep_daemons) as child:
+        marked = await lab.pid_in("marked")
+        await child.kill_marked("servers")
+        assert is_alive(marked)
+        await child.kill_helpers("servers")
+        assert not is_alive(marked)
 
 
 async def test_keep_daemons_spares_a_conversations_leftovers(lab):

@@ -199,6 +199,6 @@ def test_a_message_voids_the_response_that_it_cuts_off_and_any_earlier_answer():
     end["params"]["turn"]["items"] = [{"type": "agentMessage", "id": "old", "text": "stale"}]
     taken = wire.item("started", "userMessage", "user", clientId="sent")
     translator.feed_all([taken, *wire.says("", "new"), wire.counts(2), end])
-    voided, message = translator.events[-3:-1]
+    voided, message = (e for e in translator.events if isinstance(e, Retrying | UserMessage))
     assert (type(voided), voided.message_id, message) == (Retrying, "half", UserMessage("Stop."))
     assert translator.result.unwrap().output == ""
