@@ -1,18 +1,21 @@
-"""Trio plumbing that every layer shares: nurseries, blocks, threads and time spent in queues."""
+"""Trio plumbing that every layer shares: nurseries, blocks, threads, mock clocks and queues."""
 
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from contextvars import ContextVar
 from types import TracebackType
-from typing import Any, Generic, TypeVar, TypeVarTuple
+from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar, TypeVarTuple
 
 import trio
 
 T_co = TypeVar("T_co", covariant=True)
 Args = TypeVarTuple("Args")
+
+ErrandKind: TypeAlias = Literal["thread", "program", "shell", "file", "store", "save"]
 
 
 def require_trio() -> None:
@@ -94,22 +97,59 @@ async def in_thread(
     The application may have filled those places with threads that are waiting for a run.
     """
     require_trio()
-    return await trio.to_thread.run_sync(
-        function, *args, abandon_on_cancel=abandon_on_cancel, limiter=trio.CapacityLimiter(1)
-    )
+    limiter = trio.CapacityLimiter(1)
+    if abandon_on_cancel:  # it may block for ever, so nothing else is made to wait for it
+        return await trio.to_thread.run_sync(
+            function, *args, abandon_on_cancel=True, limiter=limiter
+        )
+    with without_clock_jumps():
+        async with errand("thread"):
+            return await trio.to_thread.run_sync(function, *args, limiter=limiter)
+
+
+class Errand(NamedTuple):
+    """Work that a task has done outside the event loop, and that may change what is on disk."""
+
+    kind: ErrandKind
+    """The last four are a fake agent's command, a write, the opening of a store, and a save."""
+    details: Sequence[str]
+    """A program's arguments, or the keys of the notes that are saved."""
+    place: str | os.PathLike[str] | None
+    """Its directory, file or store."""
+
+
+errand_watcher = ContextVar[Callable[[Errand], AbstractAsyncContextManager[None]] | None](
+    "orca_trio.errand_watcher", default=None
+)
+"""`check_flow` sets this, to learn where a kill could fall and when the disk is at rest."""
+
+
+def errand(
+    kind: ErrandKind,
+    details: Sequence[str] = (),
+    place: str | os.PathLike[str] | None = None,
+) -> AbstractAsyncContextManager[None]:
+    """A block around an `Errand`. It does nothing unless there is a watcher."""
+    watcher = errand_watcher.get()
+    return nullcontext() if watcher is None else watcher(Errand(kind, details, place))
 
 
 # For each open `without_clock_jumps`, whether it ticks; and the rate and threshold from before.
 _clock_holds: trio.lowlevel.RunVar[tuple[list[bool], float, float]] = trio.lowlevel.RunVar(
     "orca_trio.clock_holds"
 )
+_takes_no_time = ContextVar("orca_trio.takes_no_time", default=False)
+_LONGEST_STANDSTILL_SECONDS = 60
 
 
 @contextmanager
 def without_clock_jumps(*, ticking: bool = False) -> Iterator[None]:
     """Keep a test's `MockClock` from jumping to a timeout while a thread or a process works.
 
-    With `ticking`, it goes on in real time meanwhile. Any other clock is left alone.
+    With `ticking`, it goes on in real time meanwhile, so that a program's timeout still comes.
+    Without, it stands still, also for the programs that the block runs: our own bookkeeping must
+    not show in a test's times. If that hangs for a minute, the clock jumps after all. Any other
+    clock is left alone.
     """
     clock: Any = trio.lowlevel.current_clock()
     if not hasattr(clock, "autojump_threshold"):
@@ -121,13 +161,17 @@ def without_clock_jumps(*, ticking: bool = False) -> Iterator[None]:
 
     def adjust() -> None:
         clock.rate = 1 if any(holds) else rate
-        clock.autojump_threshold = math.inf if holds else threshold
+        least = math.inf if any(holds) else _LONGEST_STANDSTILL_SECONDS if holds else 0
+        clock.autojump_threshold = max(threshold, least)
 
+    ticking = ticking and not _takes_no_time.get()
+    outer = _takes_no_time.set(not ticking)
     holds.append(ticking)
     adjust()
     try:
         yield
     finally:
+        _takes_no_time.reset(outer)
         holds.remove(ticking)
         adjust()
 

@@ -15,6 +15,7 @@ from typing import TypeVar
 import trio
 
 from .._files import as_file_errors
+from .._tasks import errand
 from .._values.errors import AnyError, Err, FileSystemError, Result, UnsupportedFeature
 from .storage import StateStorage
 from .store import StateStore
@@ -97,7 +98,8 @@ async def _open(
         with as_file_errors(path):
             return connect(_real_path(path))
 
-    return await StateStore.open(connect_to_real_path, state_type)
+    async with errand("store", place=path):
+        return await StateStore.open(connect_to_real_path, state_type)
 
 
 def _real_path(path: Path) -> Path:

@@ -13,7 +13,7 @@ import trio
 
 from .._files import as_file_errors
 from .._logs import logger
-from .._tasks import in_thread, require_trio, without_clock_jumps
+from .._tasks import errand, in_thread, require_trio, without_clock_jumps
 from .._values.errors import AnyError, Err, FileSystemError, Ok, Result, or_throw
 from .._values.shapes import shape_of
 from .fidelity import UNDECLARED, faithful_json
@@ -76,8 +76,9 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
     async def aclose(self) -> None:
         """Let the call in progress finish, then release the storage, even if cancelled."""
         self._closed = True
-        with trio.CancelScope(shield=True):
-            await trio.to_thread.run_sync(self._release, limiter=self._turn)
+        with without_clock_jumps(), trio.CancelScope(shield=True):
+            async with errand("thread"):
+                await trio.to_thread.run_sync(self._release, limiter=self._turn)
         await trio.lowlevel.checkpoint_if_cancelled()
 
     async def checkpoint(
@@ -135,7 +136,8 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
             self._decode_state(origin)  # a branch that cannot be loaded is better refused now
             return self._ledger.branch(origin.text)
 
-        return await self._run(copy)
+        async with errand("save", place=self._ledger.path):
+            return await self._run(copy)
 
     async def save_branch(self, branch: str, state: S) -> Result[str, AnyError]:
         """Replace the state of a branch. The history and the latest state do not change.
@@ -190,6 +192,7 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
         return await self._save(
             lambda: self._encode_note(key, value, note_type),
             lambda text: self._ledger.save_notes({key: text}),
+            key,
         )
 
     @overload
@@ -237,6 +240,7 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
         return await self._save(
             lambda: {key: self._encode_note(key, value) for key, value in notes.items()},
             self._ledger.save_notes,
+            *notes,
         )
 
     def _to_json(self, key: str, value: object, kind: Any) -> Result[msgspec.Raw, AnyError]:
@@ -265,10 +269,13 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
 
         return await self._save(encode, lambda texts: self._ledger.checkpoint(*texts))
 
-    async def _save(self, encode: Callable[[], D], write: Callable[[D], T]) -> Result[T, AnyError]:
+    async def _save(
+        self, encode: Callable[[], D], write: Callable[[D], T], *keys: str
+    ) -> Result[T, AnyError]:
         # Encoding comes before the first await, after which other tasks could change the value.
         encoded = _result_of(encode)
-        return await self._run(lambda: write(or_throw(encoded)))
+        async with errand("save", keys, self._ledger.path):
+            return await self._run(lambda: write(or_throw(encoded)))
 
     async def _run(self, work: Callable[[], T]) -> Result[T, AnyError]:
         def take_turn() -> Result[T, AnyError]:

@@ -13,6 +13,7 @@ import attrs
 import trio
 
 from .._files import as_file_errors
+from .._tasks import without_clock_jumps
 from .._values.ambient import resolve_directory
 from .._values.errors import CommandFailed, FileSystemError
 from .commands import DEFAULT_TIMEOUT, Invocation, lay_over_flow
@@ -159,7 +160,7 @@ async def writing_to(checkout: Checkout) -> AsyncIterator[None]:
 
 
 async def _acquire(descriptor: int, repository: Path, timeout: float) -> None:
-    with trio.move_on_after(timeout):
+    with without_clock_jumps(ticking=True), trio.move_on_after(timeout):
         while not try_lock(descriptor):  # noqa: ASYNC110  # flock has no event to wait on
             await trio.sleep(_RETRY_SECONDS)
         return

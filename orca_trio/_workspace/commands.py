@@ -19,7 +19,7 @@ from .._logs import redact
 from .._process.child import Child, SpawnError, spawn
 from .._process.lines import Tail
 from .._sandbox.confinement import is_launchers_failure, open_confinement
-from .._tasks import require_trio
+from .._tasks import errand, require_trio, without_clock_jumps
 from .._values.ambient import StrPath, ambient_options, merge_options, resolve_directory
 from .._values.arguments import require_positive, string_list
 from .._values.errors import (
@@ -189,7 +189,9 @@ class Invocation:
         require_trio()
         exit_code, cause = None, ""
         try:
-            exit_code = await self._supervise(stdout, stderr)
+            with without_clock_jumps(ticking=True):
+                async with errand("program", self.argv, self.cwd):
+                    exit_code = await self._supervise(stdout, stderr)
         except (SpawnError, ChildProcessError, TimeoutError) as error:
             cause = str(error)
         if exit_code is not None and exit_code in accept:

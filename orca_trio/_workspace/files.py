@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 from .._files import file_error, make_folders, write_atomically
-from .._tasks import in_thread
+from .._tasks import errand, in_thread
 from .._values.ambient import StrPath, resolve_directory
 from .._values.arguments import require_string
 from .._values.errors import Err, FileSystemError, Ok, Result
@@ -60,7 +60,8 @@ class FileSystem:
             `Ok(None)` once the text has been synced to the disk.
         """
         require_string("text", text)
-        return await _in_thread(path, lambda file: _write(file, text.encode(encoding)))
+        async with errand("file", place=resolve_directory(os.fspath(path))):
+            return await _in_thread(path, lambda file: _write(file, text.encode(encoding)))
 
     async def exists(self, path: StrPath) -> Result[bool, _FileFailure]:
         """Tell whether there is a file or a folder at `path`. A symlink is followed.

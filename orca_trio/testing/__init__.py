@@ -8,8 +8,9 @@ stands in for the model behind a real CLI. `record` and `replay` repeat what a r
 from typing import TYPE_CHECKING
 
 from ._checks import Scenario, check_backend
-from ._fake_backend import FakeBackend, FakeCall
+from ._fake_backend import FakeBackend
 from ._fake_claude import FakeClaude, Fault
+from ._fake_player import FakeCall
 from ._model import ModelRequest, ScriptedModel
 from ._replay import record, replay
 from ._steps import (

@@ -20,7 +20,7 @@ from .._logs import logger
 from .._process.child import SpawnError, spawn
 from .._sandbox.bounds import ADVICE, Bounds, resolve_bounds, seems_refused
 from .._sandbox.confinement import open_confinement
-from .._tasks import without_clock_jumps
+from .._tasks import errand, without_clock_jumps
 from .._values.errors import UnsupportedFeature
 from .._values.events import ToolCall
 from .._values.requests import ApprovalRequest, Deny
@@ -76,8 +76,7 @@ class FakeTools:
     async def aclose(self) -> None:
         """Remove the sandbox's folder, if a command needed one."""
         if self._confinement is not None:
-            with without_clock_jumps():
-                await self._confinement.aclose()
+            await self._confinement.aclose()
 
     async def _confine(self) -> None:
         self._confinement = AsyncExitStack()
@@ -109,14 +108,19 @@ class FakeTools:
         withheld = bounds.withheld(options.environ)
         try:
             with without_clock_jumps(ticking=True):
-                async with spawn(
-                    [*self._prefix, "/bin/sh", "-c", command],
-                    cwd=options.cwd,
-                    env={name: v for name, v in options.environ.items() if name not in withheld},
-                    on_stdout=output.extend,
-                    on_stderr=output.extend,
-                    keep_daemons=options.keep_daemons,
-                ) as child:
+                async with (
+                    errand("shell", [command], options.cwd),
+                    spawn(
+                        [*self._prefix, "/bin/sh", "-c", command],
+                        cwd=options.cwd,
+                        env={
+                            name: v for name, v in options.environ.items() if name not in withheld
+                        },
+                        on_stdout=output.extend,
+                        on_stderr=output.extend,
+                        keep_daemons=options.keep_daemons,
+                    ) as child,
+                ):
                     child.send_eof()
                     exit_code = await child.wait()
         except SpawnError as error:
