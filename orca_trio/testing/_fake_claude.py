@@ -126,7 +126,9 @@ class FakeClaude(ClaudeBackend):
     and they are held to `access` and `sandbox`. Unlike Claude, on a host that cannot confine them
     it runs as with `sandbox=False`, unless it was given a `Sandbox`, so that tests pass anywhere.
 
-    A message from `Conversation.send` gets a turn of its own, for which `prompt` can give a script.
+    A message from `Conversation.send` is taken between a tool and the next response, or else gets a
+    follow-up turn. If `prompt` gave it a script, that replaces what was left to do. `mcp_servers`
+    are accepted, and never started.
 
     Args:
         *steps: What it does for every prompt that has no script of its own: `Say`, `Think`,
@@ -143,7 +145,6 @@ class FakeClaude(ClaudeBackend):
     """
 
     tag = "scripted"
-    steers = True
 
     def __init__(
         self, *steps: Act, at_launch: Sequence[Act] = (), **options: Unpack[Options]

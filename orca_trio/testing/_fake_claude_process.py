@@ -9,14 +9,14 @@ is not marked as composed is a slash command, an interrupt that comes before the
 end of stdin does not stop a turn, and commands run in sessions of their own. Before a command or an
 edit it calls the host's `PreToolUse` hooks, and asks `can_use_tool` if one of them says to. It runs
 commands with the shell that `CLAUDE_CODE_SHELL` names, which is how they are confined. Between a
-tool and the next response it calls the `PostToolBatch` hook, which may end the turn.
+tool and the next response it calls the `PostToolBatch` hook, which may end the turn. It then takes
+the prompts that have been queued meanwhile into the same turn.
 """
 
 from __future__ import annotations
 
 import json
 import os
-import queue
 import signal
 import sys
 import threading
@@ -45,6 +45,23 @@ class Interrupted(Exception):
     """The host asked for the turn to stop."""
 
 
+class Steered(Exception):
+    """A prompt that joined the turn has brought a script of its own."""
+
+    def __init__(self, script: Acts) -> None:
+        self.script = script
+
+
+def text_in(prompt: Fields) -> str:
+    content = prompt["message"]["content"]
+    return str(content if isinstance(content, str) else content[-1]["text"])
+
+
+def script_in(text: str) -> Acts:
+    """The last script in a text. Sent messages may follow it."""
+    return list(json.JSONDecoder().raw_decode(text.rpartition(SCRIPT_MARK)[2])[0])
+
+
 def new_id(prefix: str) -> str:
     return prefix + os.urandom(8).hex()
 
@@ -62,13 +79,13 @@ class HostPipes:
     """The program at the other end of stdin and stdout."""
 
     def __init__(self) -> None:
-        self.prompts: queue.SimpleQueue[Fields | None] = queue.SimpleQueue()
         self.hooks: dict[str, list[Fields]] = {}
         self.interrupted = threading.Event()
         self.on_interrupt: Callable[[], object] | None = None
         self.ignored: set[str] = set()
-        self._cancelled: set[str] = set()
-        self._queued: list[str] = []
+        self._queued: list[Fields] = []
+        self._servers: list[str] = []
+        self._takes_no_more = False
         self._responses: dict[str, Fields] = {}
         self._hung_up = False
         self._lock = threading.Condition()
@@ -82,13 +99,19 @@ class HostPipes:
         self.write(line(message))
 
     def next_prompt(self) -> Fields | None:
-        while (prompt := self.prompts.get()) is not None:
-            with self._lock:
-                self.interrupted.clear()
-                if prompt.get("uuid", "") not in self._cancelled:
-                    self._queued.remove(prompt.get("uuid", ""))
-                    return prompt
-        return None
+        """Wait for one. None means that stdin has closed."""
+        with self._lock:
+            self._lock.wait_for(lambda: self._queued or self._takes_no_more)
+            self.interrupted.clear()
+            return self.take_prompt()
+
+    def take_prompt(self) -> Fields | None:
+        """The oldest in the queue, if any."""
+        with self._lock:
+            if not self._queued:
+                return None
+            self._report(prompt := self._queued.pop(0), "started")
+            return prompt
 
     def pause(self, seconds: float | None) -> None:
         if self.interrupted.wait(seconds):
@@ -110,8 +133,10 @@ class HostPipes:
             except ValueError:
                 die("Error parsing streaming input line")
             if message["type"] == "user":
-                self._queued.append(message.get("uuid", ""))
-                self.prompts.put(message)
+                with self._lock:
+                    self._queued.append(message)
+                    self._report(message, "queued")
+                    self._lock.notify()
             elif message["type"] == "control_response":
                 with self._lock:
                     self._responses[message["response"]["request_id"]] = message["response"]
@@ -119,10 +144,11 @@ class HostPipes:
             else:
                 self._obey(message["request_id"], message["request"])
         with self._lock:
-            self._hung_up = True
+            self._hung_up, self._takes_no_more = True, "eof" not in self.ignored
             self._lock.notify()
-        if "eof" not in self.ignored:
-            self.prompts.put(None)
+
+    def _report(self, prompt: Fields, state: str) -> None:
+        self.send(type="command_lifecycle", command_uuid=prompt.get("uuid"), state=state)
 
     def _obey(self, id: str, request: Fields) -> None:
         body: Fields = {}
@@ -131,6 +157,12 @@ class HostPipes:
             body = {"claude_code_version": _VERSION, "hooks_applied": True}
         elif request["subtype"] == "get_hooks_listing":
             body = {"hooks": []}
+        elif request["subtype"] == "mcp_set_servers":
+            self._servers = list(request["servers"])
+        elif request["subtype"] == "mcp_status":
+            body = {"mcpServers": [{"name": name, "status": "connected"} for name in self._servers]}
+        elif request["subtype"] == "cancel_async_message":
+            body = {"cancelled": bool(self._cancel(lambda id: id == request["message_uuid"]))}
         elif request["subtype"] == "interrupt":
             if "interrupt" in self.ignored:
                 return
@@ -144,9 +176,13 @@ class HostPipes:
             self._lock.notify()
             if self.on_interrupt is not None:
                 self.on_interrupt()
-            cancelled, self._queued = (self._queued, []) if queued_too else ([], self._queued)
-            self._cancelled.update(cancelled)
-            return cancelled
+            return self._cancel(lambda _: queued_too)
+
+    def _cancel(self, is_chosen: Callable[[str], bool]) -> list[str]:
+        with self._lock:
+            ids = list(filter(is_chosen, (prompt.get("uuid", "") for prompt in self._queued)))
+            self._queued = [prompt for prompt in self._queued if prompt.get("uuid", "") not in ids]
+            return ids
 
 
 class ScriptedTurn:
@@ -168,13 +204,19 @@ class ScriptedTurn:
     def _play(self, script: Acts) -> None:
         self._send(type="system", subtype="init")
         try:
-            for act, arguments in script:
-                self._host.pause(0)
-                getattr(self, act)(**arguments)
+            self._act_out(script)
         except Interrupted:
             self._fields = self._on_interrupt
         if not self._over:
             self.result()
+
+    def _act_out(self, script: Acts) -> None:
+        try:
+            for act, arguments in script:
+                self._host.pause(0)
+                getattr(self, act)(**arguments)
+        except Steered as steered:
+            self._act_out(steered.script)
 
     def think(self, text: str) -> None:
         self._thought = text
@@ -299,13 +341,19 @@ class ScriptedTurn:
         self._send(type="user", message={"role": "user", "content": [block]})
         self._has_used_a_tool = True
 
-    def _stop_if_the_host_says(self) -> None:
+    def _after_the_tools(self) -> None:
         self._has_used_a_tool = False
         if not self._over and "PostToolBatch" in self._host.hooks:
             answer = self._ask(subtype="hook_callback", input={"hook_event_name": "PostToolBatch"})
             if answer.get("response", {}).get("continue") is False:
                 self.result(result="", terminal_reason="hook_stopped")
                 raise Interrupted
+            self._take_queued_prompts()
+
+    def _take_queued_prompts(self) -> None:
+        texts = [text_in(prompt) for prompt in iter(self._host.take_prompt, None)]
+        if scripted := [text for text in texts if SCRIPT_MARK in text]:
+            raise Steered(script_in(scripted[-1]))
 
     def _permission_for(self, call: Fields) -> Fields:
         if self._over:  # what follows the result is the process's own doing, and no turn's
@@ -346,7 +394,7 @@ class ScriptedTurn:
 
     def _begin(self) -> str:
         if self._has_used_a_tool:
-            self._stop_if_the_host_says()
+            self._after_the_tools()
         id = new_id("msg_")
         self._stream(type="message_start", message={"id": id, "usage": _TOKENS})
         if self._thought is not None:
@@ -407,11 +455,9 @@ def main(at_launch: str, default_script: str, *arguments: str) -> None:
         getattr(ScriptedTurn(host, session, None, tools), act)(**given)
     threading.Thread(target=host.read, daemon=True).start()
     while (prompt := host.next_prompt()) is not None:
-        content = prompt["message"]["content"]
-        text = content if isinstance(content, str) else content[-1]["text"]
-        script = text.rpartition(SCRIPT_MARK)[2] if SCRIPT_MARK in text else default_script
+        text = text_in(prompt)
+        script = script_in(text) if SCRIPT_MARK in text else json.loads(default_script)
         if text.startswith("/") and not prompt.get("client_composed"):
-            session, script = new_id(_SESSION_PREFIX), "[]"
-        acts, _ = json.JSONDecoder().raw_decode(script)  # sent messages may follow it
-        ScriptedTurn(host, session, prompt.get("uuid"), tools)._play(acts)
+            session, script = new_id(_SESSION_PREFIX), []
+        ScriptedTurn(host, session, prompt.get("uuid"), tools)._play(script)
     os._exit(0)

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.agents
 WITH_MCP = [
     "codex",
     "opencode",
+    "claude",
     "pi",
 ]
 WAITING_COMMAND = Shell(f"touch running; {AWAIT_GO}; rm go")

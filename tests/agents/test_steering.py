@@ -13,7 +13,7 @@ from tests.support import first, result_of
 
 pytestmark = pytest.mark.agents
 
-STEERED = ("codex", "pi", "opencode")
+STEERED = ("claude", "codex", "pi", "opencode")
 SENDS = int(os.environ.get("ORCA_TRIO_SENDS", "12"))
 WAITING_COMMAND = Shell(f"touch running; {AWAIT_GO}; rm go; echo finished-$((6 * 7))")
 

@@ -30,10 +30,12 @@ class ClaudeBackend(TranslatingBackend):
     tag = PROGRAM.tag
     supports = PROCESS_OPTIONS | {
         *("model", "effort", "system_prompt", "images", "resume", "fork"),
-        *("access", "sandbox", "trust_project", "tools", "on_approval", "on_question"),
+        *("access", "sandbox", "trust_project", "tools", "mcp_servers"),
+        *("on_approval", "on_question"),
     }
     reports_cost = True
     counts_requests = True
+    steers = True
     translator = ClaudeTranslator
     fixed_at_launch = all_but("images", "limits", "on_approval", "on_question")
 

@@ -16,7 +16,6 @@ from typing import Any, Literal
 import attrs
 
 from ..._values.sandbox import Sandbox
-from ..._wire.mcp import SERVER_NAME
 from ...adapter import (
     Bounds,
     Confinement,
@@ -30,6 +29,7 @@ from ...adapter import (
 from . import messages
 from .project import Configuration, as_pattern
 from .schema import loosened
+from .servers import environment_for_servers, flags_for_servers
 from .shells import write_prefix, write_shell
 from .tools import QUESTION_TOOL, SEARCH_TOOLS
 
@@ -97,6 +97,7 @@ def prepare(
     """
     flags = [*_PROTOCOL, *_flags_for_access(options, bounds), *_flags_for_session(options)]
     env: dict[str, str | None] = {**_ENVIRONMENT, **_room_for_tools(options)}
+    env |= environment_for_servers(options)
     # Hooks and MCP servers run commands, and nothing confines those.
     settings: dict[str, Any] = {"disableAllHooks": True} if bounds.read_only else {}
     if bounds.confined:
@@ -205,10 +206,7 @@ def _flags_for_session(options: RunOptions) -> list[str]:
         flags.append("--fork-session")
     if options.resume is not None and options.system_prompt is not None:
         flags.append("--system-prompt-snapshot=off")  # else the session's first one would stand
-    if options.tools:
-        servers = {"mcpServers": {SERVER_NAME: {"type": "sdk", "name": SERVER_NAME}}}
-        flags += [f"--mcp-config={json.dumps(servers)}", f"--allowedTools=mcp__{SERVER_NAME}"]
-    return flags
+    return flags + flags_for_servers(options)
 
 
 def _confining_settings(

@@ -6,9 +6,13 @@ whole message, which may be the result, unreadable.
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias
 
 import msgspec
+
+AskClaude: TypeAlias = Callable[[dict[str, Any]], Awaitable[Any]]
+"""Sends a control request, and gives its response."""
 
 TURN = "orca_turn"
 """Our own message to the translator: the prompt has been sent, under `user_message_uuid`."""
@@ -46,6 +50,7 @@ class ClaudeMessage(msgspec.Struct, gc=False, omit_defaults=True):
     session_id: Any = None
     message: Any = None
     state: Any = None
+    command_uuid: Any = None
     agent_id: Any = None
     task_id: Any = None
     is_synthetic: Any = msgspec.field(default=None, name="isSynthetic")

@@ -2,6 +2,7 @@
 
 A process holds one conversation at a time. Before a warm one takes another, it is sent `/clear`.
 That does not make it read its settings again, so one whose settings have changed is replaced.
+So is one with `mcp_servers`, since only the end of the process surely ends those.
 The sandbox's bounds are worked out afresh for each turn.
 """
 
@@ -37,6 +38,8 @@ from ...adapter import (
 from . import launch, project, requests
 from .messages import TURN, ClaudeMessage
 from .reports import SESSION_NOT_FOUND, complaint_in
+from .servers import start_servers
+from .steering import HeldMessages
 from .tools import PLAN_TOOL
 from .translator import ClaudeTranslator
 
@@ -91,18 +94,27 @@ class ClaudeProcess(AgentProcess):
         """Send the prompt, and wait for its result."""
         feed = self.follow(turn, ClaudeTranslator.for_turn(turn), self._stop_turn)
         self._prompt_id = None
-        self._turn_requests = requests.TurnRequests(feed, self._bounds, self._request)
+        sent = HeldMessages(feed, self._write_prompt, self._request)
+        self._turn_requests = requests.TurnRequests(feed, self._bounds, self._request, sent)
         found = self._launched_with
         if not turn.transport_is_new:
             with self.preparing(feed):
                 found = await self._renew(feed)
             self._turn_requests.bounds = self._bounds
+        if self.options.mcp_servers and not self._has_had_a_prompt:
+            await self._start_servers(turn)
         if turn.options.resume is None or not self._has_had_a_prompt:
             self._report_settings(feed, found)
-        self._prompt_id = self._say(_content(turn, self._reminder()), as_text=True)
+        self._prompt_id = str(uuid.uuid4())
+        self._write_prompt(self._prompt_id, _content(turn, self._reminder()))
         self._has_had_a_prompt = True
         feed.push(ClaudeMessage(TURN, user_message_uuid=self._prompt_id))
-        return await feed.result()
+        return await self.steer(feed, sent.hold, sent.withdraw)
+
+    async def tidy(self) -> None:
+        if self.options.mcp_servers:
+            raise StaleTransport("its MCP servers belong to a conversation that has ended")
+        await super().tidy()
 
     def receive_all(self, messages: Sequence[ClaudeMessage]) -> None:
         for message in messages:
@@ -175,13 +187,21 @@ class ClaudeProcess(AgentProcess):
             return
         raise BackendFailed(self.program.tag, problem, "launch")
 
+    async def _start_servers(self, turn: Turn[Self]) -> None:
+        try:
+            await start_servers(turn, self._request)
+        except BaseException:
+            self.retire("its MCP servers are not all running")
+            raise
+
     async def _renew(self, feed: Feed[ClaudeTranslator]) -> project.Configuration:
         """Make a process that has waited fit for this turn, or raise `StaleTransport`."""
         if feed.turn.options.resume is not None:
             await self._enforce()
             return self._launched_with
         # Even a process that has never had a turn is stale: it read CLAUDE.md when it started.
-        self._clearing = self._say("/clear", as_text=False)
+        self._clearing = str(uuid.uuid4())
+        self._write_prompt(self._clearing, "/clear", as_text=False)
         await self._confinement.clear_temp()
         await self._enforce()
         found = await in_thread(
@@ -213,12 +233,10 @@ class ClaudeProcess(AgentProcess):
         self._keeps_state |= self._clearing is not None and bool(result.is_error)
         self._clearing = None
 
-    def _say(self, content: object, *, as_text: bool) -> str:
-        id = str(uuid.uuid4())
+    def _write_prompt(self, id: str, content: object, *, as_text: bool = True) -> None:
         message = {"role": "user", "content": content}
         # Without `client_composed`, Claude runs slash commands and inlines `@path` files.
         self.send({"type": "user", "uuid": id, "client_composed": as_text, "message": message})
-        return id
 
     async def _request(self, request: dict[str, Any]) -> Any:
         return await self.requests.ask(

@@ -16,7 +16,7 @@ wish. A subagent whose definition asks for one cannot be changed so, and is refu
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,9 +50,12 @@ from .messages import (
     BEFORE_A_TOOL,
     INSTEAD_OF_A_WORKTREE,
     REFUSED,
+    AskClaude,
     ClaudeMessage,
 )
 from .project import hidden_instructions
+from .servers import callers_server_in
+from .steering import HeldMessages
 from .tools import ANSWER_TOOL, BOOKKEEPING_TOOLS, QUESTION_TOOL, SEARCH_TOOLS, with_absolute_path
 from .translator import ClaudeTranslator
 
@@ -75,6 +78,8 @@ class _JudgedCall:
     id: str
     input: dict[str, Any]
     facts: CallFacts
+    server: str | None
+    """Which of the run's `mcp_servers` has the tool, if any."""
 
     def as_request(self) -> ApprovalRequest:
         kind, command, paths = self.facts
@@ -90,18 +95,21 @@ class TurnRequests:
         feed: The turn's.
         bounds: What it is held to.
         ask_claude: Sends a control request, and gives its response.
+        messages: What the caller has sent during the turn.
     """
 
     def __init__(
         self,
         feed: Feed[ClaudeTranslator],
         bounds: Bounds,
-        ask_claude: Callable[[dict[str, Any]], Awaitable[Any]],
+        ask_claude: AskClaude,
+        messages: HeldMessages,
     ) -> None:
         self._feed = feed
         self._turn = feed.turn
         self.bounds = bounds
         self._ask_claude = ask_claude
+        self._messages = messages
         self._cleared: dict[tuple[str, str], _JudgedCall] = {}
         self._has_withheld_a_worktree = False
         self._agents_apart: set[str] = set()
@@ -138,6 +146,8 @@ class TurnRequests:
         translator, event = self._feed.translator, hook.get("hook_event_name")
         must_stop = string(hook.get("agent_id")) in translator.told_to_stop
         if event == AFTER_THE_TOOLS:
+            if not (must_stop or hook.get("agent_id") or translator.ends_the_turn(hook)):
+                await self._messages.hand_over()
             return _blocking(event, _OUT_OF_REQUESTS) if must_stop else {}
         if must_stop:  # no answer would stop it, so it waits for the interrupt that this brings
             translator.fail_out_of_requests()
@@ -180,7 +190,7 @@ class TurnRequests:
         return _blocking(hook.get("hook_event_name"), reason)
 
     async def _clearance(self, call: _JudgedCall) -> dict[str, Any]:
-        approved = self._was_put_to_the_handler(call)
+        approved = self._was_put_to_the_handler(call) or call.server is not None
         guarded = self.bounds.confined or self._turn.options.approvals
         if not (approved or (guarded and call.facts.paths)):
             return {}
@@ -214,15 +224,16 @@ class TurnRequests:
         folder = string(request.get("cwd")) or self.bounds.cwd
         input = with_absolute_path(name, input, folder, translator.home)
         id = string(request.get("tool_use_id"))
-        return _JudgedCall(name, id, input, translator.describe(name, input))
+        server = callers_server_in(request, self._turn.options)
+        return _JudgedCall(name, id, input, translator.describe(name, input), server)
 
     async def _judge(self, call: _JudgedCall) -> Allow | Deny:
         if call.facts.kind == "agent" and call.input.get("isolation") == "remote":
             return self._turn.refuse(call.as_request(), _REMOTE)
         if self.bounds.confined and (reason := await self._side_effect_to_refuse(call)):
             return self._turn.refuse(call.as_request(), reason)
-        feed, bounds, searches = self._feed, self.bounds, call.name != "Glob"
-        return await judge(feed, bounds, call.name, call.input, call.id or None, searches=searches)
+        asked, searches = (call.name, call.input, call.id or None), call.name != "Glob"
+        return await judge(self._feed, self.bounds, *asked, searches=searches, server=call.server)
 
     async def _side_effect_to_refuse(self, call: _JudgedCall) -> str | None:
         """What Claude itself would do because of this call, beyond the sandbox's reach."""

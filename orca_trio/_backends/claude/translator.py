@@ -84,6 +84,8 @@ class ClaudeTranslator(Translator):
         self.spending = reports.TurnSpending()
         self.told_to_stop: set[str] = set()
         """The agents that have asked for a request when none was left."""
+        self.queued: set[str] = set()
+        """The ids of the messages that Claude has acknowledged."""
         self._promised: set[str] = set()
         self._is_repeating = False
         """Whether the agent's present request has been counted, and has no whole response yet."""
@@ -126,6 +128,14 @@ class ClaudeTranslator(Translator):
     def needs_prices(self) -> bool:
         """Whether the next `UsageUpdate` may have to look in the price list."""
         return self.spending.needs_prices or bool(self._responses[None].model)
+
+    def ends_the_turn(self, hook: object) -> bool:
+        """Whether the tools that this hook follows gave the answer, so that no request comes."""
+        return any(
+            dig(call, "tool_name") == ANSWER_TOOL
+            and str(dig(call, "tool_use_id")) not in self._tool_errors
+            for call in listed(dig(hook, "tool_calls"))
+        )
 
     def announce_usage(self) -> None:
         if (total := self.spending.total()).total:
@@ -171,6 +181,8 @@ class ClaudeTranslator(Translator):
                 self._plan_limit = message.rate_limit_info
             case "control_request":
                 self._on_request(message.request)
+            case "command_lifecycle":
+                self._on_lifecycle(str(message.command_uuid), message.state)
             case "result":
                 self._on_result(message)
 
@@ -274,10 +286,8 @@ class ClaudeTranslator(Translator):
     def _on_hook(self, hook: object) -> None:
         if dig(hook, "hook_event_name") not in (AFTER_THE_TOOLS, BEFORE_A_SUBAGENT):
             return
-        for call in listed(dig(hook, "tool_calls")):
-            is_answer = dig(call, "tool_name") == ANSWER_TOOL
-            if is_answer and str(dig(call, "tool_use_id")) not in self._tool_errors:
-                return  # the turn ends there, with no further request
+        if self.ends_the_turn(hook):
+            return
         self.announce_usage()  # a quick tool can end before the response that called it
         agents = self._promised if self.has_spare_request else self.told_to_stop
         agents.add(string(dig(hook, "agent_id")))
@@ -355,6 +365,11 @@ class ClaudeTranslator(Translator):
             self._asked.add(str(dig(request, "tool_use_id")))
 
     # The turn
+
+    def _on_lifecycle(self, id: str, state: object) -> None:
+        self.queued.add(id)
+        if state == "started":
+            self.take_message(id)
 
     def _on_system(self, message: ClaudeMessage) -> None:
         match message.subtype:

@@ -45,6 +45,10 @@ _COMPACTION_PROMPTS = (
     "<state_snapshot>",
 )
 _TIME_STAMP = re.compile(r"\A<current_datetime>.*</current_datetime>\s*")  # Copilot CLI adds it
+# Claude Code passes on a message that came during a turn in this frame, with no user's role.
+_MID_TURN = re.compile(
+    r"The user sent a new message while you were working:\n(.*?)\n\nThis is how Claude Code", re.S
+)
 _OPENING = 300  # characters of a system prompt, enough to hold its statement of the job
 _NOT_PROSE = {"type", "role", "id", "call_id", "tool_use_id", "signature", "cache_control"}
 _NOT_PROSE |= {"tool_call_id", "thoughtSignature"}
@@ -109,6 +113,8 @@ def _entries(items: list[dict[str, Any]]) -> Iterator[HistoryEntry]:
         if item.get("role") == "user":
             texts = (_TIME_STAMP.sub("", text) for text in texts_of(item.get("content")))
             yield from (UserText(text) for text in texts if not text.lstrip().startswith(_INJECTED))
+        elif item.get("role") == "system":
+            yield from map(UserText, _MID_TURN.findall("\n".join(texts_of(item.get("content")))))
     if response:
         yield _model_turn(response)
 
