@@ -14,10 +14,11 @@ from .._display.text import StyledText, harmless, plain
 from .._flows.history.entries import JobSummary
 from .._flows.history.folders import JobFolder, all_job_folders
 from .._flows.history.tree import read_history, summary_of
+from .._flows.jobs import forget_job
 from .._tasks import in_thread
 from .._values.ambient import absolute
-from .._values.errors import FileSystemError
-from .._workspace.linked import CHECKOUTS_FOLDER
+from .._values.errors import OrcaError
+from .._workspace.ownership import WorktreeNoteFile, checkouts_of
 from .._workspace.survey import root_around
 from . import jobs_json, jobs_text
 from .output import emit, show, tell
@@ -55,7 +56,7 @@ async def jobs(arguments: argparse.Namespace) -> int:
     work = {None: _list, "show": _show, "forget": _forget}[arguments.action]
     try:
         await work(arguments)
-    except (NoSuchJob, FileSystemError) as problem:
+    except (NoSuchJob, OrcaError) as problem:
         await tell(f"orca-trio: {problem}")
         return 1
     return 0
@@ -75,9 +76,11 @@ async def _show(arguments: argparse.Namespace) -> None:
     def describe(folder: JobFolder) -> bytes | str:
         summary = summary_of(folder)
         history = read_history(folder, summary)
+        checkouts = checkouts_of(WorktreeNoteFile(folder.worktrees))
         if arguments.json:
-            return jobs_json.history_line(folder, summary, history)
-        return _as_text(jobs_text.report(folder, summary, history, _width(), whole=arguments.all))
+            return jobs_json.history_line(folder, summary, history, checkouts)
+        lines = jobs_text.report(folder, summary, history, _width(), checkouts, whole=arguments.all)
+        return _as_text(lines)
 
     found = await in_thread(lambda: _newest_first(_named(arguments.name, arguments.repo)))
     for place, (folder, _) in enumerate(reversed(found)):
@@ -90,11 +93,14 @@ async def _show(arguments: argparse.Namespace) -> None:
 
 async def _forget(arguments: argparse.Namespace) -> None:
     folder = await in_thread(_only_one, arguments.name, arguments.repo)
-    await in_thread(folder.forget)
+    checkouts, branches = await forget_job(folder)
     await show(harmless(f"Forgot {folder.name!r} in {folder.repository}."))
-    if checkouts := await in_thread(_checkouts_in, folder.repository):
-        await show("The repository's worktrees stay, and may hold unsaved work:")
-        await show(harmless("\n".join(f"  {path}" for path in checkouts)))
+    for heading, kept in (
+        ("These checkouts stay, as they hold unsaved work:", checkouts),
+        ("These branches stay:", branches),
+    ):
+        if kept:
+            await show("\n".join([heading, *(f"  {harmless(str(each))}" for each in kept)]))
 
 
 def _jobs_in(repo: str | None) -> list[JobFolder]:
@@ -132,10 +138,6 @@ def _only_one(name: str, repo: str | None) -> JobFolder:
 def _newest_first(folders: Iterable[JobFolder]) -> list[tuple[JobFolder, JobSummary]]:
     found = [(folder, summary_of(folder)) for folder in folders]
     return sorted(found, key=lambda job: job[1].began, reverse=True)
-
-
-def _checkouts_in(repository: Path) -> list[Path]:
-    return sorted(file.parent for file in repository.glob(f"{CHECKOUTS_FOLDER}/*/.git"))
 
 
 def _width() -> int | None:

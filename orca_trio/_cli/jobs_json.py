@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -20,12 +22,15 @@ def summary_line(folder: JobFolder, summary: JobSummary) -> bytes:
     return _line(_summary(folder, summary))
 
 
-def history_line(folder: JobFolder, summary: JobSummary, history: JobHistory) -> bytes:
+def history_line(
+    folder: JobFolder, summary: JobSummary, history: JobHistory, checkouts: Iterable[Path] = ()
+) -> bytes:
     """What `jobs show --json` gives."""
     starts = [_outline(start) for start in history.starts]
     work = [_piece(piece) for piece in history.work]
     whole = {"starts": starts, "gaps": history.gaps, "notes": history.notes, "children": work}
-    return _line(_summary(folder, summary) | whole)
+    paths = [encodable(str(path)) for path in checkouts]
+    return _line(_summary(folder, summary) | whole | {"checkouts": paths})
 
 
 def _line(job: dict[str, Any]) -> bytes:

@@ -85,7 +85,13 @@ def table(jobs: Sequence[tuple[JobFolder, JobSummary]], width: int | None) -> li
 
 
 def report(
-    folder: JobFolder, summary: JobSummary, history: JobHistory, width: int | None, *, whole: bool
+    folder: JobFolder,
+    summary: JobSummary,
+    history: JobHistory,
+    width: int | None,
+    checkouts: Sequence[Path] = (),
+    *,
+    whole: bool,
 ) -> list[StyledText]:
     """A job's starts, its tree, and last what a reader wants first: how it ended."""
     page = _Page(width, whole=whole)
@@ -103,7 +109,9 @@ def report(
         page.wrap(0, f"ran again: {note}", "yellow")
     for piece in history.work:
         _add_piece(page, piece, 0, starts[-1].start)
-    if history.work:
+    for path in checkouts:
+        page.wrap(0, f"checkout: {_place(path)}", "cyan")
+    if history.work or checkouts:
         page.lines.append([])
     page.heading(0, _mark(summary.status), summary.status, _spent(summary))
     ended = starts[-1].ended if starts and summary.status != "running" else None

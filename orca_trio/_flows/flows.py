@@ -30,7 +30,7 @@ from .._values.outcomes import Usage
 from .._values.sandbox import Sandbox
 from .._workspace import Command, FileSystem, Git, GitHub, overriding
 from .._workspace.origin import beginning
-from .._workspace.ownership import owning_worktrees
+from .._workspace.ownership import WorktreeNoteFile, owning_worktrees
 from .._workspace.survey import root_around
 from .jobs import open_job
 from .meter import Budget, Meter, open_meter
@@ -173,13 +173,15 @@ async def _open(settings: _FlowSettings) -> AsyncIterator[Flow]:
 async def _enter_scope(stack: AsyncExitStack, outer: Scope, settings: _FlowSettings) -> Scope:
     """A new scope if the flow brings a store, and otherwise `outer`."""
     store, is_job = settings.store, settings.job is not None
+    folder = None
     if settings.job is not None:
-        store = await stack.enter_async_context(open_job(settings.job, place_of_job()))
+        store, folder = await stack.enter_async_context(open_job(settings.job, place_of_job()))
     if store is None or store is outer.store:
         await stack.enter_async_context(beginning(None))
         return outer
-    origin = await stack.enter_async_context(beginning(store))
-    await stack.enter_async_context(owning_worktrees(store, identify_worktree))
+    origin = await stack.enter_async_context(beginning(store, folder.path if folder else None))
+    notes = store if folder is None else WorktreeNoteFile(folder.worktrees)
+    await stack.enter_async_context(owning_worktrees(notes, identify_worktree))
     # A job is the same job wherever it is started from. A store is part of the work around it.
     around = Scope() if is_job else outer
     tracking = await stack.enter_async_context(tracking_with(store, around.tracking))

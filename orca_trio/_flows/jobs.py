@@ -16,6 +16,7 @@ from .._files import as_file_errors
 from .._stores import StateStore, open_sqlite_store
 from .._tasks import in_thread, without_clock_jumps
 from .._values.errors import UnsupportedFeature, or_throw
+from .._workspace.ownership import WorktreeNoteFile, checkouts_of, disown_worktrees
 from .history.folders import JobFolder
 
 if TYPE_CHECKING:
@@ -24,8 +25,8 @@ if TYPE_CHECKING:
 
 @asynccontextmanager
 @trio.lowlevel.enable_ki_protection
-async def open_job(name: str, place: Path) -> AsyncIterator[StateStore[Any]]:
-    """Hold a job, give its store, and add all that happens in the block to its history.
+async def open_job(name: str, place: Path) -> AsyncIterator[tuple[StateStore[Any], JobFolder]]:
+    """Hold a job, give its store and folder, and add all that happens in the block to its history.
 
     Args:
         name: Any text.
@@ -46,13 +47,35 @@ async def open_job(name: str, place: Path) -> AsyncIterator[StateStore[Any]]:
         error = None
         try:
             with in_job(name), observing(writer.observe):
-                yield store
+                yield store, folder
         except BaseException as raised:
             error = raised
             raise
         finally:
             with without_clock_jumps(), trio.CancelScope(shield=True):
                 await in_thread(writer.close, error)
+
+
+async def forget_job(folder: JobFolder) -> tuple[list[Path], list[str]]:
+    """Remove a job's store and history, and all that its worktrees have left which holds no work.
+
+    The cost does not depend on how many other jobs a repository has.
+
+    Returns:
+        The checkouts that stay for their unsaved work, and the branches that stay.
+
+    Raises:
+        OrcaError: If the job is running, or git or the disk fails. The job is then still there.
+    """
+    note = WorktreeNoteFile(folder.worktrees)
+    lock = await in_thread(folder.claim)
+    try:
+        checkouts = await in_thread(checkouts_of, note)
+        branches = await disown_worktrees(note)
+        await in_thread(folder.forget, lock)
+    finally:
+        lock.release()
+    return await in_thread(lambda: [path for path in checkouts if path.exists()]), branches
 
 
 def _start_writing(folder: JobFolder) -> HistoryWriter:

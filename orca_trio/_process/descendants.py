@@ -37,11 +37,16 @@ FAMILY_VARIABLE_PREFIX = "ORCA_TRIO_FAMILY_"
 FOLDER_VARIABLE_PREFIX = "ORCA_TRIO_FOLDER_"
 """The guardian has one such variable for each folder to remove, whose path is its value, in hex."""
 
+WILL_VARIABLE_PREFIX = "ORCA_TRIO_WILL_"
+"""The guardian has one such variable for each program to run after the sweep. Its value is, in hex,
+a file for the output, a directory and the arguments, with null characters between them."""
+
 _MARKED_VARIABLES = (MARKS_VARIABLE, CONVERSATION_VARIABLE)
 _MARKED_ENTRIES = tuple(f"{name}=".encode() for name in _MARKED_VARIABLES)
 _PATIENCE_SECONDS = 5.0
 _EXEC_SECONDS = 1.0
 _TERM_SECONDS = 0.4
+_WILL_SECONDS = 30
 _BLANKS_TO_BE_SURE = 4
 _ENVIRONMENT_BYTES = 65536
 _NO_ROOT = -1
@@ -426,7 +431,21 @@ def _sweep_as_guardian(arguments: list[str]) -> bool:
     for family in sorted(set(families).difference(at_once), key=lambda each: each.reprieve):
         survivors += family.kill_after_reprieve(began)
     _remove_folders(v for name, v in os.environ.items() if name.startswith(FOLDER_VARIABLE_PREFIX))
+    for name, text in os.environ.items():
+        if name.startswith(WILL_VARIABLE_PREFIX):
+            _carry_out_will(*bytes.fromhex(text).split(b"\0"))
     return bool(survivors)
+
+
+def _carry_out_will(file: bytes, directory: bytes, *argv: bytes) -> None:
+    import subprocess  # only now, so that it does not delay the killing
+
+    with suppress(OSError, subprocess.SubprocessError):
+        output = subprocess.check_output(argv, cwd=directory, timeout=_WILL_SECONDS)
+        # An agent may have put a link or a pipe in the file's place.
+        flags = os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK
+        with open(os.open(file, flags), "wb") as stream:
+            stream.write(output)
 
 
 def _remove_folders(in_hex: Iterable[str]) -> None:

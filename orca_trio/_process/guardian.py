@@ -1,11 +1,12 @@
 """Cleans up after a host that is killed without a chance to do so itself.
 
-The host has one guardian, for as long as it has any child. The guardian is a shell that reads
+The host has one guardian, for as long as it has a child or a will. It is a shell that reads
 lines from a socket whose other end only the host holds, and so it costs next to nothing. It keeps
 one environment variable for each live child, which the host sets before the child starts and
 unsets once the child has been swept. If the socket closes, the host is gone: the shell becomes a
 Python that runs `descendants.py`, which kills the families that those variables name. The
-folders that confine their commands are kept track of, and removed, in the same way.
+folders that confine their commands are kept track of, and removed, in the same way. A stored flow
+leaves a *will* there too: a program that is run last, to record how the host left its files.
 
 The guardian has descriptors of its own, so a host that has none left can also ask it to do a sweep.
 A thread waits for the guardian's death, and starts another that knows all the live children.
@@ -24,12 +25,19 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib.abc import InspectLoader
+from pathlib import Path
 from typing import cast
 
 from . import descendants
-from .descendants import FAMILY_VARIABLE_PREFIX, FOLDER_VARIABLE_PREFIX, Family
+from .descendants import (
+    FAMILY_VARIABLE_PREFIX,
+    FOLDER_VARIABLE_PREFIX,
+    WILL_VARIABLE_PREFIX,
+    Family,
+)
 from .descriptors import using_reserve
 from .pipes import Descriptor, fork_guard, write_to_pipe
 
@@ -86,6 +94,21 @@ def release_folder(path: str) -> None:
 
 def _folder_variable(path: str) -> str:
     return FOLDER_VARIABLE_PREFIX + os.fsencode(os.path.basename(path)).hex()
+
+
+def leave_will(file: Path, argv: Sequence[str], directory: Path) -> None:
+    """Have a program run if the host dies, after the sweep, and its output added to a file."""
+    words = map(os.fsencode, [str(file), str(directory), *argv])
+    _guardian.remember(_will_variable(file), b"\0".join(words).hex())
+
+
+def revoke_will(file: Path) -> None:
+    """Undo `leave_will`."""
+    _guardian.forget(_will_variable(file))
+
+
+def _will_variable(file: Path) -> str:
+    return WILL_VARIABLE_PREFIX + os.fsencode(file.name).hex()
 
 
 def sweep_for_host(family: Family, *order: str) -> bool:

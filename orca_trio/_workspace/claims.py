@@ -7,6 +7,9 @@ agent that is confined to the worktree cannot change it. It has one of three sta
 - `open`: a block has been given the checkout.
 - `left`: no block is in it, and there is no checkout unless it holds unsaved work.
 
+An empty file for each record, in a folder that is named after its job, lets a job find its records
+without reading those of all the others.
+
 Each state is saved before it is acted on. A process holds a claim for as long as it uses the
 worktree, so whoever can take the claim and finds `making` or `open` knows that its process died.
 Records are read and written under the repository's write lock. Everything here blocks.
@@ -18,12 +21,14 @@ import contextlib
 import hashlib
 import json
 import os
+import shutil
+import time
 from pathlib import Path
 from typing import Literal
 
 import attrs
 
-from .._files import as_file_errors, write_atomically
+from .._files import as_file_errors, make_folders, write_atomically
 from .checkout import Checkout, try_lock, unlock
 
 _FOLDER = "orca-worktrees"
@@ -71,10 +76,19 @@ def read_record(git_folder: Path, name: str) -> WorktreeRecord | None:
 
 def records_of(git_folder: Path, job: str) -> dict[str, WorktreeRecord]:
     """A job's records by name, in the order in which they were last saved."""
-    with as_file_errors(git_folder / _FOLDER):
-        files = sorted((git_folder / _FOLDER).glob("*.json"), key=lambda f: f.stat().st_mtime_ns)
-    records = {file.stem: read_record(git_folder, file.stem) for file in files}
+    with as_file_errors(index := _index_of(git_folder, job)):
+        files = sorted(index.glob("*"), key=lambda file: file.stat().st_mtime_ns)
+    records = {file.name: read_record(git_folder, file.name) for file in files}
     return {name: record for name, record in records.items() if record and record.job == job}
+
+
+def forget_index(git_folder: Path, job: str) -> None:
+    """Remove the folder by which a job finds its records."""
+    shutil.rmtree(_index_of(git_folder, job), ignore_errors=True)
+
+
+def _index_of(git_folder: Path, job: str) -> Path:
+    return git_folder / _FOLDER / "jobs" / job
 
 
 @attrs.define(eq=False)
@@ -129,12 +143,25 @@ class WorktreeClaim:
         """Write the record durably."""
         self.record.state = state
         with as_file_errors(file := self._file("json")):
+            if self.record.job is not None:
+                make_folders(index := _index_of(self.repository.directory, self.record.job))
+                (index / self.name).touch()
             write_atomically(file, json.dumps(attrs.asdict(self.record)).encode())
 
     def forget(self) -> None:
         """Remove the record, and all that is kept beside it."""
         self.forget_checkout()
         self._remove("json")
+        if self.record.job is not None:
+            with contextlib.suppress(OSError):
+                index = _index_of(self.repository.directory, self.record.job)
+                (index / self.name).unlink()
+                index.rmdir()
+
+    def seconds_unused(self) -> float:
+        """How long ago the record was last saved."""
+        with as_file_errors(file := self._file("json")):
+            return time.time() - file.stat().st_mtime
 
     def forget_checkout(self) -> None:
         """Remove what is kept beside the record for as long as there is a checkout."""

@@ -51,6 +51,11 @@ def entry_of(path: Path, git_folder: Path) -> Path | None:
     return entry if _named_by(entry / "gitdir") == path.resolve() / ".git" else None
 
 
+def git_folder_of(root: Path) -> Path:
+    """The folder in which git keeps the HEAD and the index of a working tree."""
+    return _named_by(root / ".git") or root / ".git"
+
+
 def branch_in(entry: Path) -> str | None:
     """The branch that a checkout is on, if that can be told without starting git."""
     with contextlib.suppress(FileSystemError):

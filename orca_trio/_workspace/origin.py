@@ -6,16 +6,17 @@ begins clean at its base.
 
 A stored flow saves its origin on entry, and saves the tree as it leaves it on exit. A rerun that
 finds such a *parting* gives the user all that has changed since, and if HEAD has moved, starts a
-new *round*. After a kill there is no parting, so the job keeps all that was not the user's before.
+new *round*. After a kill, the parting is pieced together from the run's `trail`. If that is gone
+too, the job keeps all that was not the user's before.
 """
 
 from __future__ import annotations
 
 import contextlib
 import json
+import os
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping, Set
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Set
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Literal
@@ -24,20 +25,25 @@ import attrs
 import msgspec
 import trio
 
+from .._conversation.records import FilesChanged, Record, observing
 from .._logs import logger
 from .._tasks import in_thread, without_clock_jumps
 from .._values.ambient import StrPath, resolve_directory
-from .._values.errors import AnyError, Err, FileSystemError, Ok, OrcaError, Result, or_throw
+from .._values.errors import Err, FileSystemError, OrcaError, or_throw
 from .changes import read_tree_status
 from .checkout import Checkout
 from .commands import attempt
-from .marks import Mark, mark_files
+from .linked import git_folder_of
+from .marks import Mark, facts_of, mark_files
 from .ownership import Notes
 from .survey import ABSENT, root_around
-from .worktrees import Worktree
+from .trail import KilledRun, Trail, read_trail, remove_trail
+from .unsaved import edit_observer
+from .writes import with_folders
 
 _ENTRY_SECONDS = 120
 _EXIT_SECONDS = 10  # a cancellation waits for the last look at the tree
+_UNSEEN = Mark(None, "unseen", False, False, True)  # no file fits it
 
 
 class Parting(msgspec.Struct, frozen=True):
@@ -60,12 +66,16 @@ class Start(msgspec.Struct):
     """What lies in an ignored place and is older than this stays the user's if it is unignored."""
     overlaid: dict[str, Mark] = {}
     """The job's versions of files that the user went on to change between two runs."""
+    ignored_work: list[str] = []
+    """The ignored files that agents wrote with an edit tool in earlier runs."""
     round: int = 0
     reviewed_head: str | None = None
     """The job has no commits that await a review while HEAD is here."""
     approved: bool = False
     """Whether the latest review of this run has converged."""
     parting: Parting | None = None
+    trail: str | None = None
+    """The name of the latest run's trail."""
 
 
 @attrs.define
@@ -82,6 +92,8 @@ class Origin:
     """The uncommitted changes of earlier runs, as this one found them."""
     _tidied: Set[str] = frozenset()
     """What the last run left dirty, and the user has since committed, put back or removed."""
+    edits: set[Path] = attrs.field(factory=set)
+    """The files, anywhere, that agents' edit tools have been called on."""
 
     @property
     def round(self) -> int:
@@ -96,6 +108,11 @@ class Origin:
         if path in self._tidied or (path in self.start.users and self.start.users[path].fits(file)):
             return "user"
         return "job" if path in self._leftovers and self._leftovers[path].fits(file) else None
+
+    def ignored_work(self, ignored: Iterable[str]) -> list[str]:
+        """The files in these ignored places that an agent wrote with an edit tool. It blocks."""
+        assert self.root is not None
+        return _ignored_work(self.root, self.start, set(self.edits), set(ignored))
 
     async def note_review(self, *, approved: bool) -> None:
         """Say that a review has begun, or has converged."""
@@ -112,6 +129,17 @@ class Origin:
                 logger.warning("could not save where the flow began: %s", saved.err_value)
 
 
+def _ignored_work(root: Path, start: Start, edits: Iterable[Path], ignored: Set[str]) -> list[str]:
+    paths = set(start.ignored_work)
+    for file in (Path(os.path.realpath(each)) for each in edits):
+        # An edit may have been refused, or made in another checkout that lies within this one.
+        facts = facts_of(file)
+        if facts and facts.st_ctime_ns >= start.began_ns and root_around(file.parent) == root:
+            paths.add(file.relative_to(root).as_posix())
+    hidden = (path for path in paths if not ignored.isdisjoint(with_folders(path)))
+    return sorted(path for path in hidden if os.path.isfile(root / path))
+
+
 def _key(root: Path | None) -> str:
     return f"origin:{str(root)!a}"
 
@@ -121,6 +149,8 @@ class _KnownOrigins:
     by_root: Mapping[Path | None, Origin] = attrs.field(factory=dict)
     store: Notes | None = None
     """That of the nearest stored flow, which keeps the origins of its other checkouts too."""
+    trails: Path | None = None
+    """The folder for that flow's trails. By default, each lies in its checkout's git folder."""
 
 
 _known = ContextVar("orca_trio.origins", default=_KnownOrigins())  # noqa: B039  # it is immutable
@@ -133,59 +163,98 @@ def origin_of(directory: StrPath | None = None) -> Origin | None:
 
 
 @contextlib.contextmanager
-def _knowing(origin: Origin, store: Notes | None) -> Iterator[None]:
-    token = _known.set(_KnownOrigins({**_known.get().by_root, origin.root: origin}, store))
+def _knowing(origin: Origin, known: _KnownOrigins) -> Iterator[None]:
+    token = _known.set(attrs.evolve(known, by_root={**known.by_root, origin.root: origin}))
     try:
-        yield
+        with observing(edit_observer(origin.edits.add)):
+            yield
     finally:
         _known.reset(token)
 
 
-@contextlib.asynccontextmanager
-@trio.lowlevel.enable_ki_protection
-async def beginning_in_worktree(
-    block: AbstractAsyncContextManager[Result[Worktree, AnyError]],
-) -> AsyncIterator[Result[Worktree, AnyError]]:
-    """A worktree's block, with its base as the origin. Every change in it is the job's."""
-    async with block as made:
-        store, origin = _known.get().store, Origin()
-        if isinstance(made, Ok):
-            root, base = root_around(made.ok_value.path), made.ok_value.base
-            origin = Origin(root, Start(base), lasts=store is not None)
-        with _knowing(origin, store):
-            yield made
+def beginning_in_worktree(
+    path: Path, base: str, edits: Iterable[str]
+) -> contextlib.AbstractContextManager[None]:
+    """Make a worktree's base the origin in a block. `edits` are those of earlier runs."""
+    known, earlier = _known.get(), set(map(Path, edits))
+    lasts = known.store is not None
+    return _knowing(Origin(root_around(path), Start(base), lasts, edits=earlier), known)
 
 
 @contextlib.asynccontextmanager
 @trio.lowlevel.enable_ki_protection
-async def beginning(store: Notes | None) -> AsyncIterator[Origin]:
-    """Take note of where a flow begins. `store` is given only by the flow that brings it.
+async def beginning(store: Notes | None, trails: Path | None = None) -> AsyncIterator[Origin]:
+    """Take note of where a flow begins.
+
+    Args:
+        store: Given only by the flow that brings it.
+        trails: A folder that belongs with that store, if there is one.
 
     Raises:
         FileSystemError: If what the store has of an earlier run cannot be read.
     """
-    inherited = origin_of()
+    inherited, known = origin_of(), _known.get()
     if inherited is not None and store is None:
         yield inherited
         return
-    store = store or _known.get().store
+    if store is not None:
+        known = _KnownOrigins(known.by_root, store, trails)
     with without_clock_jumps():
-        origin = await _find_origin(store, inherited)
-    cancelled = False
-    try:
-        with _knowing(origin, store):
+        origin = await _find_origin(known, inherited)
+    async with contextlib.AsyncExitStack() as stack:
+        if origin.lasts:
+            await stack.enter_async_context(_saved_until_parting(origin, known))
+        with _knowing(origin, known):
             yield origin
+
+
+@contextlib.asynccontextmanager
+@trio.lowlevel.enable_ki_protection
+async def _saved_until_parting(origin: Origin, known: _KnownOrigins) -> AsyncIterator[None]:
+    """Save the origin, keep a trail during the block, and save how the block leaves the tree."""
+    assert origin.root is not None
+    root, start, earlier, cancelled = origin.root, origin.start, origin.start.trail, False
+    trail = None
+    try:
+        with without_clock_jumps(), trio.CancelScope(shield=True):
+            folder = await in_thread(_folder_of_trails, known, root)
+            with contextlib.suppress(OSError):
+                trail = await in_thread(Trail, folder, root)
+            start.trail = None if trail is None else trail.file.name
+            await origin.save()
+            if earlier is not None:
+                await in_thread(remove_trail, folder / earlier)
+        with contextlib.nullcontext() if trail is None else _adding_to(trail, root):
+            yield
     except BaseException as error:
         cancelled = not isinstance(error, Exception)
         raise
     finally:
-        if origin.lasts:
-            with without_clock_jumps(), trio.move_on_after(_EXIT_SECONDS, shield=True):
+        with without_clock_jumps():
+            with trio.move_on_after(_EXIT_SECONDS, shield=True):
                 await attempt(_part(origin, cancelled))
+            if trail is not None:
+                with trio.CancelScope(shield=True):
+                    await in_thread(lambda: trail.close(remove=start.parting is not None))
 
 
-async def _find_origin(store: Notes | None, inherited: Origin | None) -> Origin:
-    root = root_around(resolve_directory())
+def _folder_of_trails(known: _KnownOrigins, root: Path) -> Path:
+    return known.trails or git_folder_of(root)
+
+
+@contextlib.contextmanager
+def _adding_to(trail: Trail, root: Path) -> Iterator[None]:
+    # Each note is one small append. It is made at once, as a kill may follow closely.
+    def observe(record: Record) -> None:
+        if isinstance(record.what, FilesChanged) and record.what.root == root:
+            trail.note_changes(record.what.paths)
+
+    with observing(observe), observing(edit_observer(trail.note_edit)):
+        yield
+
+
+async def _find_origin(known: _KnownOrigins, inherited: Origin | None) -> Origin:
+    root, store = root_around(resolve_directory()), known.store
     if root is None:
         return Origin()
     earlier = None if store is None else await _load(store, root)
@@ -195,14 +264,14 @@ async def _find_origin(store: Notes | None, inherited: Origin | None) -> Origin:
         logger.info("could not see where the flow began: %s", error)
         return Origin()
     if earlier is not None:
-        origin = await in_thread(_origin_of_rerun, root, store, earlier, start)
-    else:
-        if inherited is not None:
-            outer = inherited.start
-            start = msgspec.structs.replace(outer, users={**outer.users}, round=0, approved=False)
-        origin = Origin(root, start, store is not None, store)
-    await origin.save()
-    return origin
+        return await in_thread(_origin_of_rerun, root, known, earlier, start)
+    if inherited is None:
+        return Origin(root, start, store is not None, store)
+    outer = inherited.start
+    start = msgspec.structs.replace(
+        outer, users={**outer.users}, round=0, approved=False, trail=None
+    )
+    return Origin(root, start, store is not None, store, edits=set(inherited.edits))
 
 
 async def _load(store: Notes, root: Path) -> Start | None:
@@ -223,12 +292,31 @@ async def _look(root: Path) -> Start:
     return Start(status.head, users, status.ignored, began_ns, reviewed_head=status.head)
 
 
-def _origin_of_rerun(root: Path, store: Notes | None, earlier: Start, found: Start) -> Origin:
+def _origin_of_rerun(root: Path, known: _KnownOrigins, earlier: Start, found: Start) -> Origin:
     """`found` is the start that a first run would have. It blocks."""
-    start, dirty = _carry_on(root, earlier, found), found.users
-    leftovers = {path: mark for path, mark in dirty.items() if start.users.get(path) != mark}
+    dirty = found.users
     tidied = earlier.parting.dirty.keys() - dirty.keys() if earlier.parting else set()
-    return Origin(root, start, True, store, leftovers, tidied)
+    trail = None if earlier.parting else earlier.trail
+    if trail and (killed := read_trail(_folder_of_trails(known, root) / trail, root)):
+        earlier = _with_parting(earlier, killed, found)
+    start = _carry_on(root, earlier, found)
+    leftovers = {path: mark for path, mark in dirty.items() if start.users.get(path) != mark}
+    return Origin(root, start, True, known.store, leftovers, tidied)
+
+
+def _with_parting(earlier: Start, killed: KilledRun, found: Start) -> Start:
+    """The start as a killed run would have saved it, had it been cancelled instead."""
+    left = {}
+    for path, mark in found.users.items():
+        if killed.is_as_left(path):
+            left[path] = mark
+        elif killed.may_have_changed(path, was_users=path in earlier.users):
+            left[path] = _UNSEEN
+    edits = (killed.root / path for path in killed.edited)
+    # The user may since have added such a file to git, which leaves it the job's.
+    ignored_work = _ignored_work(killed.root, earlier, edits, {*found.ignored, *earlier.ignored})
+    parting = Parting(found.base, left, cancelled=True)
+    return msgspec.structs.replace(earlier, parting=parting, ignored_work=ignored_work)
 
 
 def _carry_on(root: Path, earlier: Start, found: Start) -> Start:
@@ -243,6 +331,8 @@ def _carry_on(root: Path, earlier: Start, found: Start) -> Start:
     start.ignored, start.began_ns = found.ignored, found.began_ns
     for path, mark in found.users.items():
         left, users = parting.dirty.get(path), start.users.get(path)
+        if left is None and path in earlier.ignored_work:
+            continue  # the user has made way for it to be committed
         left_by_job = left is not None and (users is None or not _is_same(users, left))
         if left is None or not left.fits(root / path):
             start.users[path] = mark
@@ -251,7 +341,7 @@ def _carry_on(root: Path, earlier: Start, found: Start) -> Start:
         elif not left_by_job:
             start.users[path] = mark  # the user may have staged it since
     if found.base != parting.head and not parting.cancelled:
-        start.round += 1
+        start.round, start.ignored_work = start.round + 1, []
         if parting.head == start.reviewed_head:
             start.base = start.reviewed_head = found.base
     return start
@@ -266,6 +356,7 @@ def _is_same(one: Mark, other: Mark) -> bool:
 async def _part(origin: Origin, cancelled: bool) -> None:
     assert origin.root is not None
     start, left = origin.start, await _look(origin.root)
+    start.ignored_work = await in_thread(origin.ignored_work, left.ignored)
     start.parting = Parting(left.base, left.users, cancelled)
     if start.approved:
         start.reviewed_head, start.approved = left.base, False

@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from .._tasks import in_thread
 from .._values.errors import CommandFailed, NothingToCommit
 from .changes import (
+    EMPTY_TREE,
     StatusEntry,
     read_staged_diff,
     read_status,
@@ -56,12 +57,16 @@ class OwnChanges:
     """Those of `written` that hold work of the user's which cannot be taken out."""
     entries: list[StatusEntry] = attrs.field(factory=list)
     """The status of all these."""
+    users: set[str] = attrs.field(factory=set)
+    """The files whose uncommitted changes are to stay out of the commit, wholly or in part."""
+    ignored: list[str] = attrs.field(factory=list)
+    """Files that an agent wrote, and that a commit would leave out because git ignores them."""
 
 
 async def read_own_diff(here: Checkout, base: str) -> str:
     """The patch from `base` to what `commit_own_changes` would commit, tangled files included."""
     top, origin = await _locate(here)
-    async with _staged(top, await _sort_out(top, origin.start), keep_objects=False) as scratch:
+    async with _staged(top, await _sort_out(top, origin), keep_objects=False) as scratch:
         return await read_staged_diff(scratch, base)
 
 
@@ -69,14 +74,14 @@ async def commit_own_changes(here: Checkout, message: str) -> str:
     """The steps behind `Git.commit_changes`."""
     top, origin = await _locate(here)
     async with writing_to(top):
-        changes = await _sort_out(top, origin.start)
+        changes = await _sort_out(top, origin)
         await _refuse_unless_sound(top, changes)
         before = await resolve_base(top, None)
         try:
             if changes.entries:
                 async with _staged(top, changes, keep_objects=True) as scratch:
                     if await has_staged_changes(scratch):
-                        await commit_index(scratch, message)
+                        await _commit(scratch, changes.users, message)
         except trio.Cancelled:
             with trio.move_on_after(_TIDYING_SECONDS, shield=True):
                 if await resolve_base(top, None) != before:
@@ -89,6 +94,28 @@ async def commit_own_changes(here: Checkout, message: str) -> str:
         raise NothingToCommit
 
 
+async def _commit(scratch: Checkout, users: set[str], message: str) -> None:
+    """Commit the scratch index, and take that back if a hook has added the user's changes."""
+    parent = await scratch.find_commit("HEAD") if users else None
+    await commit_index(scratch, message)
+    if not users:
+        return
+    with trio.move_on_after(_TIDYING_SECONDS, shield=True):
+        before = parent or await resolve_base(scratch, EMPTY_TREE)
+        if taken := users & await _paths_between(scratch, before, "HEAD"):
+            taken -= {entry.path for entry in await read_status(scratch) if entry.unstaged}
+        if taken:
+            back = ("HEAD", parent) if parent else ("-d", "HEAD")
+            await scratch.write("update-ref", "-m", "orca_trio: take back a commit", *back)
+            problem = "a hook added uncommitted changes of yours, so the commit was taken back"
+            raise _refusal(scratch, f"{problem}; commit or stash your changes to these", taken)
+
+
+async def _paths_between(top: Checkout, old: str, new: str) -> set[str]:
+    listing = await top.read("diff-tree", "-r", "-z", "--name-only", "--no-renames", old, new)
+    return set(os.fsdecode(bytes(listing)).split("\0")[:-1])
+
+
 async def _locate(here: Checkout) -> tuple[Checkout, Origin]:
     top = await here.top()
     if (origin := origin_of(top.directory)) is None:
@@ -97,11 +124,13 @@ async def _locate(here: Checkout) -> tuple[Checkout, Origin]:
     return top, origin
 
 
-async def _sort_out(top: Checkout, start: Start) -> OwnChanges:
-    status = await read_tree_status(top)
+async def _sort_out(top: Checkout, origin: Origin) -> OwnChanges:
+    start, status = origin.start, await read_tree_status(top, with_ignored=True)
     changes = await in_thread(_changed_since, top.directory, start, status.entries)
+    changes.ignored = await in_thread(origin.ignored_work, status.ignored)
     for path in [path for path in changes.written if path in start.users]:
         await _untangle(top, start, path, changes)
+    changes.users = {entry.path for entry in status.entries} - {*changes.deleted, *changes.written}
     return changes
 
 
@@ -193,6 +222,10 @@ async def _refuse_unless_sound(top: Checkout, changes: OwnChanges) -> None:
             "the flow's changes to these files cannot be parted from uncommitted ones of yours"
         )
         raise _refusal(top, f"{problem}; commit the files yourself", changes.tangled)
+    if changes.ignored:
+        problem = "an agent wrote these files, which git ignores, so the commit would lack them"
+        remedy = "`git add --force` them, remove them, or commit the work yourself"
+        raise _refusal(top, f"{problem}; {remedy}", changes.ignored)
     inner = [entry for entry in changes.entries if entry.is_repository]
     if paths := [entry.path for entry in inner if await _holds_unsaved_work(top, entry)]:
         raise _refusal(
@@ -236,8 +269,7 @@ async def _catch_up(top: Checkout, origin: Origin, changes: OwnChanges, before: 
         return
     users, head = origin.start.users, await resolve_base(top, None)
     # A hook may have added files, or changed them.
-    committed = await top.read("diff-tree", "-r", "-z", "--name-only", "--no-renames", before, head)
-    paths = {*changes.deleted, *changes.written, *os.fsdecode(bytes(committed)).split("\0")}
+    paths = {*changes.deleted, *changes.written, *await _paths_between(top, before, head)}
     await _reset_index(top, head, paths | changes.shared.keys())
     await stage_files(top, [], [path for path in changes.shared if users[path].staged])
     if touched := paths & users.keys():

@@ -3,6 +3,7 @@
 The store holds one note: a random token for the job, and the repositories in which it has made
 worktrees. The names of checkouts and branches are worked out from that token, and all else is in
 the repositories' own records. So the store is written once for a repository, not for a worktree.
+A named job keeps that note in a file, where it can be read while the job runs.
 """
 
 from __future__ import annotations
@@ -19,16 +20,18 @@ import attrs
 import msgspec
 import trio
 
+from .._files import as_file_errors, write_atomically
 from .._logs import logger
 from .._tasks import in_thread
 from .._values.errors import AnyError, OrcaError, Result, or_throw
 from .checkout import Checkout, writing_to
-from .claims import WorktreeClaim, WorktreeRecord, records_of
-from .commands import DEFAULT_TIMEOUT
+from .claims import WorktreeClaim, WorktreeRecord, forget_index, records_of
+from .commands import DEFAULT_TIMEOUT, attempt
 from .lifecycle import checked_out_branches, keepsake_for, put_away
 
 _JOB_NOTE = "orca_trio/worktrees"
 _BRANCHES_AT_ONCE = 500  # a command line has a limit
+_KEEPSAKE_SECONDS = 30 * 24 * 3600
 
 
 class Notes(Protocol):
@@ -42,6 +45,35 @@ class _WorktreeNote(msgspec.Struct, frozen=True):
     token: str
     repositories: tuple[str, ...] = ()
     """Their git folders, quoted as in a URL, since JSON cannot hold every path."""
+
+    def existing_repositories(self) -> list[Checkout]:
+        """Those that are still there. It blocks."""
+        folders = (Path(os.fsdecode(unquote_to_bytes(quoted))) for quoted in self.repositories)
+        return [Checkout(folder, DEFAULT_TIMEOUT) for folder in folders if os.path.isdir(folder)]
+
+
+@attrs.frozen
+class WorktreeNoteFile:
+    """Takes the place of a store for `owning_worktrees`, and keeps its one note in a file."""
+
+    path: Path
+
+    async def load_note(self, key: str, note_type: Any, /) -> Result[Any, AnyError]:
+        return await attempt(in_thread(self.read))
+
+    async def save_note(self, key: str, value: object, /) -> Result[None, AnyError]:
+        return await attempt(in_thread(self._write, value))
+
+    def read(self) -> _WorktreeNote | None:
+        """The note, unless it is missing or damaged. It blocks."""
+        with as_file_errors(self.path), contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
+            return msgspec.json.decode(self.path.read_bytes(), type=_WorktreeNote)
+        return None
+
+    def _write(self, note: object) -> None:
+        with as_file_errors(self.path):
+            self.path.touch(0o600)
+            write_atomically(self.path, msgspec.json.encode(note))
 
 
 @attrs.define(eq=False)
@@ -101,24 +133,84 @@ async def owning_worktrees(store: Notes, identify: _Identify) -> AsyncIterator[N
         job.flows -= 1
         if not job.flows:
             del _running[id(store)]
-    for quoted in () if job.flows else job.note.repositories:
-        git_folder = Path(os.fsdecode(unquote_to_bytes(quoted)))
+    if job.flows or not job.note.repositories:
+        return
+    for repository in await in_thread(job.note.existing_repositories):
         try:
-            if await in_thread(os.path.isdir, git_folder):
-                await _clear_away(Checkout(git_folder, DEFAULT_TIMEOUT), job.note.token)
+            async with writing_to(repository):
+                claims = await _clear_away(repository, job.note.token)
+                await _drop_old_keepsakes(repository, claims)
         except OrcaError as error:
-            logger.warning("could not clean up the worktrees of %s: %s", git_folder, error)
+            place = repository.directory
+            logger.warning("could not clean up the worktrees of %s: %s", place, error)
 
 
-async def _clear_away(repository: Checkout, token: str) -> None:
-    async with writing_to(repository):
-        records = await in_thread(records_of, repository.directory, token)
-        claims = [WorktreeClaim(repository, name, record) for name, record in records.items()]
-        # A worktree that lies inside another would keep it, so the longest paths come first.
-        for claim in sorted(claims, key=lambda claim: -len(claim.record.path)):
-            if claim.record.state != "left" or await in_thread(claim.checkout.directory.exists):
-                await _put_away_unless_in_use(claim)
-        await _retire_merged_branches(repository, [*records.values()])
+def checkouts_of(file: WorktreeNoteFile) -> list[Path]:
+    """The checkouts that a job has on disk. It blocks."""
+    note, found = file.read() or _WorktreeNote(""), []
+    for repository in note.existing_repositories():
+        found += [claim.checkout.directory for claim in _claims_of(repository, note.token)]
+    return sorted(path for path in found if os.path.exists(path))
+
+
+async def disown_worktrees(file: WorktreeNoteFile) -> list[str]:
+    """Clear away a job's worktrees as if it had finished, and remove every record of them.
+
+    What holds work stays, and belongs to no job. It can be repeated after a kill.
+
+    Returns:
+        The branches that stay.
+
+    Raises:
+        OrcaError: If git fails, or a file cannot be read or removed.
+    """
+    note, branches = await in_thread(file.read) or _WorktreeNote(""), []
+    for repository in await in_thread(note.existing_repositories):
+        async with writing_to(repository):
+            claims = await _clear_away(repository, note.token)
+            tips = await _branch_tips(repository) if claims else {}
+            branches += [name for claim in claims if (name := claim.record.work_branch) in tips]
+            await _forget(repository, claims)
+            await in_thread(forget_index, repository.directory, note.token)
+    return sorted(branches)
+
+
+def _claims_of(repository: Checkout, token: str) -> list[WorktreeClaim]:
+    records = records_of(repository.directory, token)
+    return [WorktreeClaim(repository, name, record) for name, record in records.items()]
+
+
+async def _clear_away(repository: Checkout, token: str) -> list[WorktreeClaim]:
+    """Gives the worktrees that still have a record. It needs the write lock."""
+    if not (claims := await in_thread(_claims_of, repository, token)):
+        return []
+    # A worktree that lies inside another would keep it, so the longest paths come first.
+    for claim in sorted(claims, key=lambda claim: -len(claim.record.path)):
+        if claim.record.state != "left" or await in_thread(claim.checkout.directory.exists):
+            await _put_away_unless_in_use(claim)
+    await _retire_merged_branches(repository, [claim.record for claim in claims])
+    return await in_thread(_claims_of, repository, token)
+
+
+async def _drop_old_keepsakes(repository: Checkout, claims: Sequence[WorktreeClaim]) -> None:
+    """Without this, a job that runs every night would gather refs and records for ever."""
+
+    def is_old(claim: WorktreeClaim) -> bool:
+        is_spent = claim.record.generated and not claim.checkout.directory.exists()
+        return is_spent and claim.seconds_unused() > _KEEPSAKE_SECONDS
+
+    if old := await in_thread(lambda: [claim for claim in claims if is_old(claim)]):
+        tips = await _branch_tips(repository)
+        await _forget(repository, [claim for claim in old if claim.record.work_branch not in tips])
+
+
+async def _forget(repository: Checkout, claims: Sequence[WorktreeClaim]) -> None:
+    refs = [keepsake_for(claim.record.branch) for claim in claims if claim.record.generated]
+    if refs:
+        orders = "".join(f"delete {ref}\n" for ref in refs)
+        await repository.write("update-ref", "--stdin", stdin=orders.encode())
+    for claim in claims:
+        await in_thread(claim.forget)
 
 
 async def _put_away_unless_in_use(claim: WorktreeClaim) -> None:
@@ -131,12 +223,16 @@ async def _put_away_unless_in_use(claim: WorktreeClaim) -> None:
         claim.release()
 
 
-async def _retire_merged_branches(repository: Checkout, records: Sequence[WorktreeRecord]) -> None:
-    """Delete the generated branches whose commits are on another, in a few calls for them all."""
+async def _branch_tips(repository: Checkout) -> dict[str, str]:
     listing = await repository.line(
         "for-each-ref", "--format=%(refname:lstrip=2) %(objectname)", "refs/heads"
     )
-    others = dict(line.split(" ") for line in listing.split("\n") if line)
+    return dict(line.split(" ") for line in listing.split("\n") if line)
+
+
+async def _retire_merged_branches(repository: Checkout, records: Sequence[WorktreeRecord]) -> None:
+    """Delete the generated branches whose commits are on another, in a few calls for them all."""
+    others = await _branch_tips(repository)
     busy = await checked_out_branches(repository)
     ours = {
         record.branch: others.pop(record.branch)

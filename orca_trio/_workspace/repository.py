@@ -12,7 +12,6 @@ from . import writes
 from .changes import StatusEntry, read_diff, read_fingerprint, read_status
 from .checkout import Checkout
 from .commands import attempt
-from .origin import beginning_in_worktree
 from .own_changes import commit_own_changes
 from .targets import Target, target_of
 from .worktrees import Worktree, open_worktree
@@ -120,7 +119,8 @@ class Git:
             The hash of HEAD afterwards, even if nothing was left to commit, so the call can be
             repeated. It is an `Err`, with nothing committed, if no flow or worktree began in this
             repository, during a merge or a rebase, if the flow's lines cannot be parted from the
-            user's, or if its changes are inside a submodule or another inner repository.
+            user's, if its changes are inside a submodule or another inner repository, if an agent
+            wrote a file that git ignores, or if a hook adds the user's changes to the commit.
 
         Example:
             async with flow():
@@ -207,7 +207,7 @@ class Git:
         if branch is not None:
             require_text("branch", branch)
         require_text("base", base)
-        return beginning_in_worktree(open_worktree(self._here(), branch, base))
+        return open_worktree(self._here(), branch, base)
 
     def _here(self) -> Checkout:
         return Checkout.of(target_of(self._made_with))

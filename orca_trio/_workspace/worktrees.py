@@ -26,6 +26,7 @@ from .claims import WorktreeClaim, WorktreeRecord, read_record, short_hash
 from .commands import attempt
 from .hooks import including
 from .linked import CHECKOUTS_FOLDER, branch_in, make_folder
+from .origin import beginning_in_worktree
 from .ownership import JobWorktrees, identify_block
 from .unsaved import edit_observer
 
@@ -65,9 +66,8 @@ async def open_worktree(
 async def _enter(
     stack: contextlib.AsyncExitStack, here: Checkout, branch: str | None, base: str
 ) -> Worktree:
-    owner = identify_block(
-        branch
-    )  # before any await, which would let parallel blocks change places
+    # This comes before any await, which would let parallel blocks change places.
+    owner = identify_block(branch)
     top = await here.top()
     try:
         claim = await _plan(top, branch, base, owner)
@@ -94,6 +94,8 @@ async def _work_in(
         stack.enter_context(observing(_branch_observer(worktree, entry)))
         if await in_thread(claim.settings_file.exists):
             stack.enter_context(with_options({"env": including(claim.settings_file, entry)}))
+    edits = await in_thread(claim.edits)
+    stack.enter_context(beginning_in_worktree(worktree.path, worktree.base, edits))
     # The note is one small append. It is made at once, as a kill may follow the edit closely.
     stack.enter_context(observing(edit_observer(claim.note_edit)))
     stack.enter_context(working_in(inside, mirror=(claim.original.directory, worktree.path)))

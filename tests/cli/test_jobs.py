@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import sys
@@ -11,7 +12,7 @@ from orca_trio import BackendFailed, Notice, git, or_throw, stage
 from orca_trio._cli.dispatch import dispatch
 from orca_trio._flows.history.folders import all_job_folders
 from orca_trio.testing import FakeBackend
-from tests.flows.support import make_project
+from tests.flows.support import make_project, run_git
 from tests.history.support import CRASH, eventually, job, page, ran
 
 from .running import HOSTILE
@@ -99,8 +100,47 @@ def test_forget_leaves_unsaved_work_and_says_where(jobs, repositories):
         return file
 
     file = trio.run(work)
+    assert f"checkout: {file.parent}" in jobs("show", "draft")[1]
+    assert json.loads(jobs("show", "draft", "--json")[1])["checkouts"] == [str(file.parent)]
+    assert "checkout" not in jobs("show", "nightly", cwd=repositories[0])[1]
     code, output, _ = jobs("forget", "draft")
     assert (code, str(file.parent) in output, file.read_text()) == (0, True, "precious")
+
+
+def test_forget_clears_away_all_that_holds_no_work(jobs, tmp_path):
+    async def commit(file):
+        async with git().worktree() as made:
+            (or_throw(made).path / file).touch()
+            or_throw(await git().commit_changes(file))
+        return or_throw(made).branch
+
+    async def work():
+        async with job(project, "other"):
+            or_throw(await git().fast_forward(others := await commit("others")))
+        async with job(project):
+            or_throw(await git().fast_forward(await commit("retired")))
+        with contextlib.suppress(InterruptedError):
+            async with job(project), git().worktree("tidied") as tidied:
+                (draft := or_throw(tidied).path / "draft").touch()
+                raise InterruptedError
+        draft.unlink()
+        return others
+
+    async def more():
+        with contextlib.suppress(InterruptedError):
+            async with job(project):
+                await commit("unmerged")
+                raise InterruptedError
+
+    project = make_project(tmp_path)
+    others = trio.run(work)
+    trio.run(more)
+    code, output, _ = jobs("forget", "nightly")
+    refs = run_git(project, "for-each-ref", "--format=%(refname)", "refs/orca", "refs/heads/orca")
+    assert (code, refs.split()) == (0, [f"refs/heads/{output.split()[-1]}", f"refs/{others}"])
+    assert len(run_git(project, "worktree", "list").splitlines()) == 1
+    assert jobs("forget", "other")[0] == 0
+    assert [path.name for path in (project / ".git/orca-worktrees").rglob("*")] == ["jobs"]
 
 
 def test_what_is_not_there_is_said_plainly_and_nothing_is_made(jobs):

@@ -5,7 +5,7 @@ import signal
 import pytest
 import trio
 
-from orca_trio import BackendFailed, Err, Ok, flow
+from orca_trio import BackendFailed, Err, Git, Ok, flow
 from orca_trio.testing import Answer, FakeBackend, Shell, Stall, WriteFile
 from tests.flows.killed import REQUEST, doomed_build
 from tests.flows.support import FAILING_TEST, load_examples, run_git
@@ -113,9 +113,50 @@ async def test_a_fix_in_an_ignored_file_wins_no_race(project):
     assert isinstance(await examples.race(fixer(FIX)), Ok)
 
 
+@pytest.mark.parametrize("example", ["repair", "build_feature"])
+async def test_work_in_an_ignored_file_is_never_left_out_in_silence(project, example):
+    def reply(call):
+        if "Split" in call.prompt:
+            return Answer(["answer"])
+        steps = [WriteFile("v.py", "VALUE = 42"), WriteFile("answer.py", "from v import *")]
+        return Answer({"findings": []}) if call.options.access == "read-only" else steps
+
+    (project / ".gitignore").write_text("v.py")
+    arguments = [agent := FakeBackend(reply), *(["Answer"] if example == "build_feature" else [])]
+    assert "v.py" in str((await getattr(examples, example)(*arguments)).err_value)
+    run_git(project, "add", "--force", "v.py")
+    assert isinstance(await getattr(examples, example)(*arguments), Ok)
+    assert run_git(project, "show", "--format=", "--name-only").split() == ["answer.py", "v.py"]
+    assert sum(call.options.access != "read-only" for call in agent.calls) == 1
+
+
 async def test_a_race_is_no_success_while_an_uncommitted_test_fails(project):
     (project / "test_more.py").write_text(FAILING_TEST.replace("42", "43"))
-    assert "42 != 43" in (await examples.race(fixer(FIX))).err_value
+    assert "commit your tests" in (await examples.race(agent := fixer(FIX))).err_value
+    assert (agent.calls, run_git(project, "rev-list", "--count", "HEAD")) == ([], "1")
+    (project / "test_more.py").unlink()
+    (project / "answer").mkdir()
+    (project / "answer/__init__.py").write_text("VALUE = 43\n")
+    assert "43 != 42" in str((await examples.race(agent)).err_value)
+
+
+async def test_a_race_that_ends_just_after_its_merge_leaves_no_branch_for_good(project):
+    class Interrupted(Git):
+        async def fast_forward(self, ref):
+            await super().fast_forward(ref)
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        async with flow(git=Interrupted()):
+            await examples.race(fixer(FIX))
+    assert await examples.race(FakeBackend()) == Ok(run_git(project, "rev-parse", "HEAD"))
+    assert len(run_git(project, "branch").splitlines()) == 1
+
+
+async def test_yesterdays_loser_starts_from_todays_head(project):
+    await examples.race(fixer(WriteFile("answer.py", "VALUE = 41\n")))
+    run_git(project, "commit", "--allow-empty", "--message", "Today")
+    assert await examples.race(fixer(FIX)) == Ok(run_git(project, "rev-parse", "HEAD"))
 
 
 async def test_a_second_request_is_built_and_the_first_is_not_built_again(project):

@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 import trio
 
-from orca_trio import CommandFailed, Git, NothingToCommit, Ok, flow, fs, git, or_throw
+from orca_trio import CommandFailed, Git, NothingToCommit, Ok, ToolCall, flow, fs, git, or_throw
 from orca_trio._workspace import marks
 from orca_trio._workspace.lines import sum_lines, without_users_lines
 from orca_trio._workspace.origin import origin_of
+from orca_trio.testing import FakeBackend, Shell, WriteFile
 from tests.flows.support import Memory
 
 from .repositories import error_of, sh, write_script
@@ -139,6 +140,50 @@ async def test_hooks_run_and_a_refusal_leaves_the_index_alone(letters):
         write_script(".git/hooks/pre-commit", "echo tidy > letters; git add letters")
         or_throw(await commit())
     assert (sh("show", "HEAD:letters"), status()) == ("tidy", ["A  notes"])
+
+
+@pytest.mark.parametrize(
+    ("hook", "taken"),
+    [
+        ("git diff --cached --name-only | xargs git add", "letters"),
+        ("git add notes", "notes"),
+        ("echo 2 > version; git add version", None),
+    ],
+)
+async def test_a_hook_cannot_slip_the_users_changes_into_the_commit(letters, hook, taken):
+    shell("echo mine >> letters; echo mine > notes")
+    write_script(".git/hooks/pre-commit", hook)
+    async with flow():
+        shell("sed -i s/a/job/ letters")
+        result = await commit()
+    assert status() == [" M letters", "?? notes"]
+    assert sh("log", "-1", "--format=%s") == ("Letters" if taken else "The job")
+    assert taken is None or error_of(result, CommandFailed).stderr.split()[-1] == taken
+
+
+async def test_an_ignored_file_that_an_agent_wrote_holds_up_the_commit(repo):
+    async def run(*steps):
+        async with flow(store=store):
+            await FakeBackend([*steps, "done"]).run("Go")
+            return await commit()
+
+    shell("echo mine > old.log")
+    store, refused = (
+        await Memory().open(),
+        ToolCall("1", "edit", {}, kind="edit", paths=(repo / "old.log",)),
+    )
+    or_throw(await run(Shell("echo x > cache.log; echo x > new"), refused))
+    for steps in ([WriteFile("work.log", "x")], []):
+        assert error_of(await run(*steps), CommandFailed).stderr.split()[-1] == "work.log"
+    sh("commit", "--allow-empty", "-m", "Mine")
+    or_throw(await run())
+    async with flow(store=store):
+        async with git().worktree("task"):
+            await FakeBackend(WriteFile("work.log", "x")).run("Go")
+            error_of(await commit(), CommandFailed)
+        or_throw(await commit())
+    async with flow(store=store), git().worktree("task"):
+        assert "work.log" in str(error_of(await commit(), CommandFailed))
 
 
 @pytest.mark.parametrize("operation", ["merge", "rebase", "cherry-pick", "stash pop"])

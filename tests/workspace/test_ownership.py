@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import shutil
 from pathlib import Path
 from types import NoneType
@@ -191,6 +192,25 @@ async def test_a_finished_job_keeps_only_what_is_unmerged_or_unsaved(repo):
         pass
     left = {"main", "named", lower, upper, or_throw(gathering).branch, or_throw(unsaved).branch}
     assert (checkouts(), set(branches())) == (2, left)
+
+
+async def test_what_is_left_of_a_merged_branch_goes_after_a_month(repo):
+    async with job():
+        async with git().worktree() as merged:
+            await commit_file("merged")
+        or_throw(await git().fast_forward(or_throw(merged).branch))
+        async with git().worktree() as unmerged:
+            await commit_file("unmerged")
+    assert sh("for-each-ref", "refs/orca")
+    for record in repo.glob(".git/orca-worktrees/*.json"):
+        os.utime(record, (0, 0))
+    async with job():
+        pass
+    assert (sh("for-each-ref", "refs/orca"), branches()) == (
+        "",
+        ["main", or_throw(unmerged).branch],
+    )
+    assert len(list(repo.glob(".git/orca-worktrees/*.json"))) == 1
 
 
 async def test_an_inner_flow_does_not_finish_the_job(repo):

@@ -66,6 +66,10 @@ class JobFolder:
     def summary(self) -> Path:
         return self.path / "summary.json"
 
+    @property
+    def worktrees(self) -> Path:
+        return self.path / "worktrees.json"
+
     def is_running(self) -> bool:
         """Whether any process holds the job."""
         import fcntl
@@ -100,9 +104,15 @@ class JobFolder:
             with contextlib.suppress(OSError):  # some file systems have no modes
                 file.chmod(0o600)
 
-    def forget(self) -> None:
-        """Remove the store and the history. Raises `FileSystemError` if the job is running."""
-        lock = self.claim()
+    def forget(self, lock: WriterLock | None = None) -> None:
+        """Remove the folder, and release the job's `lock`, which by default is claimed first.
+
+        This leaves the job's worktrees behind; `forget_job` sees to those too.
+
+        Raises:
+            FileSystemError: If the job is running.
+        """
+        lock = lock or self.claim()
         with as_file_errors(self.path):
             try:
                 # One rename, so that neither a kill nor a new start can find half of a job.
