@@ -42,6 +42,7 @@ from ._wire.failures import describe_failure, seconds_until
 from ._wire.feed import Feed
 from ._wire.gate import follow_links, judge, notice_of_left_out
 from ._wire.mcp import ToolServer, answer_mcp, refuse_mcp
+from ._wire.mcp_watch import watch_mcp_servers
 from ._wire.prices import load_prices, priced
 from ._wire.program import PROCESS_OPTIONS, Program, cwd_as_text
 from ._wire.rpc import JsonRpcProcess, RpcError
@@ -124,5 +125,6 @@ __all__ = [
     "string",
     "text_of",
     "tools_of_kind",
+    "watch_mcp_servers",
     "write_private",
 ]

@@ -7,9 +7,19 @@ import pytest
 
 from orca_trio import Allow, Cancelled, Deny, ToolCall, ToolResult, acp
 from orca_trio._wire.http import Exchange
-from orca_trio.testing import Delegate, Say, ScriptedModel, Shell, WriteFile, check_backend
+from orca_trio.testing import (
+    CallTool,
+    Delegate,
+    Say,
+    ScriptedModel,
+    Shell,
+    WriteFile,
+    check_backend,
+)
 from tests.agents.helpers import LONG_COMMAND, agent_pids, sleepers, tool_is_running, turns
-from tests.support import collect, failure_of, first, result_of
+from tests.agents.test_mcp import small_server
+from tests.mcp_servers import TOKEN, http_server
+from tests.support import collect, failure_of, first, is_alive, result_of
 
 pytestmark = [pytest.mark.agents, pytest.mark.opencode]
 
@@ -32,6 +42,18 @@ async def test_it_keeps_the_contract():
             yield acp(command=COMMAND, **model.options)
 
     await check_backend(make_backend)
+
+
+async def test_mcp_servers_are_called_and_end_with_the_run(agent, model, tmp_path):
+    docs = small_server(tmp_path / "docs.log")
+    prompt = model.prompt(*(CallTool(f"{n}_lookup", {"word": n}) for n in ("docs", "wiki")))
+    async with http_server(tmp_path / "wiki.log") as wiki, agent.warm() as warm:
+        servers = {"docs": docs.entry, "wiki": wiki.entry}
+        events, outcome = await collect(warm, prompt, mcp_servers=servers)
+        assert list(map(is_alive, docs.pids)) == [False]
+    assert result_of(outcome).denials == ()
+    assert (docs.calls, wiki.calls) == ([("docs", TOKEN)], [("wiki", TOKEN)])
+    assert [event.kind for event in events if isinstance(event, ToolCall)] == ["mcp", "mcp"]
 
 
 async def test_warm_runs_are_fresh_and_can_be_resumed_and_forked(agent, model):

@@ -44,11 +44,14 @@ from tests.agents.helpers import (
     tool_is_running,
     turns,
 )
-from tests.support import collect, failure_of, result_of, until
+from tests.agents.test_mcp import EXPANDABLE, small_server
+from tests.mcp_servers import TOKEN, http_server
+from tests.support import collect, failure_of, is_alive, result_of, until
 
 pytestmark = pytest.mark.agents
 
 TITLES = {"gemini": "Gemini CLI", "copilot": "Copilot CLI", "qwen": "Qwen Code"}
+MCP_TOOL = {"gemini": "mcp_{}_lookup", "copilot": "{}-lookup", "qwen": "mcp__{}__lookup"}
 
 
 @pytest.fixture(params=[pytest.param(each, marks=getattr(pytest.mark, each)) for each in TITLES])
@@ -92,7 +95,7 @@ def add(a: int, b: int) -> int:
     return a + b
 
 
-async def test_the_table_in_the_docs_is_true(cli, model):
+async def test_the_table_in_the_docs_is_true(cli, model, tmp_path):
     agent = backend(cli, model, tools=[add], trust_project=True)
     seen = {"command": f'["{cli}", "--acp"]'}
     async with agent.warm() as warm:
@@ -114,7 +117,32 @@ async def test_the_table_in_the_docs_is_true(cli, model):
     seen["model"] = honoured(await agent.run("hello", model="scripted-alt"), "model")
     assert (turns(model)[-1].model == "scripted-alt") == (seen["model"] == "Yes")
     seen["system_prompt"] = honoured(await agent.run("hi", system_prompt="x"), "system_prompt")
+    seen |= await mcp_servers(cli, model, tmp_path)
     assert seen == documented(cli)
+
+
+async def mcp_servers(cli, model, folder):
+    agent, seen = backend(cli, model, access=None, trust_project=True), {}
+    docs = small_server(folder / "docs.log", delay=1, args=EXPANDABLE)
+    async with http_server(folder / "wiki.log") as wiki:
+        servers = {"my-docs": docs.entry, "wiki": wiki.entry}
+        steps = {name: CallTool(MCP_TOOL[cli].format(name), {"word": name}) for name in servers}
+        prompt = model.prompt(*steps.values(), Say("found"))
+        events, outcome = await collect(agent, prompt, mcp_servers=servers)
+        if honoured(outcome, "mcp_servers") == "No":
+            prompt = model.prompt(steps["wiki"], Say("found"))
+            events, outcome = await collect(agent, prompt, mcp_servers={"wiki": wiki.entry})
+        assert (result_of(outcome).output, outcome.result.denials) == ("found", ())
+        assert of_type(events, ToolCall)[-1].kind == "mcp"
+        seen["mcp_servers with a url"] = yes_if(wiki.calls == [("wiki", TOKEN)])
+        seen["mcp_servers with a command"] = yes_if(docs.calls == [("my-docs", TOKEN)])
+        assert not any(map(is_alive, docs.pids))
+
+        odd = {"wiki": {**wiki.entry, "headers": {"Authorization": "Bearer $HOME"}}}
+        outcome = await agent.run(model.prompt(steps["wiki"]), mcp_servers=odd)
+        if isinstance(outcome, Success):
+            assert wiki.calls[-1] == ("wiki", "$HOME")
+    return seen | {"A $ in a server's env or headers": honoured(outcome, "mcp_servers")}
 
 
 async def python_tools(session, model):
@@ -248,6 +276,14 @@ async def test_gemini_is_refused_tools_in_a_folder_that_it_does_not_trust(model)
     outcome = await backend("gemini", model).run("hello", tools=[add])
     assert "trust_project=True" in refusal_of(outcome, "tools")
     assert turns(model) == []
+
+
+@pytest.mark.gemini
+async def test_gemini_is_refused_servers_there_too(model, tmp_path):
+    docs = small_server(tmp_path / "docs.log")
+    outcome = await backend("gemini", model).run("hello", mcp_servers={"docs": docs.entry})
+    assert "trust_project=True" in refusal_of(outcome, "mcp_servers")
+    assert (turns(model), docs.pids) == ([], [])
 
 
 @pytest.mark.qwen

@@ -28,7 +28,7 @@ class AcpBackend(TranslatingBackend):
     translator = AcpTranslator
     supports = PROCESS_OPTIONS | {
         *("model", "effort", "images", "resume", "fork", "system_prompt", "tools"),
-        *("access", "on_approval", "on_question", "trust_project"),
+        *("access", "on_approval", "on_question", "trust_project", "mcp_servers"),
     }
     # A model is set for each session too, but an agent may keep the last choice as its default.
     fixed_at_launch = all_but(
@@ -45,8 +45,9 @@ def acp(**options: Unpack[Options]) -> Backend:
 
     It is tested with Gemini CLI, Copilot CLI, Qwen Code and OpenCode. Nothing is started until a
     run is. The protocol cannot carry `access="read-only"` or `Limits.requests`, so a run with one
-    fails as `UnsupportedFeature`. So does one with `system_prompt`, `tools`, `images`, `resume`,
-    `fork`, `model` or `effort`, if this agent does not offer that.
+    fails as `UnsupportedFeature`. So does one with `system_prompt`, `tools`, `mcp_servers`,
+    `images`, `resume`, `fork`, `model` or `effort`, if this agent does not offer that. A run cannot
+    be steered, so `send` gives `Err(UnsupportedFeature)`.
 
     The agent is not confined, and a run with a `Sandbox` is refused. The agent also chooses which
     of the project's settings it loads, and what it asks about, so `on_approval` may not see every

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Mapping, Set
+from collections.abc import Collection, Mapping, Set
 from typing import Any
 
 from ...adapter import CallFacts, ToolKind, count, dig, listed, mapping, string, text_of
@@ -20,18 +20,23 @@ _KINDS: Mapping[str, ToolKind] = {
     "fetch": "web",
 }
 _SUBAGENT_TOOLS = ("agent", "task", "invoke_agent")
-_OUR_PREFIX = re.compile(rf"(?:mcp_{{1,2}})?{SERVER_NAME}(?:__|[-_])")
 _PATH_ARGUMENTS = ("path", "file_path", "filePath", "filepath")
+
+
+def _prefix_of(server: str) -> re.Pattern[str]:
+    """What agents put before the name of that MCP server's tools."""
+    return re.compile(rf"mcp__{server}__|(?:mcp_)?{server}(?:__|[-_])")
 
 
 class AcpCall:
     """What is known so far of one call."""
 
-    def __init__(self, python_tools: Set[str]) -> None:
+    def __init__(self, python_tools: Set[str], servers: Collection[str] = ()) -> None:
         self.is_announced = False
         """Whether its `ToolCall` has been emitted."""
         self.parent_id: str | None = None
         self._python_tools = python_tools
+        self._servers = servers
         self._fields: dict[str, Any] = {}
         self._first_title = ""
 
@@ -85,7 +90,18 @@ class AcpCall:
         if self.name.lower() in _SUBAGENT_TOOLS:
             return "agent"
         is_mcp = self.name.startswith("mcp_") or dig(self._fields, "_meta", "provenance") == "mcp"
-        return "mcp" if is_mcp else "other"
+        return "mcp" if is_mcp or self.callers_server else "other"
+
+    @property
+    def callers_server(self) -> str | None:
+        """Which of the run's `mcp_servers` has the tool, by the agent's word or by its name."""
+        marks = mapping(self._fields.get("_meta"))
+        if string(self._fields.get("kind")) in _KINDS or marks.get("provenance") == "builtin":
+            return None
+        if named := string(marks.get("serverId")):
+            return named if named in self._servers else None
+        name = self._agents_name
+        return next((each for each in self._servers if _prefix_of(each).match(name)), None)
 
     @property
     def facts(self) -> CallFacts:
@@ -142,7 +158,7 @@ class AcpCall:
         # A command's title is the model's own text, and must not pass for a tool of ours.
         if string(self._fields.get("kind")) in _KINDS:
             return None
-        prefix = _OUR_PREFIX.match(self._agents_name)
+        prefix = _prefix_of(SERVER_NAME).match(self._agents_name)
         name = prefix and self._agents_name[prefix.end() :]
         return name if name in self._python_tools else None
 

@@ -247,6 +247,7 @@ class CopilotDialect(Dialect):
             return
         source = "mcp" if data.get("mcpServerName") else "builtin"
         marks = {"parentToolCallId": parent_id, "provenance": source}
+        marks["serverId"] = string(data.get("mcpServerName"))
         self._call_fields[id] = {"name": data.get("toolName"), "_meta": marks}
         if isinstance(arguments := data.get("arguments"), dict):
             self._call_fields[id]["rawInput"] = arguments  # a permission request has others

@@ -35,7 +35,7 @@ def environment(options: RunOptions) -> dict[str, str]:
     # `opencode acp` also listens on a TCP port, where any local user could run commands.
     password = options.environ.get(_PASSWORD) or secrets.token_urlsafe(24)
     trust = {"GEMINI_CLI_TRUST_WORKSPACE": "true"} if options.trust_project else {}
-    tools = _for_tools(options.environ) if options.tools else {}
+    tools = _for_tools(options.environ) if options.tools or options.mcp_servers else {}
     subagents = _without_subagents(options.environ)
     return {_PASSWORD: password, **_NO_LATE_WORK, **trust, **tools, **subagents}
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Self
@@ -15,6 +15,7 @@ from ...adapter import (
     BackendFailed,
     Feed,
     JsonRpcProcess,
+    McpServer,
     Notice,
     Ok,
     Program,
@@ -24,9 +25,11 @@ from ...adapter import (
     StaleTransport,
     Turn,
     dig,
+    watch_mcp_servers,
 )
 from . import forms, launch, requests
 from .quirks import Quirks, quirks_of
+from .servers import entries_for, refuse_unfit_servers
 from .sessions import SessionHolder
 from .tools import PythonTools
 from .translator import PERMISSION, TURN, AcpTranslator, dollars_spent
@@ -58,8 +61,9 @@ class AcpProcess(JsonRpcProcess):
     async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
         """Open a session unless the turn continues the open one, and prompt it."""
         self._sessions.refuse_what_is_not_offered(turn.options)
+        refuse_unfit_servers(turn.options, self._sessions.capabilities, self._quirks)
         if not (continues := self._sessions.holds(turn.options)):
-            await self._open_session(turn.options)
+            await self._open_session(turn)
         await trio.lowlevel.checkpoint_if_cancelled()
         translator = AcpTranslator.for_turn(turn)
         turn.on_cleanup(partial(self._stop_subagents, turn, translator))  # after any interrupt
@@ -77,6 +81,11 @@ class AcpProcess(JsonRpcProcess):
     async def release(self, session_id: str) -> None:
         if not await self._sessions.close():
             raise StaleTransport("the agent cannot close a session")
+
+    async def tidy(self) -> None:
+        if self.options.mcp_servers:  # closing their session need not have ended them
+            raise StaleTransport("it has had MCP servers")
+        await super().tidy()
 
     def receive_all(self, messages: Sequence[Any]) -> None:
         self._announce()
@@ -107,10 +116,15 @@ class AcpProcess(JsonRpcProcess):
         else:
             super().on_request(message)
 
-    async def _open_session(self, options: RunOptions) -> None:
-        try:
-            await self._sessions.open(options, self._tools.mcp_servers)
+    async def _open_session(self, turn: Turn[Any]) -> None:
+        async def open_with(servers: Mapping[str, McpServer]) -> None:
+            await self._sessions.open(
+                turn.options, entries_for({**self._tools.mcp_servers, **servers})
+            )
             await self._tools.refuse_if_ignored()
+
+        try:
+            await watch_mcp_servers(turn, open_with)
         except BaseException:
             self.retire("the agent may hold a session that is half set up")
             raise

@@ -17,6 +17,10 @@ class Quirks:
     """Reads what it says beside the protocol."""
     tools_need_trust: bool = False
     """Whether it ignores every MCP server, in silence, in a folder that it does not trust."""
+    drops_stdio_servers: bool = False
+    """Whether it ignores, in silence, every MCP server that has no URL."""
+    expands_variables: bool = False
+    """Whether it replaces `$NAME` in the environment and the headers of an MCP server."""
     parses_tool_results: bool = False
     """Whether it rejects a tool's text that happens to be JSON, unless that is an object."""
     asks_to_wake: str | None = None
@@ -26,8 +30,10 @@ class Quirks:
 
 
 _QUIRKS: Mapping[str, Quirks] = {
-    "gemini-cli": Quirks(GeminiDialect, tools_need_trust=True, parses_tool_results=True),
-    "Copilot": Quirks(CopilotDialect),
+    "gemini-cli": Quirks(
+        GeminiDialect, tools_need_trust=True, expands_variables=True, parses_tool_results=True
+    ),
+    "Copilot": Quirks(CopilotDialect, drops_stdio_servers=True, expands_variables=True),
     "qwen-code": Quirks(
         QwenDialect,
         asks_to_wake="_qwencode/start_turn",

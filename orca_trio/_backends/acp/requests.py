@@ -42,7 +42,8 @@ async def decide(params: object, feed: Feed[AcpTranslator]) -> dict[str, Any]:
 
 async def _is_allowed(turn: Turn[Any], call: AcpCall) -> bool:
     options, input, (kind, command, paths) = turn.options, call.input, call.facts
-    if kind == "python" or (options.access == "full" and not options.approvals):
+    needs_no_approval = options.access == "full" or call.callers_server is not None
+    if kind == "python" or (needs_no_approval and not options.approvals):
         return True
     reached = await follow_links(paths, options.cwd)
     request = ApprovalRequest(
@@ -85,6 +86,7 @@ def _options(params: object, kind: str) -> list[dict[str, Any]]:
 
 def _call_in(translator: AcpTranslator, report: object) -> AcpCall:
     if (call := translator.calls.get(text_of(dig(report, "toolCallId")))) is None:
-        call = AcpCall(translator.python_tools)  # a subagent's, in a session that we do not follow
+        # It is a subagent's, in a session that we do not follow.
+        call = AcpCall(translator.python_tools, translator.mcp_servers)
         call.update(report if isinstance(report, dict) else {})
     return call

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import json
-from typing import Any
 
 import attrs
 import trio
 
-from ...adapter import AgentProcess, ToolOutput, ToolServer, UnsupportedFeature
+from ...adapter import AgentProcess, HttpMcpServer, ToolOutput, ToolServer, UnsupportedFeature
 from .calls import SERVER_NAME
 from .quirks import Quirks
 from .translator import TOOL_USE
@@ -20,20 +19,22 @@ class PythonTools:
     """The server lasts as long as the process, and runs each call in the turn that is live."""
 
     def __init__(self, agent: AgentProcess) -> None:
-        self.mcp_servers: list[dict[str, Any]] = []
+        self.mcp_servers: dict[str, HttpMcpServer] = {}
         """What each session is opened with."""
         self._agent = agent
         self._quirks = Quirks()
         self._server = ToolServer(agent.options.tools, self._call)
 
     async def start(self, quirks: Quirks) -> None:
-        """Start the server, if there are tools."""
-        self._quirks = quirks
-        if self._agent.options.tools:
+        """Start the server if there are tools, or to learn whether the agent takes any server."""
+        self._quirks, options = quirks, self._agent.options
+        if options.tools or (options.mcp_servers and self._may_be_distrusted):
             url = await self._agent.nursery.start(self._server.run)
-            headers = [{"name": key, "value": text} for key, text in self._server.headers.items()]
-            server = {"type": "http", "name": SERVER_NAME, "url": url, "headers": headers}
-            self.mcp_servers.append(server)
+            self.mcp_servers[SERVER_NAME] = HttpMcpServer(url, self._server.headers)
+
+    @property
+    def _may_be_distrusted(self) -> bool:
+        return self._quirks.tools_need_trust and not self._agent.options.trust_project
 
     @property
     def were_ignored(self) -> bool:
@@ -42,14 +43,16 @@ class PythonTools:
 
     async def refuse_if_ignored(self) -> None:
         """Once a session is open, raise `UnsupportedFeature` if distrust keeps the tools out."""
-        if not self._quirks.tools_need_trust or self._agent.options.trust_project:
+        if not self._may_be_distrusted:
             return
         if self.were_ignored:  # the user may have told the agent itself to trust the folder
             with trio.move_on_after(_CONTACT_SECONDS):
                 await self._server.contacted.wait()
         if self.were_ignored:
             reason = "this agent takes them only in a folder that it trusts; set trust_project=True"
-            raise UnsupportedFeature("tools", reason)
+            raise UnsupportedFeature(
+                "tools" if self._agent.options.tools else "mcp_servers", reason
+            )
 
     async def _call(self, name: str, arguments: object) -> ToolOutput:
         if (feed := self._agent.newest_feed) is None or not feed.live:

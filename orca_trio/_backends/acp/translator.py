@@ -7,7 +7,7 @@ updates whatever is not the model's, and knows when `end_turn` hides a failure.
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
+from typing import Any, Self
 
 import attrs
 
@@ -17,6 +17,7 @@ from ...adapter import (
     TextDelta,
     ThinkingDelta,
     Translator,
+    Turn,
     Usage,
     amount,
     count,
@@ -43,6 +44,8 @@ class AcpTranslator(Translator):
     def __init__(self, tag: str, retries: int) -> None:
         super().__init__(tag, retries)
         self.calls: dict[str, AcpCall] = {}
+        self.mcp_servers: tuple[str, ...] = ()
+        """The names of the run's."""
         self.dialect = Dialect()
         self._opening: dict[str, Any] = {}
         self._answer: list[str] = []
@@ -53,6 +56,12 @@ class AcpTranslator(Translator):
         self._last_call: AcpCall | None = None
         self._billed = Usage()
         self._cost: float | None = None
+
+    @classmethod
+    def for_turn(cls, turn: Turn[Any]) -> Self:
+        translator = super().for_turn(turn)
+        translator.mcp_servers = tuple(turn.options.mcp_servers)
+        return translator
 
     def feed(self, message: Any) -> None:
         method, params = dig(message, "method"), mapping(dig(message, "params"))
@@ -150,7 +159,7 @@ class AcpTranslator(Translator):
         is_first_report = report["sessionUpdate"] == "tool_call"
         # Some providers give every call the same id.
         if is_new := id not in self.calls or (self.calls[id].over and is_first_report):
-            self.calls[id] = AcpCall(self.python_tools)
+            self.calls[id] = AcpCall(self.python_tools, self.mcp_servers)
         if (call := self.calls[id]).over:
             return
         call.update(report)

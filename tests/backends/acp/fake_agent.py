@@ -37,6 +37,15 @@ def receive():
     return message
 
 
+def start_server(server):
+    """Wait for its first line, and say nothing if there is none, as real agents do."""
+    env = os.environ | {each["name"]: each["value"] for each in server["env"]}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    process = subprocess.Popen([server["command"], *server["args"]], env=env, **pipes)
+    process.stdout.readline()
+    return process
+
+
 class Agent:
     greeted = False
     deaf = False
@@ -45,6 +54,7 @@ class Agent:
     def __init__(self):
         self.sessions = {}
         self.opened = 0
+        self.servers = []
 
     def serve(self):
         while True:
@@ -74,7 +84,10 @@ class Agent:
 
     def session_new(self, cwd, mcpServers, systemPrompt=None, history=(), id=None):
         require(os.path.isabs(cwd), "the directory is not absolute")
-        require(mcpServers == [] or "mcpCapabilities" in CAPABILITIES, "MCP was not offered")
+        for server in mcpServers:
+            require("command" in server or "mcpCapabilities" in CAPABILITIES, "HTTP not offered")
+            if "command" in server and not CONFIG.get("drops_servers"):
+                self.servers.append(start_server(server))
         if systemPrompt is not None:
             self.require_offered("systemPrompt")
         self.opened += 1
