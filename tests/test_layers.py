@@ -25,7 +25,7 @@ LAYERS = [
     ["_stores", "_workspace"],
     ["_flows"],
     ["_loops"],
-    ["_display", "testing"],
+    ["_display", "serving", "testing"],
     ["_cli"],
 ]
 HEIGHT = {part: height for height, layer in enumerate(LAYERS) for part in layer}
@@ -191,6 +191,7 @@ def loaded_by(statement):
 def test_the_package_loads_nothing_that_most_programs_do_not_need():
     heavy = {"orca_trio.testing", "hypothesis", "rich", "jsonschema", "sqlite3", "psutil", "h11"}
     heavy |= {"pydantic", "annotated_types", "opentelemetry", "asyncio"}
+    heavy |= {"orca_trio.serving", "cronsim"}
     assert heavy & loaded_by("import orca_trio") == set()
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import attrs
 
 PAGE = Path(__file__).parents[2] / "docs/api.md"
-MODULES = ("orca_trio", "orca_trio.adapter", "orca_trio.testing")
+MODULES = ("orca_trio", "orca_trio.adapter", "orca_trio.serving", "orca_trio.testing")
 OPENING = """\
 # API reference
 
