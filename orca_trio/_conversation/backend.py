@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Unpack, final
+from typing import TYPE_CHECKING, Any, TypeAlias, Unpack, final
 
 import trio
 
@@ -33,6 +33,7 @@ from .pool import Pool
 from .records import Record, observing
 from .request import Request, resolve_options
 from .run import Run, owner_reason
+from .signal import AbortSignal
 from .sources import BlockSource, SessionSource, Source, open_source
 from .turn import Turn
 
@@ -262,7 +263,7 @@ class Backend(Adapter):
     def _new_run(self, request: Request, *, keep_events: bool) -> Run:
         if (make_front := _make_front.get()) is None:
             return Run(self, self._source, request, keep_events=keep_events)
-        with observing((front := make_front(self)).observe):
+        with observing((front := make_front(self, request.signal)).observe):
             return Run(front, self._source, request, keep_events=keep_events)
 
     @trio.lowlevel.enable_ki_protection
@@ -415,11 +416,14 @@ class Front(Wrapper):
         """Take a record of that run."""
 
 
-_make_front = ContextVar[Callable[[Backend], Front] | None]("orca_trio.front", default=None)
+_MakeFront: TypeAlias = Callable[[Backend, AbortSignal | None], Front]
+"""Makes the front of one run, from its backend and the signal that its caller gave it."""
+
+_make_front = ContextVar[_MakeFront | None]("orca_trio.front", default=None)
 
 
 @contextmanager
-def fronted_by(make: Callable[[Backend], Front] | None) -> Iterator[None]:
+def fronted_by(make: _MakeFront | None) -> Iterator[None]:
     """Give a front to each run that starts in the block, but not to those that its tools start."""
     token = _make_front.set(make)
     try:

@@ -3,7 +3,7 @@
 Counting them will not do. Parallel tasks arrive in any order, and a list of tasks may have lost its
 first item by the next run, so that the second would be handed the first one's checkout. A block is
 therefore known by what the program is working on when it gets there: the arguments of the calls
-that lead to it from the stage or flow around it, and the variables of the `for` loops on the way.
+that lead to it from the stage or flow around it, and the variables of the `for` loops it is in.
 """
 
 from __future__ import annotations
@@ -12,8 +12,10 @@ import dis
 import functools
 import inspect
 import itertools
+import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType
+from typing import NamedTuple
 
 from .inputs import Inputs, assigned_by, digest
 from .order import lineage
@@ -34,8 +36,12 @@ class Position:
         for frame in filter(_is_the_users, _current_frames()):
             self._add_call(inputs, frame)
             entered = self._offsets.get(frame, -1)
-            loops = _loop_variables(frame.f_code).items()
-            names = {name for offset, name in loops if entered < offset <= frame.f_lasti}
+            names = {
+                name
+                for each in _loops_of(frame.f_code)
+                if entered < each.start <= frame.f_lasti and each.may_hold(frame.f_lasti)
+                for name in each.variables
+            }
             inputs.add_variables(_values(frame, names), held=False)
         # The loops of the tasks around this one have moved on since they started it.
         for frame in filter(_is_the_users, self._waiting_frames()):
@@ -74,21 +80,50 @@ def _values(frame: FrameType, names: set[str]) -> dict[str, object]:
     return {name: value for name, value in frame.f_locals.items() if name in names}
 
 
+class _ForLoop(NamedTuple):
+    """A `for` or `async for` statement, by its offsets in the bytecode."""
+
+    start: int
+    end: int
+    handlers: int
+    """Where the first exception handler after it begins."""
+    variables: list[str]
+
+    def may_hold(self, offset: int) -> bool:
+        """From Python 3.12 on, the handlers of a loop's body lie at the end of the function."""
+        is_in_handler = sys.version_info >= (3, 12) and offset >= self.handlers
+        return self.start <= offset <= self.end or is_in_handler
+
+
 @functools.lru_cache(maxsize=256)
-def _loop_variables(code: CodeType) -> dict[float, str]:
-    """The targets of a function's `for` loops, by the offset at which each is assigned."""
-    found: dict[float, str] = {}
-    wanted = 0
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "FOR_ITER":
-            wanted = 1
-        elif wanted and instruction.opname == "UNPACK_SEQUENCE":
+def _loops_of(code: CodeType) -> list[_ForLoop]:
+    instructions = list(dis.get_instructions(code))
+    past_all = instructions[-1].offset + 1
+    handlers = [each.offset for each in instructions if each.opname == "PUSH_EXC_INFO"]
+    loops = []
+    for index, head in enumerate(instructions):
+        if head.opname in ("FOR_ITER", "GET_ANEXT"):
+            # An `async for` does not say where it ends, so it is taken to go on.
+            end = head.argval if head.opname == "FOR_ITER" else past_all
+            later = min((offset for offset in handlers if offset > end), default=past_all)
+            loops.append(_ForLoop(head.offset, end, later, _targets(instructions[index + 1 :])))
+    return loops
+
+
+def _targets(instructions: list[dis.Instruction]) -> list[str]:
+    """The variables that these instructions store one value in, or unpack it into."""
+    names: list[str] = []
+    wanted = 1
+    for instruction in instructions:
+        if instruction.opname == "UNPACK_SEQUENCE":
             wanted += instruction.argval - 1
-        elif wanted and instruction.opname.startswith("STORE_"):
+        elif instruction.opname == "UNPACK_EX":  # the counts before and after the star
+            wanted += sum(divmod(instruction.argval, 256))
+        elif instruction.opname.startswith("STORE_"):
             # Newer Pythons fuse a store with the store or the load that follows it.
-            names = instruction.argval
-            stored = [names] if isinstance(names, str) else list(names or ())
-            for index, name in enumerate(stored[: instruction.opname.count("STORE_")]):
-                found[instruction.offset + index / 2] = name
-                wanted = max(0, wanted - 1)
-    return found
+            stored = instruction.argval
+            fused = stored if isinstance(stored, tuple) else (stored,)
+            names += fused[: instruction.opname.count("STORE_")]
+        if len(names) >= wanted:
+            break
+    return names[:wanted]

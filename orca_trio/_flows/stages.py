@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar, TypeVarTuple, overload
 
@@ -24,7 +25,7 @@ from .results import (
     succeeded,
     was_cut_short,
 )
-from .runs import keeping_turns
+from .runs import keeping_turns, saved_or_halt
 from .scopes import Scope, current_scope, inside
 from .work import Basis, Work
 
@@ -139,15 +140,10 @@ class _SavedStage:
     ) -> None:
         assert outer.store is not None
         assert outer.tracking is not None
-        self._outer, self._name, self._returns, self._fn, self._args = (
-            outer,
-            name,
-            returns,
-            fn,
-            args,
-        )
+        self._outer, self._name, self._returns = outer, name, returns
+        self._fn, self._args = fn, args
         self._store, self._key = outer.store, outer.key("stage-result", name)
-        inputs = Inputs.of([fn], args)
+        inputs = Inputs.of([functools.partial(fn, *args)], [])
         self._work = Work(outer.store, outer.tracking, outer.work, inputs, resolve_directory())
 
     async def once(self) -> tuple[Any, bool]:
@@ -200,4 +196,4 @@ class _SavedStage:
         await self._save(_StageNote(await self._work.basis(), text))
 
     async def _save(self, note: _StageNote) -> None:
-        or_halt(await self._store._save_notes({self._key: note}))
+        saved_or_halt(await self._store._save_notes({self._key: note}))

@@ -22,6 +22,7 @@ from msgspec.structs import replace
 from .._conversation.records import StopReason
 from .._flows.meter import save_meters
 from .._flows.results import or_halt
+from .._flows.runs import saved_or_halt
 from .._flows.scopes import Scope
 from .._flows.work import Basis, Work
 from .._logs import logger
@@ -124,7 +125,7 @@ class Bookmark:
 
     async def _write(self, progress: LoopProgress) -> None:
         if self._can_save:
-            or_halt(await self._work.store._save_notes({self._key: progress}))
+            saved_or_halt(await self._work.store._save_notes({self._key: progress}))
         self.saved = progress
 
     def _with_state(self, progress: LoopProgress, state: Any, types: Sequence[Any]) -> LoopProgress:

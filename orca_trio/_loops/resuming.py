@@ -22,7 +22,7 @@ from .._conversation.signal import AbortSignal
 from .._flows.inputs import Inputs
 from .._flows.meter import open_meter
 from .._flows.results import as_result, or_halt
-from .._flows.runs import Journal, keeping_turns
+from .._flows.runs import Journal, hold_up, keeping_turns
 from .._flows.scopes import Scope
 from .._flows.work import Tracking, Work, tracking_with
 from .._stores.store import StateStore
@@ -32,6 +32,8 @@ from .bookmark import Bookmark, LoopProgress
 from .engine import Engine, LoopOutcome
 from .plan import Cycle, LoopPlan
 from .rules import Measure, Rule, _Times
+
+_STOPPED_BY_A_GUARD = ("ceiling", "timeout", "budget_exhausted", "cancelled")
 
 
 class SavedEngine(Engine):
@@ -69,6 +71,9 @@ class SavedEngine(Engine):
                     await as_result(self._save_ending(stopped.ok())),
                 ]
         reason = or_halt(stopped)
+        # Once it is rerun under the same guard, the work around it may as well start afresh.
+        if reason in _STOPPED_BY_A_GUARD and self._cycle_turns is not None:
+            hold_up()
         for saved in saves:
             or_halt(saved)
         return self._outcome(reason)

@@ -1,10 +1,13 @@
 """A stage or a cycle that was cut short carries on inside its agents' runs."""
 
+from functools import partial
+
 import attrs
 import pytest
 import trio
 
 from orca_trio import (
+    AbortController,
     BackendFailed,
     Err,
     Notice,
@@ -13,6 +16,7 @@ from orca_trio import (
     Result,
     Success,
     fallback,
+    fan_out,
     flow,
     loop,
     or_throw,
@@ -212,3 +216,85 @@ async def test_saving_takes_no_time_on_a_mock_clock(project, autojump_clock):
     async with flow(job="job"):
         assert (await stage("s", agent.run, "Do it.")).result.output == "finished"
     assert trio.current_time() < 30
+
+
+async def test_a_replayed_answer_is_the_same_input_to_the_next_stage(project):
+    async def build(plan) -> Outcome:
+        return await agent.run(f"Build {plan.result.output}.")
+
+    async def whole() -> Outcome:
+        await stage("build", build, await agent.run("Plan."))
+        return await agent.run("Test.")
+
+    agent, job = FakeBackend("a plan", "built", HALFWAY, "tested"), Job()
+    await job.kill(lambda: stage("s", whole), once=HALF_SAVED)
+    assert (await job.run(lambda: stage("s", whole)))[0].result.output == "tested"
+
+
+async def test_the_runs_after_one_that_is_asked_anew_are_not_replayed(project):
+    async def whole() -> Outcome:
+        await agent.run((project / "request").read_text())
+        review = await agent.run("Review it.")
+        return await agent.run(f"Mend {review.result.output}.")
+
+    agent, job = FakeBackend("a", "the parser", LIMITED, "b", "the lexer", lambda _: "ok"), Job()
+    for request in ("Add a parser.", "Add a lexer."):
+        (project / "request").write_text(request)
+        await job.run(lambda: stage("s", whole))
+    assert agent.calls[-1].prompt == "Mend the lexer."
+
+
+@pytest.mark.parametrize("apart_by", ["tag", "env", "effort"])
+async def test_parallel_runs_of_one_prompt_get_their_own_answers_back(project, apart_by):
+    def reviewer(name):
+        options = {"tag": name, "env": {"NAME": name}, "effort": name}
+        return FakeBackend(name, **{apart_by: options[apart_by]})
+
+    async def poll() -> Result[list[str], object]:
+        asked = await fan_out([partial(each.run, "Review.") for each in reviewers], limit=1)
+        answers = [outcome.result.output for outcome in asked]
+        return Ok(answers) if isinstance(await judge.run("Judge."), Success) else Err(answers)
+
+    reviewers, judge, job = [reviewer("low"), reviewer("high")], FakeBackend(LIMITED, "ok"), Job()
+    assert (await job.run(lambda: stage("s", poll)))[0] == Err(["low", "high"])
+    reviewers.reverse()
+    assert await job.run(lambda: stage("s", poll)) == (Ok(["high", "low"]), 110)
+
+
+@pytest.mark.parametrize("stopped_by", ["budget", "signal", "inner stage", "loop", "inner cycle"])
+async def test_a_stop_that_will_pass_costs_no_answer_however_the_stage_reports_it(
+    project, stopped_by
+):
+    async def whole() -> Result[None, str]:
+        await planner.run("Plan.")
+        return Ok(None) if await go_on(is_first=not attempts.pop(0)) else Err("it stopped")
+
+    async def go_on(is_first):
+        worker = FakeBackend(lambda _: LIMITED if is_first and "inner" in stopped_by else "done")
+        if stopped_by == "budget":
+            async with flow(token_budget=1 if is_first else 1000):
+                await worker.run("Begin.")
+                return isinstance(await worker.run("Work."), Success)
+        if stopped_by == "signal":
+            if is_first:
+                (controller := AbortController()).abort()
+                return isinstance(await worker.run("Work.", signal=controller.signal), Success)
+            return True
+        if stopped_by == "inner stage":
+            return isinstance(await stage("work", worker.run, "Work."), Success)
+        working = loop("work").reason(worker, "Work.").until(times(2))
+        outcome = await working.guard(max_iterations=1 if is_first else 2).run()
+        return outcome.is_ok() and outcome.ok_value.converged
+
+    planner, job, attempts = FakeBackend(lambda _: "a plan"), Job(), [0, 1]
+    results = [(await job.run(lambda: stage("s", whole)))[0] for _ in range(2)]
+    assert (results, len(planner.calls)) == ([Err("it stopped"), Ok(None)], 1)
+
+
+async def test_a_cycle_whose_stage_met_a_usage_limit_is_finished_before_it_is_measured(project):
+    agent, job = FakeBackend([WriteFile("half", "x"), LIMITED], WriteFile("rest", "x")), Job()
+    fixing = loop("fix").step("work", lambda _: stage("s", agent.run, "Do it."))
+    run = fixing.until(until_gates_green(["cat", "half"])).run
+    assert (await job.run(run))[0].is_err()
+    assert or_throw((await job.run(run))[0]).converged
+    assert (project / "rest").exists()

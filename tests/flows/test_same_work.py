@@ -1,14 +1,21 @@
 """A saved result is used only for the same work."""
 
 import argparse
+import contextlib
 import dataclasses
 import datetime
 import decimal
 import enum
+import io
+import os
+import re
 import shutil
+import sqlite3
 import threading
+import types
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import attrs
 import pydantic
@@ -48,6 +55,12 @@ class Remove:
     name: str
 
 
+@attrs.frozen
+class Settings:
+    request: str
+    token_budget: int
+
+
 @dataclasses.dataclass
 class Ticket:
     title: str
@@ -82,6 +95,12 @@ async def ran(*arguments, **options):
 
 def echo():
     return FakeBackend(lambda call: call.prompt)
+
+
+def row(text):
+    with contextlib.closing(sqlite3.connect(":memory:")) as database:
+        database.row_factory = sqlite3.Row
+        return database.execute("select ?", [text]).fetchone()
 
 
 def cyclic(text):
@@ -120,6 +139,15 @@ def cyclic(text):
         (lambda: lambda n: n + 1, lambda n: n + 2),
         (lambda: cyclic("a"), cyclic("b")),
         (lambda: FakeBackend(system_prompt="a"), FakeBackend(system_prompt="b")),
+        (lambda: trio.Path("a"), trio.Path("b")),
+        (lambda: {1: "a"}.values(), {1: "b"}.values()),
+        (lambda: memoryview(b"a"), memoryview(b"b")),
+        (lambda: row("a"), row("b")),
+        (lambda: re.match(".", "a"), re.match(".", "b")),
+        (lambda: re.compile("a"), re.compile("a", re.IGNORECASE)),
+        (lambda: enum.Enum("Prompt", {"A": "a"}).A, enum.Enum("Prompt", {"A": "b"}).A),
+        (lambda: {"timeout": 1}, {"timeout": 2}),
+        (lambda: partial(anything, limits="no tabs"), partial(anything, limits="no spaces")),
     ],
     ids=lambda value: type(value).__name__,
 )
@@ -141,6 +169,9 @@ async def test_an_argument_counts_by_its_value(make, other):
         (trio.Event(), trio.Event()),
         (AbortController().signal, AbortController().signal),
         (Limits(requests=1), Limits(requests=2)),
+        (Settings("a", token_budget=1), Settings("a", token_budget=2)),
+        (argparse.Namespace(max_iterations=1), argparse.Namespace(max_iterations=2)),
+        ({"wall_clock": None}, {"wall_clock": 60}),
     ],
 )
 async def test_what_is_the_same_work(one, other):
@@ -149,6 +180,101 @@ async def test_what_is_the_same_work(one, other):
 
 async def test_what_cannot_be_compared_is_never_taken_for_the_same():
     assert [await ran(anything, iter("a")), await ran(anything, iter("b"))] == [True, True]
+
+
+async def test_an_entry_of_a_folder_counts_by_its_path():
+    for name in "ab":
+        Path(name).touch()
+    a, b = sorted(os.scandir(), key=os.fspath)
+    assert [await ran(anything, entry) for entry in (a, a, b)] == [True, False, True]
+
+
+class Unready:
+    """Like a lazy proxy that is used outside its context."""
+
+    def __getattr__(self, name):
+        raise RuntimeError(name)
+
+    def __eq__(self, other):
+        raise ValueError("ambiguous")
+
+    __hash__ = None
+
+
+class Proxy(Unready):
+    __class__ = __dict__ = property(lambda self: self.target)
+
+
+def closed_buffer():
+    (buffer := io.StringIO()).close()
+    return buffer
+
+
+def nested(depth, width):
+    value = ("text",)
+    for _ in range(depth):
+        value = (value,) * width
+    return value
+
+
+ODD_VALUES = [
+    *(Unready, Proxy, mock.Mock, mock.MagicMock, mock.AsyncMock, closed_buffer),
+    *(partial(mock.Mock, spec=kind) for kind in (FakeBackend, Path, dict, types.FunctionType)),
+    *(partial(nested, 5000, 1), partial(nested, 60, 2)),
+]
+
+
+async def test_no_value_keeps_a_worktree_from_being_entered(project):
+    async def enter(*values):
+        async with git().worktree() as made:
+            return made.is_ok()
+
+    async with flow(job="job"):
+        assert await enter(*(make() for make in ODD_VALUES))
+
+
+@pytest.mark.parametrize("make", ODD_VALUES)
+async def test_no_value_keeps_a_stage_from_running(make):
+    async def given(argument) -> str:
+        return "given"
+
+    async def held() -> str:
+        return value is not None and (await echo().run("held")).result.output
+
+    value = make()
+    names = {"value": value, "echo": echo}
+    exec("async def named() -> str: return value is not None and 'named'", names)
+    async with flow(job="job"):
+        assert await stage("given", given, value) == "given"
+        assert await stage("held", held) == "held"
+        assert await stage("named", names["named"]) == "named"
+
+
+async def test_a_guard_is_known_by_its_parameter_too():
+    async def repair(request, max_iterations) -> None:
+        pass
+
+    assert await ran(repair, "a", 1)
+    assert not await ran(repair, "a", 2)
+    assert not await ran(partial(repair, "a"), 3)
+    assert not await ran(partial(repair, "a", 4))
+    assert await ran(repair, "b", 4)
+
+
+async def test_a_timeout_that_the_agent_is_told_of_is_no_guard():
+    async def configure(timeout) -> Outcome:
+        return await echo().run(f"Set the server's timeout to {timeout} seconds.")
+
+    calls = [partial(configure, timeout=seconds) for seconds in (30, 30, 60)]
+    assert [await ran(call) for call in calls] == [True, False, True]
+
+
+async def test_a_guard_in_an_objects_field_is_not_taken_for_a_part_of_the_prompt():
+    def holding(options):
+        return lambda: echo().run(f"Do task 3 of {options.request}.")
+
+    calls = [holding(argparse.Namespace(request="a", max_iterations=n)) for n in (3, 4)]
+    assert [await ran(call, returns=Outcome) for call in calls] == [True, False]
 
 
 async def test_a_partials_arguments_count_but_for_its_guards():
@@ -212,6 +338,35 @@ async def test_a_prompt_counts_wherever_its_text_is_kept(changed):
 
     assert [await run_program(WORDS), await run_program(WORDS)] == [True, False]
     assert await run_program({**WORDS, changed: "Other words."}) == (changed != "mode")
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "is_other_work"),
+    [
+        ("{}", "{}; options.notes = 'Be brief.'", True),
+        ("{}", "{}; EXTRA = 'Be brief.'", True),
+        ("{}", "{}; EXTRAS = ('Be brief.',)", True),
+        ("{}", "{}; options.unread = 'Be brief.'", False),
+        (
+            "{}; ask = lambda: agent.run(request)",
+            "{}; ask = lambda: agent.run(request + ' Be brief.')",
+            True,
+        ),
+    ],
+)
+async def test_text_that_is_added_to_a_prompt_counts(before, after, is_other_work):
+    async def run_program(source):
+        options = argparse.Namespace(notes=None, unread=None)
+        names = {"agent": echo(), "request": "Do it.", "options": options}
+        usual = (
+            "EXTRA, EXTRAS = '', (); "
+            "ask = lambda: agent.run(' '.join([request, EXTRA, *EXTRAS, options.notes or '']))"
+        )
+        exec(source.format(usual), names)
+        return await ran(names["ask"], returns=Outcome)
+
+    assert [await run_program(each) for each in (before, before)] == [True, False]
+    assert await run_program(after) == is_other_work
 
 
 async def test_a_prompt_in_an_objects_field_counts_and_its_scratch_does_not():
@@ -375,8 +530,10 @@ async def test_each_item_keeps_its_worktree_when_the_list_changes(project, how):
 
     async def enter_all(*names):
         places.clear()
-        items = [{"name": name} for name in names]
         async with flow(job="job"), trio.open_nursery() as nursery:
+            items = []
+            for name in names:  # a loop that is over has no say
+                items += [{"name": name}]
             if how == "in fan_out":
                 await fan_out([partial(as_job, enter, item) for item in items])
             for item in items:
@@ -396,3 +553,26 @@ async def test_each_item_keeps_its_worktree_when_the_list_changes(project, how):
     first, second = await enter_all("a", "b", "c"), await enter_all("c", "b", "d")
     assert [first[name] for name in "bc"] == [second[name] for name in "bc"]
     assert len({*first.values(), *second.values()}) == 4
+
+
+async def test_an_item_keeps_its_worktree_from_a_channel_and_in_a_handler(project):
+    async def enter_all(*names):
+        places, (send, receive) = {}, trio.open_memory_channel(len(names))
+        with send:
+            for name in names:
+                send.send_nowait((name, "more"))
+        async with flow(job="job"):
+            async for received, *_ in receive:
+                async with git().worktree() as made:
+                    places[received, "channel"] = or_throw(made).path
+            received = None
+            for failed in names:
+                try:
+                    raise ValueError(failed)
+                except ValueError:
+                    async with git().worktree() as made:
+                        places[failed, "handler"] = or_throw(made).path
+        return places
+
+    first, second = await enter_all("a", "b"), await enter_all("b")
+    assert second.items() <= first.items()
