@@ -69,6 +69,8 @@ class _Sum(NamedTuple):
 class HasInputs:
     """A base for a class of ours that knows which of its parts make it other work."""
 
+    __slots__ = ()
+
     def _as_input(self) -> object:
         """Those parts. They count as if a closure held them, unless they are in a `partial`."""
         raise NotImplementedError

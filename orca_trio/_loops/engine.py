@@ -13,6 +13,7 @@ the steps of a cycle have finished, so an interrupted cycle leaves only its usag
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -29,6 +30,7 @@ from .._conversation.records import (
     in_section,
 )
 from .._conversation.signal import AbortSignal
+from .._flows.inputs import HasInputs
 from .._flows.meter import Budget, Meter, current_meters, open_meter
 from .._flows.results import (
     Halt,
@@ -50,7 +52,7 @@ S_co = TypeVar("S_co", covariant=True)
 
 
 @attrs.frozen
-class LoopOutcome(MayFallShort, Generic[S_co]):
+class LoopOutcome(MayFallShort, HasInputs, Generic[S_co]):
     """How a loop stopped. `Loop.run` and `review_and_fix` give it inside an `Ok`.
 
     That means only that the loop stopped in an orderly way. `converged` says whether it got there.
@@ -71,6 +73,10 @@ class LoopOutcome(MayFallShort, Generic[S_co]):
     def converged(self) -> bool:
         """Whether it reached its goal. If not, `stage` and `fan_out` do not count it a success."""
         return self.stop_reason == "converged"
+
+    def _as_input(self) -> object:
+        # Its usage grows whenever a rerun measures with an agent, and that is no other outcome.
+        return functools.partial(id, (self.state, self.stop_reason, self.iterations, self.feedback))
 
 
 class Engine:
