@@ -4,6 +4,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
+from orca_trio._process import guardian
 from orca_trio._sandbox.host import mechanism
 from orca_trio._values.ambient import with_options
 
@@ -27,6 +28,14 @@ def throwaway_state_folder(tmp_path_factory, monkeypatch):
     """Keeps the jobs of each test apart, and out of the user's own state folder."""
     folder = tmp_path_factory.getbasetemp() / "state" / os.urandom(8).hex()
     monkeypatch.setenv("XDG_STATE_HOME", str(folder))
+
+
+@pytest.fixture
+def standing_guardian(tmp_path):
+    """One guardian for a whole test. Starting one for each git process is a third of its cost."""
+    guardian.guard_folder(nothing := str(tmp_path / "never made"))
+    yield
+    guardian.release_folder(nothing)
 
 
 @pytest.fixture(autouse=True)

@@ -9,6 +9,7 @@ import contextlib
 import hashlib
 import os
 import posixpath
+import re
 import shutil
 import tempfile
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -46,6 +47,7 @@ _CHANGES: dict[str, Change | None] = {
     "M": "modified",
     "T": "modified",
 }
+_OVERLOOKED = re.compile(rb"(?:^|\0)[a-zS] ([^\0]+)")
 _BYTES_PER_STEP = 16384  # parsed between two checkpoints
 
 
@@ -99,6 +101,12 @@ async def read_tree_status(
                 status.head = record.rpartition(" ")[2]
         await trio.lowlevel.checkpoint()
     return status
+
+
+async def read_overlooked(top: Checkout) -> list[str]:
+    """The tracked files that are marked `--assume-unchanged` or `--skip-worktree`."""
+    listing = await top.read("ls-files", "-v", "-z")
+    return await in_thread(lambda: [os.fsdecode(path) for path in _OVERLOOKED.findall(listing)])
 
 
 def _batches(output: bytearray) -> Iterator[list[str]]:

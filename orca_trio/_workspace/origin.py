@@ -30,7 +30,7 @@ from .._logs import logger
 from .._tasks import in_thread, without_clock_jumps
 from .._values.ambient import StrPath, resolve_directory
 from .._values.errors import Err, FileSystemError, OrcaError, or_throw
-from .changes import read_tree_status
+from .changes import read_overlooked, read_tree_status
 from .checkout import Checkout
 from .commands import attempt
 from .linked import git_folder_of
@@ -109,10 +109,12 @@ class Origin:
             return "user"
         return "job" if path in self._leftovers and self._leftovers[path].fits(file) else None
 
-    def ignored_work(self, ignored: Iterable[str]) -> list[str]:
-        """The files in these ignored places that an agent wrote with an edit tool. It blocks."""
-        assert self.root is not None
-        return _ignored_work(self.root, self.start, set(self.edits), set(ignored))
+    async def ignored_work(self, top: Checkout, ignored: Iterable[str]) -> list[str]:
+        """The files that an agent wrote with an edit tool, and whose changes git does not see."""
+        if not (self.edits or self.start.ignored_work):
+            return []
+        unseen = {*ignored, *await read_overlooked(top)}
+        return await in_thread(_ignored_work, top.directory, self.start, set(self.edits), unseen)
 
     async def note_review(self, *, approved: bool) -> None:
         """Say that a review has begun, or has converged."""
@@ -356,7 +358,8 @@ def _is_same(one: Mark, other: Mark) -> bool:
 async def _part(origin: Origin, cancelled: bool) -> None:
     assert origin.root is not None
     start, left = origin.start, await _look(origin.root)
-    start.ignored_work = await in_thread(origin.ignored_work, left.ignored)
+    top = Checkout(origin.root, _EXIT_SECONDS)
+    start.ignored_work = await origin.ignored_work(top, left.ignored)
     start.parting = Parting(left.base, left.users, cancelled)
     if start.approved:
         start.reviewed_head, start.approved = left.base, False

@@ -127,7 +127,7 @@ async def _locate(here: Checkout) -> tuple[Checkout, Origin]:
 async def _sort_out(top: Checkout, origin: Origin) -> OwnChanges:
     start, status = origin.start, await read_tree_status(top, with_ignored=True)
     changes = await in_thread(_changed_since, top.directory, start, status.entries)
-    changes.ignored = await in_thread(origin.ignored_work, status.ignored)
+    changes.ignored = await origin.ignored_work(top, status.ignored)
     for path in [path for path in changes.written if path in start.users]:
         await _untangle(top, start, path, changes)
     changes.users = {entry.path for entry in status.entries} - {*changes.deleted, *changes.written}
@@ -173,8 +173,8 @@ async def _untangle(top: Checkout, start: Start, path: str, changes: OwnChanges)
     facts = await in_thread(facts_of, file)
     if users.version == ABSENT or facts is None or not stat.S_ISREG(facts.st_mode):
         return  # it has no lines of the user's
-    old_mode, committed = await _in_head(top, path)
     present, own = await in_thread(text_of, file), None
+    old_mode, committed = await _in_head(top, path, like=present or b"")
     if present is not None and users.lines is not None:
         own = await in_thread(without_users_lines, committed, users.lines, present)
     present_mode = "100755" if is_executable(facts) else "100644"
@@ -193,13 +193,27 @@ async def _untangle(top: Checkout, start: Start, path: str, changes: OwnChanges)
         changes.shared[path] = mode, own
 
 
-async def _in_head(top: Checkout, path: str) -> tuple[str, bytes]:
-    """The mode of a file and its content as checked out, both empty if it is new."""
+async def _in_head(top: Checkout, path: str, like: bytes) -> tuple[str, bytes]:
+    """The mode of a file and its content as checked out, both empty if it is new.
+
+    The content has the line ends of `like`, if git takes them for the same.
+    """
     head = await resolve_base(top, None)
-    mode = (await top.line("--literal-pathspecs", "ls-tree", head, "--", path))[:6]
-    if not mode.startswith("100"):
+    entry = await top.line("--literal-pathspecs", "ls-tree", head, "--", path)
+    if not entry.startswith("100"):
         return "", b""
-    return mode, bytes(await top.read("cat-file", "--filters", f"{head}:{path}"))
+    mode, _, blob, _ = entry.split(maxsplit=3)
+    content = bytes(await top.read("cat-file", "--filters", f"{head}:{path}"))
+    if (b"\r\n" in like) != (b"\r\n" in content):
+        ends = (b"\n", b"\r\n") if b"\r\n" in like else (b"\r\n", b"\n")
+        if await _hash(top, path, converted := content.replace(*ends)) == blob:
+            return mode, converted
+    return mode, content
+
+
+async def _hash(top: Checkout, path: str, content: bytes, *options: str) -> str:
+    hashing = top.invocation("hash-object", *options, "--stdin", f"--path={path}", stdin=content)
+    return (await hashing.read())[1].decode().strip()
 
 
 def _hides_earlier_work(start: Start, path: str, committed: bytes) -> bool:
@@ -223,8 +237,8 @@ async def _refuse_unless_sound(top: Checkout, changes: OwnChanges) -> None:
         )
         raise _refusal(top, f"{problem}; commit the files yourself", changes.tangled)
     if changes.ignored:
-        problem = "an agent wrote these files, which git ignores, so the commit would lack them"
-        remedy = "`git add --force` them, remove them, or commit the work yourself"
+        problem = "an agent wrote these files, which git ignores or is told to overlook"
+        remedy = "have git track them, remove them, or commit the work yourself"
         raise _refusal(top, f"{problem}; {remedy}", changes.ignored)
     inner = [entry for entry in changes.entries if entry.is_repository]
     if paths := [entry.path for entry in inner if await _holds_unsaved_work(top, entry)]:
@@ -254,9 +268,8 @@ async def _staged(
         await scratch.write("read-tree", "--reset", await resolve_base(top, None))
         await stage_files(scratch, changes.deleted, [p for p in changes.written if p not in inner])
         for path, (mode, content) in changes.shared.items():
-            store = ("hash-object", "-w", "--stdin", f"--path={path}")
-            _, blob = await scratch.invocation(*store, stdin=content).read()
-            await scratch.write("update-index", "--cacheinfo", mode, blob.decode().strip(), path)
+            blob = await _hash(scratch, path, content, "-w")
+            await scratch.write("update-index", "--cacheinfo", mode, blob, path)
         yield scratch
 
 

@@ -6,7 +6,7 @@ from .repositories import sh
 
 
 @pytest.fixture
-def empty_repo(tmp_path, monkeypatch):
+def empty_repo(tmp_path, monkeypatch, standing_guardian):
     """The current directory: a repository with no commits, and none of the machine's config."""
     for name in [name for name in os.environ if name.startswith("GIT_")]:
         monkeypatch.delenv(name)

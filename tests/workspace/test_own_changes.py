@@ -186,6 +186,30 @@ async def test_an_ignored_file_that_an_agent_wrote_holds_up_the_commit(repo):
         assert "work.log" in str(error_of(await commit(), CommandFailed))
 
 
+@pytest.mark.parametrize(("autocrlf", "end"), [("true", "\n"), ("true", "\r\n"), ("input", "\r\n")])
+async def test_line_ends_that_git_converts_are_nobodys_change(letters, autocrlf, end):
+    sh("config", "core.autocrlf", autocrlf)
+    letters.write_text(LETTERS + "mine\n", newline=end)
+    async with flow():
+        shell("sed -i s/a/job/ letters")
+        or_throw(await commit())
+    assert (sh("show", "HEAD:letters").split(), status()) == (["job", *"bcdef"], [" M letters"])
+
+
+@pytest.mark.parametrize("flag", ["assume-unchanged", "skip-worktree"])
+async def test_an_edit_that_git_is_told_to_overlook_holds_up_the_commit(letters, flag):
+    sh("update-index", f"--{flag}", "letters", "src/app.py")
+    store = await Memory().open()
+    for reply in (WriteFile("letters", "job\n"), "done"):
+        async with flow(store=store):
+            await FakeBackend(reply).run("Go")
+            assert error_of(await commit(), CommandFailed).stderr.split()[-1] == "letters"
+    sh("update-index", f"--no-{flag}", "letters")
+    async with flow(store=store):
+        or_throw(await commit())
+    assert committed() == ["M letters"]
+
+
 @pytest.mark.parametrize("operation", ["merge", "rebase", "cherry-pick", "stash pop"])
 async def test_a_conflict_is_an_error(letters, operation):
     shell("git checkout -b other; echo 1 > letters; git commit -am 1; git checkout main")
