@@ -146,6 +146,14 @@ class TreeWatch:
             self._next_look = 0
             await self._look_if_due()
 
+    async def put_aside(self, effects: Effects) -> None:
+        """Move the files of these effects to a batch, so that later saves need not repeat them."""
+        batch, files = os.urandom(8).hex(), dict(effects.files)
+        or_halt(await self._store._save_notes({f"effects:{batch}": Effects(files)}))
+        effects.batches.add(batch)
+        # Another task's look may have found further changes meanwhile.
+        effects.files = {path: now for path, now in effects.files.items() if now != files.get(path)}
+
     def remember(self, effects: Effects) -> None:
         """Take note of changes that later work may undo."""
         for path, change in effects.files.items():

@@ -98,7 +98,7 @@ class Journal:
         for turn in self.turns:
             if self.is_cut_short and not (turn.is_answered or turn.is_void):
                 await turn.save()
-            turn.end()
+            turn.work.end()
         notes: dict[str, object] = dict.fromkeys(turn.key for turn in self.turns)
         if self.is_cut_short:
             notes = {turn.key: turn.as_not_begun() for turn in self.turns if turn.is_void}
@@ -150,9 +150,9 @@ class _JournalledTurn:
         if is_parallel:  # then its place among those that ask the same does not tell it apart
             asked += [options.effort, options.env]
         request = Inputs.of([], [*asked, options.schema and options.schema.json_schema])
-        self.work = Work(outer.store, outer.tracking, outer, request, options.cwd)
+        self.work = Work(outer.store, outer.tracking, outer, request, options.cwd, turn.run_id)
         self.key = journal.key_for(digest(self.work.inputs))
-        self.backend, self.run_id = turn.backend, turn.run_id
+        self.backend = turn.backend
         self.session_id: str | None = None
         self.has_worked = False
         self.is_answered = False
@@ -221,10 +221,6 @@ class _JournalledTurn:
             saved = await as_result(self._save(reply))
             if isinstance(saved, Err):
                 logger.warning("could not save a run's progress: %s", saved.err_value)
-
-    def end(self) -> None:
-        """Stop watching its tree."""
-        self.work.end(self.run_id)
 
     async def _save(self, reply: Reply | None) -> None:
         if reply is not None:
@@ -295,7 +291,7 @@ class _Journalling(Front):
             entry.note_answer()
             with trio.CancelScope(shield=True):
                 await entry.save(reply.ok_value)
-            entry.end()
+            entry.work.end()
         return reply
 
     async def _prepare(self, entry: _JournalledTurn) -> _SavedTurn | None:

@@ -30,6 +30,7 @@ from .results import as_result
 from .wording import Wording
 
 _DONE_AGAIN = "done again"
+_MOST_FILES_IN_A_BASIS = 50  # a loop or a turn saves its basis again and again
 
 
 class Basis(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -82,7 +83,9 @@ class Work:
         outer: Work | None,
         inputs: Inputs,
         directory: Path,
+        run_id: str | None = None,
     ) -> None:
+        self._reporter, self._run_id = current_reporter(), run_id
         self.store, self.tracking, self._outer = store, tracking, outer
         self._directory = Path(os.path.realpath(directory))
         context = (outer.token if outer else "", store._path_to(self._directory))
@@ -168,14 +171,11 @@ class Work:
         for watch in list(self._watches):
             await watch.update(self._footprint)
 
-    def end(self, run_id: str | None = None) -> None:
-        """Undo `begin`, and report the changed files that none of its parts has reported."""
+    def end(self) -> None:
+        """Undo `begin`."""
         for watch in self._watches:
             watch.leave(self._footprint)
-        for root, effects in self._footprint.trees.items():
-            if paths := {path for path in effects.files if (root, path) not in self._reported}:
-                self._note_reported(root, paths)
-                current_reporter().report(FilesChanged(root, sorted(paths)), run_id)
+        self._report_files()
 
     def note_prompt(self, prompt: str) -> None:
         """Take note of a text that this work, and so that around it, has passed on."""
@@ -198,7 +198,10 @@ class Work:
             self.is_repeat = False
             self.tracking.order.mark(_DONE_AGAIN, max(time.time_ns(), self._last_repeat + 1))
         effects = {}
-        for root, changes in self._footprint.trees.items():
+        for root, changes in list(self._footprint.trees.items()):
+            if len(changes.files) > _MOST_FILES_IN_A_BASIS:
+                self._report_files()
+                await self.tracking.watches.of(root).put_aside(changes)
             self._mark(root, changes)
             effects[self._way_to(root)] = changes
         sessions = [session.id for session in self._sessions]
@@ -223,6 +226,13 @@ class Work:
         for way, effects in basis.effects.items():
             yield self.tracking.watches.of(Path(os.path.normpath(self._directory / way))), effects
 
+    def _report_files(self) -> None:
+        """Make a record of the changed files that none of its parts has reported."""
+        for root, effects in self._footprint.trees.items():
+            if paths := {path for path in effects.files if (root, path) not in self._reported}:
+                self._note_reported(root, paths)
+                self._reporter.report(FilesChanged(root, sorted(paths)), self._run_id)
+
     def _note_reported(self, root: Path, paths: set[str]) -> None:
         for work in self._with_outer():
             work._reported.update((root, path) for path in paths)
@@ -233,7 +243,7 @@ class Work:
 
     def _would_miss_files(self, root: Path, effects: Effects) -> bool:
         """Whether this only made a commit, and a stage that had failed has succeeded since."""
-        if effects.files or not effects.commit:
+        if effects.changed_at or not effects.commit:
             return False
         latest = self.tracking.order.latest
         return latest(f"changed {root}") > max(latest(f"committed {root}"), effects.committed_at)

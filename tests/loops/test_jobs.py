@@ -176,3 +176,23 @@ async def test_only_a_jobs_budget_is_renewed_and_only_once_head_has_moved(projec
     assert [await spend(), await spend()] == [Success, Cancelled]
     commit_something(project)
     assert [await spend(), await spend()] == [Success if is_job else Cancelled, Cancelled]
+
+
+async def test_a_loop_does_not_write_all_its_files_down_in_every_cycle(project):
+    def add_files(cycle):
+        for number in range(30):
+            (project / f"{cycle}-{number}").write_text("x")
+        return cycle + 1
+
+    async def rerun():
+        async with flow(store=await memory.open()):
+            await loop("add").step("add", add_files).until(times(20)).run(0)
+
+    memory, written = Memory(), []
+    write = memory.write
+    memory.write = lambda records: (write(records), written.extend(records.values()))
+    await rerun()
+    assert 1 <= sum('"0-7"' in text for text in written) <= 3
+    (project / "0-7").unlink()
+    await rerun()
+    assert (project / "0-7").exists()
