@@ -24,6 +24,7 @@ from .._values.errors import AnyError
 from .._values.events import Event
 from .._values.outcomes import Usage
 from .._values.requests import Denial
+from .adapter import Adapter
 from .conversation import Conversation
 from .options import RunOptions
 from .tracing import span_observer
@@ -50,7 +51,8 @@ class RunStarted(msgspec.Struct, frozen=True):
     conversation: Conversation[Any]
     prompt: str
     options: RunOptions
-    reports_cost: bool
+    backend: Adapter
+    """What it runs on, with all its wrappers."""
     refuse: Callable[[AnyError], None]
 
 

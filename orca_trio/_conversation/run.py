@@ -107,7 +107,7 @@ class Run:
         if names := unhonoured(request.given, self._backend.supports):
             state.fail(unsupported(self._backend, names[0]))
         started = RunStarted(
-            self.conversation, request.prompt, self._options, self._backend.reports_cost, state.fail
+            self.conversation, request.prompt, self._options, self._backend, state.fail
         )
         self._reporter.report(started, state.run_id)
         logger.debug("%s: run %s started", state.tag, state.run_id)

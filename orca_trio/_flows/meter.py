@@ -164,7 +164,7 @@ class Meter:
         conversation = started.conversation
         self._running[conversation] = Spent()
         self._phases[conversation] = "working"
-        if self._budget.cost_budget is not None and not started.reports_cost:
+        if self._budget.cost_budget is not None and not started.backend.reports_cost:
             started.refuse(_unenforceable(f"the {conversation.backend} backend reports no cost"))
         if self._unpriced is not None:  # refused and not cancelled, so that the caller learns why
             started.refuse(self._unpriced)

@@ -2,7 +2,8 @@
 
 `FakeBackend` stands in for any agent, and `FakeClaude` does so with a real process. `ScriptedModel`
 stands in for the model behind a real CLI. `record` and `replay` repeat what a real agent once sent.
-`check_backend` and `backend_machine` check an adapter, and `check_state_store` a store.
+`check_flow` checks that a flow survives a kill. `check_backend` and `backend_machine` check an
+adapter, and `check_state_store` a store.
 """
 
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ from ._checks import Scenario, check_backend
 from ._fake_backend import FakeBackend
 from ._fake_claude import FakeClaude, Fault
 from ._fake_player import FakeCall
+from ._flow_check import FlowReport, check_flow
 from ._model import ModelRequest, ScriptedModel
 from ._replay import record, replay
 from ._steps import (
@@ -59,6 +61,7 @@ __all__ = [
     "FakeCall",
     "FakeClaude",
     "Fault",
+    "FlowReport",
     "HttpError",
     "ModelRequest",
     "ProviderError",
@@ -75,6 +78,7 @@ __all__ = [
     "WriteFile",
     "backend_machine",
     "check_backend",
+    "check_flow",
     "check_state_store",
     "record",
     "replay",
