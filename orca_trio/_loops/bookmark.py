@@ -76,7 +76,8 @@ class Bookmark:
             self.name, self.saved = name, plain
         else:
             self.name, self.saved = own_name, own
-        self.follows_another = own is None and is_anothers
+        # A namesake in this very run is other work beside it, and not work that it replaces.
+        self.follows_another = own is None and is_anothers and keys[0] not in self._scope.claims
 
     async def load_state(self, initial: Any) -> Any:
         """The state to go on from."""

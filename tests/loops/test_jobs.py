@@ -6,6 +6,7 @@ import pytest
 from orca_trio import (
     AnyError,
     Cancelled,
+    DoneAgain,
     LoopOutcome,
     Result,
     Success,
@@ -196,3 +197,11 @@ async def test_a_loop_does_not_write_all_its_files_down_in_every_cycle(project):
     (project / "0-7").unlink()
     await rerun()
     assert (project / "0-7").exists()
+
+
+async def test_a_loop_is_not_done_again_because_its_namesake_has_saved_first():
+    records = []
+    async with await Memory().open() as store, flow(store=store, on_event=records.append):
+        for task in ("one", "two"):
+            or_throw(await loop("fix").reason(FakeBackend("done"), task).until(times(1)).run())
+    assert not [record for record in records if isinstance(record.what, DoneAgain)]
