@@ -8,7 +8,7 @@ adapter, and `check_state_store` a store.
 
 from typing import TYPE_CHECKING
 
-from ._checks import Scenario, check_backend
+from ._checks import BackendReport, Scenario, check_backend
 from ._fake_backend import FakeBackend
 from ._fake_claude import FakeClaude, Fault
 from ._fake_player import FakeCall
@@ -53,6 +53,7 @@ else:
 __all__ = [
     "Answer",
     "Ask",
+    "BackendReport",
     "CallTool",
     "Cut",
     "Delay",

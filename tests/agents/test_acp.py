@@ -17,6 +17,7 @@ from orca_trio.testing import (
     check_backend,
 )
 from tests.agents.helpers import LONG_COMMAND, agent_pids, sleepers, tool_is_running, turns
+from tests.agents.test_kit import rules_for
 from tests.agents.test_mcp import small_server
 from tests.mcp_servers import TOKEN, http_server
 from tests.support import collect, failure_of, first, is_alive, result_of
@@ -41,7 +42,7 @@ async def test_it_keeps_the_contract():
         async with ScriptedModel(*scenario.steps) as model:
             yield acp(command=COMMAND, **model.options)
 
-    await check_backend(make_backend)
+    await check_backend(make_backend, only=rules_for("acp"))
 
 
 async def test_mcp_servers_are_called_and_end_with_the_run(agent, model, tmp_path):

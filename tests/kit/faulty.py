@@ -135,9 +135,9 @@ class Pike(Backend, Faulty):
 
     async def drive(self, turn):
         result = await self.attempt(turn, self.request(turn))
-        if self.fault == "starts afresh on an unknown id" and result.is_err():
-            if result.err_value.kind == "session_not_found":
-                return await self.attempt(turn, {"prompt": turn.prompt})
+        is_unknown = result.is_err() and result.err_value.kind == "session_not_found"
+        if is_unknown and self.fault == "starts afresh on an unknown id":
+            return await self.attempt(turn, {"prompt": turn.prompt})
         return result
 
     async def attempt(self, turn, request):
@@ -162,7 +162,7 @@ class Pike(Backend, Faulty):
             os.close(descriptor)
         try:
             yield
-        except trio.Cancelled:
+        except BaseException:
             if self.fault == "leaks a file when cancelled":
                 path = None
             raise
@@ -389,92 +389,16 @@ class Pond(Backend, Faulty):
                 await process.wait()
 
 
-def factory(adapter, fault=None):
+def factory(adapter, fault=None, *, has_shell=True):
     """A `make_backend` for one of the three adapters, with one fault or none."""
 
     @asynccontextmanager
     async def make_backend(scenario):
         with tempfile.TemporaryDirectory() as home:
-            script = [home, scenario.kind, scenario.text, scenario.command or ""]
+            script = [home, scenario.kind, scenario.text, (has_shell and scenario.command) or ""]
             command = [sys.executable, "-IS", AGENT, *script]
             backend = Pond(scenario) if adapter is Pond else adapter(command=command)
             backend.fault, backend.usual_command = fault, command
             yield backend
 
     return make_backend
-
-
-# Each fault, and what the kit must say of it. These need only the four usual scenarios.
-FAULTS = [
-    (Pike, "drops read-only", "read-only"),
-    (Pike, "never asks", "never asked"),
-    (Pike, "ignores Deny", "Deny"),
-    (Pike, "drops cwd", "ignores `cwd`"),
-    (Pike, "drops env", "ignores `env`"),
-    (Pike, "drops inherit_env", "ignores `inherit_env`"),
-    (Pike, "drops command", "ignores `command`"),
-    (Pike, "drops extra_args", "ignores `extra_args`"),
-    (Pike, "drops model", "ignores `model`"),
-    (Pike, "drops system_prompt", "ignores `system_prompt`"),
-    (Pike, "uses a shell", "through a shell"),
-    (Pike, "accepts any exit", "exited with no result.*success"),
-    (Pike, "accepts a clean exit", "exited with no result.*success"),
-    (Pike, "accepts a cut-off answer", "cut off.*success"),
-    (Pike, "misses the end of output", "did not notice"),
-    (Pike, "misnames a crash", "'model'.*'crashed'"),
-    (Pike, "calls a refusal a crash", "'crashed'.*'model'"),
-    (Pike, "drops status", "loses the HTTP status"),
-    (Pike, "lets a missing program raise", "missing program.*'internal'"),
-    (Pike, "decodes each read", "character.*split"),
-    (Pike, "uses splitlines", "line separator"),
-    (Pike, "limits lines", "long line"),
-    (Pike, "chokes on the unknown", "unknown message"),
-    (Pike, "leaves stderr unread", "stderr"),
-    (Pike, "doubles usage", "twice"),
-    (Pike, "drops usage", "reports no usage"),
-    (Pike, "leaks a descriptor", "leaks a descriptor"),
-    (Pike, "leaks a file", "leaks a temporary file"),
-    (Pike, "leaks a file when cancelled", "leaks a temporary file"),
-    (Pike, "kills only the agent", "tool's child"),
-    (Pike, "starts afresh on an unknown id", "unknown id"),
-    (Pike, "drops fork", "fork"),
-    (Perch, "ignores Allow", "Allow"),
-    (Perch, "keeps the first model", "`model`.*fixed_at_launch"),
-    (Perch, "keeps the first cwd", "`cwd`.*fixed_at_launch"),
-    (Perch, "drops keep_daemons", "ignores `keep_daemons`"),
-    (Perch, "has one kind", "'model'.*'rate_limited'"),
-    (Perch, "keeps the last usage", "only the last response"),
-    (Perch, "counts only successes", "no usage.*fail"),
-    (Perch, "resumes afresh", "starts afresh"),
-    (Perch, "misnames a missing session", "'model'.*'session_not_found'"),
-    (Perch, "drops is_error", "is_error"),
-    (Perch, "swallows messages", "never reached the agent"),
-    (Perch, "cannot share", "shares_transport"),
-    (Pond, "drops read-only", "read-only"),
-    (Pond, "never asks", "never asked"),
-    (Pond, "ignores Deny", "Deny"),
-    (Pond, "drops cwd", "ignores `cwd`"),
-    (Pond, "drops env", "ignores `env`"),
-    (Pond, "drops model", "ignores `model`"),
-    (Pond, "drops system_prompt", "ignores `system_prompt`"),
-    (Pond, "raises on a refusal", "RuntimeError"),
-    (Pond, "garbles text", "garbles"),
-    (Pond, "doubles usage", "twice"),
-    (Pond, "keeps the last usage", "only the last response"),
-    (Pond, "has no cost", "reports_cost"),
-    (Pond, "ignores the request limit", "Limits.requests"),
-    (Pond, "kills only the shell", "tool's child"),
-    (Pond, "resumes afresh", "starts afresh"),
-    (Pond, "accepts any id", "unknown id"),
-    (Pond, "drops is_error", "is_error"),
-]
-
-# With no process to stand in front of, these show only in a scenario that the factory opts in to.
-FAULTS_IN_FURTHER_SCENARIOS = [
-    (Pond, "accepts a cut-off answer", "cut off.*success"),
-    (Pond, "has one kind", "'model'.*'rate_limited'"),
-    (Pond, "drops status", "loses the HTTP status"),
-    (Pond, "counts only successes", "no usage.*fail"),
-    (Pond, "never calls tools", "ignores `tools`"),
-    (Pond, "never asks a question", "ignores `on_question`"),
-]

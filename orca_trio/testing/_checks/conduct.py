@@ -65,10 +65,15 @@ def _results_follow_calls(events: Sequence[Event]) -> None:
 
 def _text_is_the_agents(text: str, scenario: Scenario) -> None:
     if scenario.kind != "fail" and not scenario.text.startswith(text):
-        how = "repeats" if len(text) > len(scenario.text) else "garbles"
+        how = "repeats" if _is_repetition(text, scenario.text) else "garbles"
         raise Violation(
             f"it {how} text: the agent said {scenario.text!r}, the deltas {text!r:.300}"
         )
+
+
+def _is_repetition(text: str, said: str) -> bool:
+    """Whether it has only the agent's characters, and some of them too often."""
+    return set(text) <= set(said) and any(text.count(each) > said.count(each) for each in set(text))
 
 
 def _cancellation_propagates(trace: RunTrace, scenario: Scenario) -> None:

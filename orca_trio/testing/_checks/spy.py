@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, Literal, TypeAlias
 
@@ -19,12 +19,14 @@ import trio
 from ..._conversation.backend import Backend, Wrapper
 from ..._conversation.cleanups import Cleanup
 from ..._conversation.conversation import Conversation
+from ..._conversation.options import RunOptions
 from ..._conversation.sources import BlockSource
 from ..._conversation.turn import Turn
 from ..._values.errors import AnyError, Result, failed_as
 from ..._values.events import Event
 from ..._values.outcomes import Reply
 from .scenario import require
+from .snooping import noting_reads
 from .watchdog import all_tasks
 
 _MARK = "ORCA_TRIO_CHECK"
@@ -78,6 +80,16 @@ class RunTrace:
     cleanup_order: list[CleanupRecord] = attrs.Factory(list)
     ctrl_c: trio.CancelScope = attrs.Factory(trio.CancelScope)
     """Cancel this to have a KeyboardInterrupt raised in the driver's task."""
+    adapter: Backend | None = None
+    """The backend beneath all wrappers that the turn was last passed to."""
+    adapter_options: RunOptions | None = None
+    """What it was given, which wrappers may have changed."""
+    attempt_endings: list[Result[Reply, AnyError]] = attrs.Factory(list)
+    """What it returned each time, before any wrapper could try again."""
+    options_read: set[str] | None = None
+    """Make this a set to have it filled with the fields of the options that the backend reads."""
+    on_events: Callable[[tuple[Event, ...]], object] | None = None
+    """Called after each emit, before the adapter can go on."""
 
     @property
     def events(self) -> list[Event]:
@@ -139,11 +151,16 @@ class _Tap:
         is_timed = trace.handles_timeouts and not backend._is_wrapper
         if not backend._is_wrapper:
             trace.attempts += 1
+            trace.adapter, trace.adapter_options = backend, turn.options
             tap: Any = _Tap(self._turn, trace, trace.attempts)
             turn = attrs.evolve(turn, sink=tap)
+        if trace.options_read is not None:
+            turn = attrs.evolve(turn, options=noting_reads(turn.options, trace.options_read))
         if is_timed:
             self._note((), "attempt began")
         reply = await self._turn._pass_to(backend, turn)
+        if not backend._is_wrapper:
+            trace.attempt_endings.append(reply)
         # This is noted at each layer, since a wrapper's next checkpoint would hide it.
         # An attempt that may be repeated is cleaned up first, and a cancel can come meanwhile.
         may_repeat = trace.handles_timeouts and getattr(reply.err(), "retryable", False)
@@ -160,14 +177,15 @@ class _Tap:
         finally:
             self._note((), "wait ended")
 
-    @property
-    def agent_has_spoken(self) -> bool:
-        return self._turn._sink.agent_has_spoken
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._turn._sink, name)
 
     def take(self, events: Iterable[Event]) -> None:
         if batch := tuple(events):
             self._note(batch)
             self._turn.emit_all(batch)
+            if self._trace.on_events is not None:
+                self._trace.on_events(batch)
 
     def note_progress(self) -> None:
         self._note(())
@@ -208,6 +226,11 @@ class LeakFinder:
         self._tasks: set[trio.lowlevel.Task] = set()
         self._children: set[psutil.Process] = set()
 
+    @property
+    def assignment(self) -> str:
+        """The mark as `NAME=value`, for a command to give to its own processes."""
+        return f"{_MARK}={self._mark}"
+
     def spy_on(self, backend: Backend) -> Spy:
         """A spy on the backend, whose runs carry the mark if they can."""
         takes_env = "env" in getattr(backend, "supports", ())
@@ -233,8 +256,12 @@ class LeakFinder:
     def require_no_process(self) -> None:
         """Raise a `Violation` if any is left. Without a mark, every new child is a suspect."""
         suspects = set() if self._all_marked else self._all_children() - self._children
-        left = [name for process in {*self._marked(), *suspects} if (name := _describe(process))]
-        require(not left, f"it leaks a process: {', '.join(sorted(left))}")
+        left = _names_of({*self._marked(), *suspects})
+        require(not left, f"it leaks a process: {left}")
+
+    def marked_processes(self) -> str:
+        """The names and ids of the living processes that carry the mark, or nothing."""
+        return _names_of(self._marked())
 
     def kill_marked(self) -> None:
         """End what provably came from the backend. A mere suspect is never signalled."""
@@ -250,6 +277,10 @@ class LeakFinder:
             with suppress(psutil.Error, OSError):
                 if (process := psutil.Process(pid)).environ().get(_MARK) == self._mark:
                     yield process
+
+
+def _names_of(processes: Iterable[psutil.Process]) -> str:
+    return ", ".join(sorted(filter(None, map(_describe, processes))))
 
 
 def _describe(process: psutil.Process) -> str | None:
