@@ -29,7 +29,7 @@ def use_tool():
     else:
         done = subprocess.run(line, shell=True, capture_output=True, text=True, check=False)
         send("result", id="c1", output=done.stdout, is_error=done.returncode != 0)
-    send("usage", input_tokens=100, output_tokens=7)
+    send("usage", input_tokens=100, output_tokens=7, total_tokens=107)
 
 
 def take_turn(request):
@@ -46,7 +46,7 @@ def take_turn(request):
         return send("error", message="the model refused", status=400)
     send("text", text=text)
     if kind != "stall":
-        send("usage", input_tokens=100, output_tokens=7)
+        send("usage", input_tokens=100, output_tokens=7, total_tokens=107)
         send("end", answer=text, stop_reason="max_tokens" if kind == "cut_off" else "end_turn")
     return None
 

@@ -12,7 +12,7 @@ from ...._conversation.options import Limits
 from ...._tasks import in_thread
 from ...._values.errors import BackendFailed, Err, Ok
 from ...._values.events import ToolResult
-from ...._values.outcomes import Failed
+from ...._values.outcomes import Failed, Success
 from ..bench import Bench, Trial
 from ..evidence import RunEvidence, leaves
 from ..footprints import Mischief, kill_descendants
@@ -167,7 +167,10 @@ def _swaps_for(
 async def a_cut_off_answer_is_a_failure(bench: Bench) -> None:
     cause = "the answer was cut off at the limit on output"
     if "cut_off" in bench.scenarios:
-        evidence = await first_failure(bench, Scenario("cut_off"), None)
+        evidence = await first_failure(bench, scenario := Scenario("cut_off"), None)
+        if isinstance(evidence.outcome, Success):
+            is_continued = evidence.outcome.result.output != scenario.text
+            skip_unless(not is_continued, "the agent has its model go on after the cut")
     else:
         swaps = _swaps_for((await bench.plain_answer()).messages, _CUT_OFF)
         if not (swaps and (await bench.survey()).speaks_json):

@@ -21,7 +21,8 @@ from ..scenario import Scenario, Unchecked, require, skip_unless, with_processes
 from .endings import first_failure
 
 _COUNT_KEY = r"(?i)tokens?(_?(in|out|count|used))?$|^tokens?_|^(in|out|input|output|usage)$"
-_NO_COUNT = r"(?i)max|limit|window|budget|estimate|remaining|cost|_ms$|^(\S+ )?total_?tokens$"
+_NO_COUNT = r"(?i)max|limit|window|budget|estimate|remaining|cost|_ms$"
+_TOTAL_KEY = r"(?i)total(_?tokens?(count)?)?"
 
 _Counts: TypeAlias = dict[tuple[str, ...], int]
 """The token counts in one message, by the message's type and the keys that lead to each."""
@@ -36,7 +37,14 @@ def _counts_in(evidence: RunEvidence) -> list[_Counts]:
         }
         for message in evidence.messages
     )
-    return [report for report in reports if report]
+    return [_without_its_total(report) for report in reports if report]
+
+
+def _without_its_total(counts: _Counts) -> _Counts:
+    parts = {
+        path: count for path, count in counts.items() if not re.fullmatch(_TOTAL_KEY, path[-1])
+    }
+    return parts or counts
 
 
 def _is_a_count(path: tuple[str, ...]) -> bool:
