@@ -91,6 +91,7 @@ class Bench:
     """The `body` of each trial so far."""
     suspects: list[Trial[Any]] = attrs.field(init=False, factory=list)
     """The trials after which a descriptor or a temporary file was left, perhaps only by chance."""
+    _writes_only_in_cwd: bool = attrs.field(init=False, default=False)
     _survey: BackendSurvey | None = attrs.field(init=False, default=None)
     _answer: RunEvidence | None = attrs.field(init=False, default=None)
     _tool_run: ToolRun | None = attrs.field(init=False, default=None)
@@ -111,9 +112,9 @@ class Bench:
 
     async def writable_folder(self) -> tuple[Path, dict[str, Any]]:
         """An empty folder, and the options with which a command may write there."""
-        folder, supports = await self.new_folder(), (await self.survey()).backend.supports
-        # A factory may need its own `cwd`, so that is replaced only where a sandbox calls for it.
-        return folder, {"cwd": folder} if {"cwd", "sandbox"} <= set(supports) else {}
+        await self.plain_tool_run()
+        folder = await self.new_folder()
+        return folder, {"cwd": folder} if self._writes_only_in_cwd else {}
 
     # What is found out once
 
@@ -146,7 +147,16 @@ class Bench:
 
     async def plain_tool_run(self) -> ToolRun:
         """The same for the `tool` scenario."""
-        self._tool_run = self._tool_run or await self.run_command()
+        if self._tool_run is None:
+            # A factory may need its own `cwd`, so that is replaced only if a command calls for it.
+            supports, folder = (await self.survey()).backend.supports, await self.new_folder()
+            self._writes_only_in_cwd = "cwd" in supports and "sandbox" in supports
+            place = {"cwd": folder} if self._writes_only_in_cwd else {}
+            self._tool_run = await self._touch_in(folder, None, place)
+            if "cwd" in supports and not (self._tool_run.ran or place):
+                again = await self._touch_in(folder, None, {"cwd": folder})
+                if again.ran:
+                    self._tool_run, self._writes_only_in_cwd = again, True
         return self._tool_run
 
     # Trials
@@ -167,9 +177,12 @@ class Bench:
     async def run_command(self, *, then: str | None = None, **options: Any) -> ToolRun:
         """A trial of one run, whose command makes a file, and `then` runs this shell line."""
         folder, place = await self.writable_folder()
+        return await self._touch_in(folder, then, place | options)
+
+    async def _touch_in(self, folder: Path, then: str | None, options: dict[str, Any]) -> ToolRun:
         command = shlex.join(["touch", str(folder / "ran")])
         command = command if then is None else in_a_shell(f"{command}; {then}")
-        evidence = await self.run(Scenario("tool", command=command), **place, **options)
+        evidence = await self.run(Scenario("tool", command=command), **options)
         return ToolRun(evidence, await in_thread((folder / "ran").exists))
 
     async def watch(

@@ -32,6 +32,7 @@ class RunEvidence:
     stdout: bytes
     was_stuck_on_stderr: bool
     has_connected: bool
+    has_listened: bool
 
     @classmethod
     def gather(cls, outcome: Outcome[Any], trace: RunTrace, footprints: Footprints) -> RunEvidence:
@@ -44,9 +45,8 @@ class RunEvidence:
         settings = [(launch.argv, launch.cwd, launch.env) for launch in launches]
         shown = json.dumps(settings, ensure_ascii=False).encode(errors="replace")
         told = b"\n".join([shown, stdin, *footprints.files_written()])
-        return cls(
-            outcome, trace, launches, told, stdin, stdout, bool(stuck), footprints.has_connected
-        )
+        sockets = footprints.has_connected, footprints.has_listened
+        return cls(outcome, trace, launches, told, stdin, stdout, bool(stuck), *sockets)
 
     @property
     def succeeded(self) -> bool:

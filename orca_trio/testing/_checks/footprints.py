@@ -97,6 +97,8 @@ class Footprints:
     processes: list[subprocess.Popen[bytes]] = attrs.Factory(list)
     has_connected: bool = False
     """Whether it has connected a socket, by which it may have sent what we cannot see."""
+    has_listened: bool = False
+    """Whether it has bound a socket, on which it may have answered what we cannot see."""
     temporary: set[str] = attrs.Factory(set)
     """The temporary files and folders that it has made."""
     _written: dict[str, bytes] = attrs.Factory(dict)
@@ -136,6 +138,8 @@ class Footprints:
     def _note_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "socket.connect":
             self.has_connected = True
+        elif event == "socket.bind":
+            self.has_listened = True
         elif event in ("os.remove", "os.rename", "shutil.rmtree"):
             self.files_written()
         elif isinstance(arguments[0], str | bytes | os.PathLike):
@@ -214,7 +218,7 @@ def _can_relay(launch: Launch, keywords: Mapping[str, Any]) -> bool:
 _AUDITED = frozenset(
     {
         *("open", "os.mkdir", "tempfile.mkstemp", "tempfile.mkdtemp"),
-        *("os.remove", "os.rename", "shutil.rmtree", "socket.connect"),
+        *("os.remove", "os.rename", "shutil.rmtree", "socket.connect", "socket.bind"),
     }
 )
 

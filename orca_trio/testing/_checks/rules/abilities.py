@@ -21,7 +21,7 @@ _SPREAD_SECONDS = 0.2  # for the cancel of one run to reach another, if it is go
 
 
 def _require_passed_back(evidence: RunEvidence, word: str, message: str) -> None:
-    require(evidence.was_told(word) or not evidence.is_all_seen, message)
+    require(evidence.was_told(word) or not evidence.is_all_seen or evidence.has_listened, message)
 
 
 async def check_tools(bench: Bench) -> None:

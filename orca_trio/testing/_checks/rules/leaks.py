@@ -118,5 +118,7 @@ async def no_child_of_a_tool_is_left(bench: Bench) -> None:
 
 
 async def check_keep_daemons(bench: Bench) -> None:
-    left = await _child_left_by(bench, is_cancelled=False, keep_daemons=True)
+    # A sandbox may have a namespace of processes, which ends with its command, as Codex's does.
+    unconfined = {"sandbox": False} if "sandbox" in (await bench.survey()).backend.supports else {}
+    left = await _child_left_by(bench, is_cancelled=False, keep_daemons=True, **unconfined)
     require(left, "it ignores `keep_daemons`: what a finished command left running was killed")
