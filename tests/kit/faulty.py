@@ -251,14 +251,10 @@ class PerchProcess(AgentProcess, Faulty):
         translator.fault, translator.resumed = self.fault, turn.options.resume
         feed = self.follow(turn, translator, self.interrupt)
         self.send(self.request(turn))
+        result = await feed.result()
         if self.fault == "swallows messages":
-            turn.nursery.start_soon(self.swallow, turn)
-            await trio.sleep(0.05)
-        return await feed.result()
-
-    async def swallow(self, turn):
-        for text in await turn.receive_messages():
-            turn.emit(UserMessage(text))
+            turn.emit_all(map(UserMessage, turn.receive_messages_nowait()))
+        return result
 
     async def interrupt(self, feed):
         self.send({"stop": True})
