@@ -193,6 +193,13 @@ class _JournalledTurn:
         self.is_answered = True
         self._journal.note_answer(self._asked_at)
 
+    async def reopen(self) -> None:
+        """Withdraw its answer, which a message has come too late for, and watch it again."""
+        self.is_answered = False
+        self._asked_at = max(time.time_ns(), self._journal.latest_asked())  # its repairs are stale
+        await self.work.begin()
+        await self._save(None)
+
     def note(self, event: Event) -> None:
         """Take one of the run's events."""
         if isinstance(event, ToolCall) and event.kind == "edit":
@@ -240,6 +247,8 @@ class _Journalling(Front):
     def __init__(self, inner: Backend, signal: AbortSignal | None, journal: Journal) -> None:
         super().__init__(inner)
         self._signal, self._journal = signal, journal
+        self._asked: _JournalledTurn | None = None
+        """The turn with the caller's own prompt."""
         self._entry: _JournalledTurn | None = None
         self._tool_calls = 0
         self._is_parallel = trio.lowlevel.current_task() is not journal.task
@@ -275,9 +284,15 @@ class _Journalling(Front):
     async def drive(self, turn: Turn[Any]) -> Result[Reply, AnyError]:
         if not self._journal.is_open:  # the run has outlived its stage
             return await super().drive(turn)
-        entry = _JournalledTurn(self._journal, turn, is_parallel=self._is_parallel)
-        self._journal.turns.append(entry)
-        loaded = await as_result(self._prepare(entry))
+        loaded: Result[_SavedTurn | None, AnyError]
+        if turn.is_follow_up and (entry := self._asked) is not None:
+            # A rerun may not be sent the message, so this answer takes the place of the first.
+            loaded = await as_result(entry.reopen())
+        else:
+            entry = _JournalledTurn(self._journal, turn, is_parallel=self._is_parallel)
+            self._asked = self._asked if turn.is_repair else entry
+            self._journal.turns.append(entry)
+            loaded = await as_result(self._prepare(entry))
         if isinstance(loaded, Err):
             return loaded
         if (saved := loaded.ok_value) is not None and saved.reply is not None:

@@ -15,6 +15,7 @@ from orca_trio import (
     Outcome,
     Result,
     Success,
+    TextDelta,
     fallback,
     fan_out,
     flow,
@@ -24,8 +25,9 @@ from orca_trio import (
     times,
     until_gates_green,
 )
-from orca_trio.testing import Answer, CallTool, FakeBackend, Stall, WriteFile
+from orca_trio.testing import Answer, CallTool, Delay, FakeBackend, Stall, WriteFile
 from tests.flows.support import Memory
+from tests.support import first
 
 LIMITED = BackendFailed("fake", "come back later", "rate_limited")
 
@@ -135,6 +137,36 @@ async def test_a_run_that_had_finished_is_not_paid_for_again(project):
     await job.kill(two_runs(agent), once=HALF_SAVED)
     assert await job.run(two_runs(agent)) == (Ok(["a"]), 110)
     assert [call.options.resume is not None for call in agent.calls] == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("replies", "sends", "answer"),
+    [
+        (["steered", LIMITED], 1, "steered"),
+        (["steered", LIMITED, "steered again"], 2, "steered again"),
+        ([[WriteFile("half", "x"), LIMITED], "carried on"], 1, "carried on"),
+    ],
+)
+async def test_an_answer_from_before_a_message_is_never_used(
+    project, replies, sends, answer, autojump_clock
+):
+    agent, job = FakeBackend(["stale", Delay(10)], *replies, "done"), Job()
+    messages = ["Mind the alias."] * sends
+
+    async def work() -> Result[str, object]:
+        async with agent.autonomous("Plan.") as convo:
+            if not agent.calls:
+                await first(convo, TextDelta)
+            if messages:
+                assert await convo.send(messages.pop()) == Ok(None)
+            if not isinstance(plan := await convo.await_result(), Success):
+                return Err(plan)
+        done = await agent.run("Do it.")
+        return Ok(plan.result.output) if isinstance(done, Success) else Err(done)
+
+    assert (await job.run(partial(stage, "s", work)))[0].is_err()
+    assert (await job.run(partial(stage, "s", work)))[0] == Ok(answer)
+    assert [call.prompt for call in agent.calls].count("Plan.") == 1
 
 
 async def test_a_usage_limit_costs_no_finished_work_either(project):
