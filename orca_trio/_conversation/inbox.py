@@ -25,6 +25,7 @@ from .state import RunState
 
 FOLLOW_UP_PROMPT = "Take what follows into account, and then give your final answer."
 _INTRODUCTION = "The user has since added:"
+_WARNING_OF_REPEATS = "If you have had any of what follows already, it is not being asked twice."
 
 
 @attrs.define(eq=False)
@@ -100,6 +101,14 @@ class Inbox:
         self._unreceived, self._untaken = [], []
         return tuple(message.text for message in self.in_prompt)
 
+    def added_to(self, prompt: str, resume: str | None) -> str:
+        """The prompt with the messages that `begin_attempt` gave, each word for word."""
+        # An attempt that took a message and then failed may or may not have saved it.
+        may_repeat = resume is not None and any(message.announced for message in self.in_prompt)
+        warning = [_WARNING_OF_REPEATS] if may_repeat else []
+        texts = (message.text for message in self.in_prompt)
+        return "\n\n".join((prompt, *warning, _INTRODUCTION, *texts))
+
     def receive_nowait(self) -> list[str]:
         """Hand over those that have arrived since the adapter last asked."""
         messages, self._unreceived = self._unreceived, []
@@ -149,8 +158,3 @@ class Inbox:
         """The model has responded, so it has seen what was taken, and its session holds that."""
         while self._taken:
             self._taken.pop().contexts.add(self._state.session_id)
-
-
-def with_messages(prompt: str, messages: tuple[str, ...]) -> str:
-    """A prompt that carries messages, each word for word."""
-    return "\n\n".join((prompt, _INTRODUCTION, *messages))

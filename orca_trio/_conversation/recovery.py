@@ -150,7 +150,7 @@ class _Progress:
     history: list[str] = attrs.Factory(list)
 
     def remember(self, speaker: str, text: str) -> None:
-        self.history.append(f"<{speaker}>\n{text}\n</{speaker}>")
+        self.history.append(_quoted(speaker, text))
         # The first prompt is usually the task, so it is the last thing to forget.
         while len(self.history) > 2 and sum(map(len, self.history)) > _MOST_HISTORY_CHARS:
             del self.history[1]
@@ -236,7 +236,10 @@ class _Fallback(Wrapper):
 
     async def _hand_over(self, turn: Turn[Any], progress: _Progress) -> Result[Reply, AnyError]:
         if progress.index and not progress.has_context:
-            earlier = ["The conversation so far:", *progress.history] if progress.history else []
+            # The runtime adds this run's own messages to the prompt of any new context.
+            sent = {_quoted("user", text) for text in turn._inbox.announced}
+            history = [entry for entry in progress.history if entry not in sent]
+            earlier = ["The conversation so far:", *history] if history else []
             prompt = "\n\n".join([*earlier, turn.prompt, _PARTLY_DONE])
             options = attrs.evolve(turn.options, resume=None, fork=False)
             turn = attrs.evolve(turn, prompt=prompt, options=options)
@@ -254,6 +257,10 @@ class _Fallback(Wrapper):
         finally:  # a cancelled turn leaves a context too
             if isinstance(reply, Ok) or turn.so_far.session_id is not None:
                 progress.index, progress.has_context = index, True
+
+
+def _quoted(speaker: str, text: str) -> str:
+    return f"<{speaker}>\n{text}\n</{speaker}>"
 
 
 def _announce(turn: Turn[Any], attempt: int, plan: str, reply: Result[Reply, AnyError]) -> None:

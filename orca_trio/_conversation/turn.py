@@ -16,7 +16,7 @@ from .._values.requests import Allow, ApprovalRequest, Deny, Question
 from .._values.tools import MAX_OUTPUT_BYTES, ToolOutput, within_limit
 from .callbacks import Callbacks
 from .cleanups import Cleanup
-from .inbox import Inbox, with_messages
+from .inbox import Inbox
 from .options import (
     RunOptions,
     SessionOptions,
@@ -234,7 +234,7 @@ class Turn(Generic[TransportT]):
         """The turn as its adapter gets it. Call this just before `drive`."""
         if not (messages := self._inbox.begin_attempt(self.options.resume)):
             return self
-        prompt = with_messages(self.prompt, messages)
+        prompt = self._inbox.added_to(self.prompt, self.options.resume)
         return attrs.evolve(
             self, prompt=prompt, bare_prompt=self.prompt, messages_in_prompt=messages
         )

@@ -190,6 +190,21 @@ async def test_a_session_that_falls_back_later_remembers_the_message(autojump_cl
     assert "<user>\nquince\n</user>" in spare.calls[0].prompt
 
 
+async def test_a_repair_that_falls_back_tells_of_a_message_once(autojump_clock):
+    spare = FakeBackend(Answer([1]))
+    agent = fallback(FakeBackend([Delay(10), "prose"], CRASH), spare)
+    outcome, taken = await steer(agent, [(5, "quince")], schema=list[int])
+    assert (result_of(outcome).structured, taken) == ([1], ["quince"])
+    assert spare.calls[0].prompt.count("quince") == 1
+
+
+@pytest.mark.parametrize(("wrap", "warned"), [(retry, True), (lambda a: fallback(a, a), False)])
+async def test_a_context_that_may_hold_a_message_is_told_so(wrap, warned, autojump_clock):
+    inner = FakeBackend([Delay(10), "half", LIMITED], echo)
+    await steer(wrap(inner), [(5, "quince")])
+    assert ("not being asked twice" in inner.calls[1].prompt) == warned
+
+
 async def test_a_wrapper_that_answers_by_itself_cannot_swallow_a_message(autojump_clock):
     class Cached(Wrapper):
         async def drive(self, turn):
