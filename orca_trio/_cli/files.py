@@ -10,12 +10,15 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from .._conversation.options import Options, parse_options
+from .._values.mcp_servers import is_turned_off
 from .._values.schemas import Schema
 
 MOST_BYTES = 64 * 1024 * 1024
 """Far more than any model reads. It is what stops an input that has no end."""
 
-_VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+# Claude Code writes `${NAME}`. Editors write `${env:NAME}`, and `${input:NAME}` to ask their user.
+_VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
+_INPUT = re.compile(r"\$\{input:\w[^}]*\}")
 
 
 def as_text(name: str, data: bytes) -> str:
@@ -111,7 +114,8 @@ def _check_references(schema: dict[str, Any]) -> None:
 def _servers_in(config: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(config.get("mcpServers"), dict):
         raise ValueError('it must have the shape of .mcp.json: {"mcpServers": {"NAME": {...}}}')
-    servers: dict[str, Any] = _expanded(config["mcpServers"])
+    entries = config["mcpServers"].items()
+    servers = {name: _expanded(entry) for name, entry in entries if not is_turned_off(entry)}
     parse_options({"mcp_servers": servers}, Options)
     return servers
 
@@ -122,7 +126,11 @@ def _expanded(value: Any) -> Any:
         return {key: _expanded(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_expanded(item) for item in value]
-    return _VARIABLE.sub(_value_of_variable, value) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    if asked := _INPUT.search(value):
+        raise ValueError(f"only an editor can fill in {asked[0]}; use a variable, as ${{NAME}}")
+    return _VARIABLE.sub(_value_of_variable, value)
 
 
 def _value_of_variable(mention: re.Match[str]) -> str:

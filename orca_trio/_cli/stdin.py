@@ -47,7 +47,7 @@ def read_piped(timeout: float) -> str:
 async def warn_of_late_input() -> None:
     """Tell if stdin holds data that came after `read_piped` had given up."""
     with suppress(OSError):
-        if _is_redirected() and _is_readable(0) and os.read(0, 1):
+        if _is_redirected() and _has_unread_data():
             await tell(f"input came on stdin too late, and was not used; {_TO_WAIT}", mark=WARNING)
 
 
@@ -59,6 +59,15 @@ def _is_redirected() -> bool:
     # If stdin was closed, Python has none, and its number may have gone to a file of our own.
     usable = sys.__stdin__ is not None and sys.platform != "win32"
     return usable and kind in (stat.S_IFREG, stat.S_IFIFO, stat.S_IFSOCK)
+
+
+def _has_unread_data() -> bool:
+    """This reads nothing, since whatever comes may be meant for the launcher's next command."""
+    import fcntl  # Windows has neither
+    import termios
+
+    count = fcntl.ioctl(0, termios.FIONREAD, bytes(4))
+    return int.from_bytes(count, sys.byteorder, signed=True) > 0
 
 
 def _is_readable(seconds: float | None) -> bool:

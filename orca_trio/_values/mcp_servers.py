@@ -26,7 +26,15 @@ _HEADER_VALUE = re.compile(r"[\t -~]*")
 _PUBLIC_HEADERS = ("accept", "content-type", "user-agent", "mcp-protocol-version")
 _GENERATED_WORD = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[^\s/]{12,}")
 _KEYS = {"command": ("command", "args", "env", "type"), "url": ("url", "headers", "type")}
-_TYPES = {"command": ("stdio",), "url": ("http", "streamable-http")}
+_TYPES = {
+    "command": ("stdio", "local"),
+    "url": ("http", "streamable-http", "streamableHttp", "streamable_http"),
+}
+_SWITCHES = {"disabled": True, "enabled": False}
+"""Each key that can turn a server off, with the value that does."""
+# Other programs keep these in such files. The run's own options settle approvals and timeouts.
+# A key that would restrict a server or change how it starts, such as `cwd`, is refused instead.
+_IGNORED_KEYS = ("description", "autoApprove", "alwaysAllow", "alwaysLoad", "timeout", *_SWITCHES)
 
 
 @attrs.frozen
@@ -68,10 +76,18 @@ def parse_mcp_servers(option: str, given: object) -> dict[str, McpServer | None]
     for name, entry in _mapping(option, given).items():
         if name == "mcpServers":
             raise ValueError(f"{option} takes what is under 'mcpServers', not the whole file")
+        if is_turned_off(entry):
+            servers[name] = None
+            continue
         _check_name(option, name)
         servers[name] = None if entry is None else _server(f"{option}[{name!r}]", entry)
     present_servers(servers)
     return servers
+
+
+def is_turned_off(entry: object) -> bool:
+    """Whether a server's entry says that it is not to be used. Nothing else in it then matters."""
+    return isinstance(entry, Mapping) and any(entry.get(k) is off for k, off in _SWITCHES.items())
 
 
 def present_servers(servers: Mapping[str, McpServer | None]) -> dict[str, McpServer]:
@@ -131,11 +147,16 @@ def _server(where: str, given: object) -> McpServer:
     if len(ways := entry.keys() & _KEYS.keys()) != 1:
         raise ValueError(f"{where} needs either a 'command' or a 'url'")
     way = ways.pop()
-    if unknown := entry.keys() - _KEYS[way]:
+    for key in _SWITCHES:
+        if not isinstance(entry.get(key, False), bool):
+            raise TypeError(f"{where}[{key!r}] must be true or false")
+    if unknown := entry.keys() - {*_KEYS[way], *_IGNORED_KEYS}:
         valid = ", ".join(_KEYS[way])
         raise ValueError(f"{where} has the key {min(unknown)!r}; with a {way}, there are: {valid}")
     if entry.get("type", _TYPES[way][0]) not in _TYPES[way]:
-        raise ValueError(f"{where}['type'] must be {_TYPES[way][0]!r} for a server with a {way}")
+        rule = f"{where}['type'] must be {_TYPES[way][0]!r} for a server with a {way}"
+        advice = ": SSE is not supported, so give its address for streamable HTTP, often /mcp"
+        raise ValueError(rule + advice if entry["type"] == "sse" else rule)
     return _stdio_server(where, entry) if way == "command" else _http_server(where, entry)
 
 

@@ -131,6 +131,7 @@ def test_a_stdin_that_is_left_open_is_given_up_aloud(agents, capfd, make, early,
     with reader, writer, as_stdin(reader):
         os.write(writer.fileno(), early)
         assert main(["run", "go"]) == 0
+        assert os.read(0, 9) == b"late"  # it is left whole for the next reader
     assert calls[0].prompt == prompt
     told = capfd.readouterr().err
     assert f"stdin is open but silent, so the prompt has {said}" in told
@@ -224,6 +225,7 @@ BAD_FILES = [
     ("--mcp-config", b'{"mcpServers": {"a": {}}}', "'command' or a 'url'"),
     ("--mcp-config", b'{"mcpServers": {"a": {"command": "x", "args": "y"}}}', "must be a list"),
     ("--mcp-config", b'{"mcpServers": {"a": {"command": "${NOT_SET}"}}}', "NOT_SET, which is not"),
+    ("--mcp-config", b'{"mcpServers": {"a": {"command": "${input:key}"}}}', "${input:key}"),
 ]
 
 
@@ -252,6 +254,19 @@ def test_the_flags_become_options(agents, tmp_path, monkeypatch):
     assert (options.system_prompt, options.limits.requests) == ("Be brief.", 7)
     server = options.mcp_servers["docs"]
     assert (server.args, server.env) == (("v2", "$1"), {"KEY": "a ${placeholder}"})
+
+
+def test_an_editors_mcp_file_can_be_used_as_it_is(agents, tmp_path, monkeypatch):
+    calls = agents(claude="done")
+    monkeypatch.setenv("WIKI_KEY", "placeholder")
+    servers = {
+        "docs": {"command": "sh", "args": ["-c", "exec ${0%.js}"], "env": {"K": "${env:WIKI_KEY}"}},
+        "old": {"command": "${NOT_SET}", "disabled": True},
+    }
+    (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": servers}))
+    assert main(["run", "--mcp-config=mcp.json", "go"]) == 0
+    [server] = calls[0].options.mcp_servers.values()
+    assert (server.args[1], server.env) == ("exec ${0%.js}", {"K": "placeholder"})
 
 
 def test_a_run_past_its_requests_is_exit_1_and_names_the_flag(agents, capfd):

@@ -49,6 +49,20 @@ async def test_servers_are_parsed_and_merge_by_name():
     assert pickle.loads(pickle.dumps(options)) == options
 
 
+async def test_what_other_programs_write_in_such_files_is_accepted():
+    hints = {"description": "Docs.", "autoApprove": [], "alwaysAllow": ["a"], "timeout": 60}
+    servers = {
+        "a": {"command": "docs", "type": "local", "disabled": False, "enabled": True, **hints},
+        "b": {"url": URL, "type": "streamableHttp", "alwaysLoad": True},
+        "c": {"url": URL, "type": "sse", "disabled": True},
+        "not a name": {"enabled": False},
+    }
+    agent = FakeBackend("ok", mcp_servers={"c": {"url": URL}})
+    result_of(await agent.run("x", mcp_servers=servers))
+    expected = {"a": StdioMcpServer("docs"), "b": HttpMcpServer(URL)}
+    assert agent.calls[0].options.mcp_servers == expected
+
+
 @pytest.mark.parametrize(
     ("servers", "message"),
     [
@@ -71,7 +85,10 @@ async def test_servers_are_parsed_and_merge_by_name():
         ({"a": {"command": "x", "env": {"PORT": 1}}}, r"\['env'\]\['PORT'\] must be str"),
         ({"a": {"command": "x", "env": {"K": "hush\0"}}}, "NUL"),
         ({"a": {"command": "x", "env": {"K=hush": ""}}}, "holds '='"),
-        ({"a": {"url": URL, "type": "sse"}}, r"\['type'\] must be 'http'"),
+        ({"a": {"url": URL, "type": "sse"}}, r"\['type'\] must be 'http'.*streamable HTTP"),
+        ({"a": {"url": URL, "type": ["hush"]}}, r"\['type'\] must be"),
+        ({"a": {"url": URL, "disabled": "hush"}}, r"\['disabled'\] must be"),
+        *(({"a": {"command": "x", key: "hush"}}, key) for key in ("cwd", "disabledTools")),
         *(({"a": {"url": url}}, r"\['url'\] must be") for url in ("hush", "http://a:hush")),
         ({"a": {"url": URL, "headers": {"K": "hush\r\nX: y"}}}, r"\['K'\] must be one line"),
         ({"a": {"url": URL, "headers": {"K: hush": ""}}}, "not that of an HTTP header"),
