@@ -39,6 +39,10 @@ Args = TypeVarTuple("Args")
 # Jupyter's handler for an interrupt queues the cell's cancellation without waking the loop. During
 # a silent command, the stop button would do nothing unless something else woke it.
 _WAKE_SECONDS = 0.25
+_LEFT_OPEN = (
+    "a function for run_from_asyncio must leave each block that it enters; to hold one open, "
+    "have the function wait inside it, in a task of its own"
+)
 
 _guests: dict[asyncio.AbstractEventLoop, _GuestRun] = {}
 
@@ -94,6 +98,7 @@ class _GuestCall(Generic[T]):
         self.finished = finished
         self.error: BaseException | None = None
 
+    @trio.lowlevel.enable_ki_protection  # so that Ctrl-C goes to the main task
     async def run(self) -> None:
         try:
             with self.scope:
@@ -171,7 +176,12 @@ class _GuestRun:
         )
 
     async def _serve(self, call: _GuestCall[Any]) -> None:
-        await call.run()
+        try:
+            # Trio fails a task that ends inside a block. In this task, that would end the run.
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(call.run)
+        except* RuntimeError:
+            call.error = RuntimeError(_LEFT_OPEN)
         if len(self._calls) == 1:
             self._all_done.set()
         else:

@@ -325,6 +325,18 @@ def test_fastapi_serves_several_requests_at_once():
     assert [response.json() for response in asyncio.run(main())] == list("01234")
 
 
+def test_a_block_that_is_left_open_fails_its_own_call_and_no_other():
+    async def main():
+        go_on = trio.Event()
+        other = asyncio.create_task(run_from_asyncio(go_on.wait))
+        with pytest.raises(RuntimeError, match="leave each block"):
+            await run_from_asyncio(lambda: trio.open_nursery().__aenter__())
+        go_on.set()
+        await other
+
+    asyncio.run(main())
+
+
 def test_misuse_is_named():
     with pytest.raises(TypeError, match="async_fn must be a function, not int"):
         asyncio.run(run_from_asyncio(3))
