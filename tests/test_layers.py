@@ -50,7 +50,13 @@ WIRE_HELPERS = {
     "_wire.failures": {"kind_named_in", "session_in_use"},
     "_wire.feed": {"ask_questions"},
     "_wire.http": {"LOOPBACK", "BodyTooLong", "ConnectionLost", "Exchange", "OutOfDescriptors"},
-    "_wire.mcp": {"SERVER_NAME", "image_blocks", "server_failure", "server_patience"},
+    "_wire.mcp": {
+        "SERVER_NAME",
+        "image_blocks",
+        "server_command",
+        "server_failure",
+        "server_patience",
+    },
     "_wire.program": {"cwd_as_text", "shipped_text"},
     "_wire.stamps": {"Stamp", "home", "stamp_files"},
 }

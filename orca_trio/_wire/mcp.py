@@ -10,10 +10,11 @@ import attrs
 import trio
 
 from .._conversation.turn import Turn
+from .._sandbox.host import PYTHON
 from .._tasks import open_plain_nursery
 from .._values.errors import BackendFailed
 from .._values.images import Image
-from .._values.mcp_servers import OWN_SERVER_NAME
+from .._values.mcp_servers import OWN_SERVER_NAME, StdioMcpServer
 from .._values.tools import MAX_OUTPUT_BYTES, Tool, ToolOutput
 from .decoding import MessageDecoder, dig, encode_message
 
@@ -30,6 +31,22 @@ _COMMENT = b":\n\n"
 _DECODER = MessageDecoder()
 _LONGEST_START_SECONDS = 24 * 3600.0  # JSON has no infinity
 _SECONDS_TO_REPORT = 2.0
+_LAUNCHER = """import os, signal, sys
+{setup}
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+try:
+    os.execvp(sys.argv[1], sys.argv[1:])
+except OSError as error:
+    sys.exit(sys.argv[1] + ": " + error.strerror)
+"""
+
+
+def server_command(server: StdioMcpServer, setup: str) -> list[str]:
+    """A command line that runs `setup`, which is Python that may use `os`, and becomes the server.
+
+    A shell would not do, since it drops the variables whose names it cannot spell.
+    """
+    return [PYTHON, "-IS", "-c", _LAUNCHER.format(setup=setup), server.command, *server.args]
 
 
 def server_patience(turn: Turn[Any]) -> float:

@@ -144,7 +144,7 @@ async def test_a_session_keeps_its_servers_as_given_and_a_handler_is_asked(
         return Allow() if request.input.get("word") == "quince" else Deny("not that word")
 
     put(model.workdir / "notes.txt", "never-inlined")
-    env = {f"VALUE_{number}": value for number, value in enumerate(EXPANDABLE)}
+    env = {f"VALUE_{number}-no.shell:name": value for number, value in enumerate(EXPANDABLE)}
     docs = small_server(tmp_path / "docs.log", delay=2.5, args=EXPANDABLE, env=env)
     options = {"mcp_servers": {"docs": docs.entry}, "on_approval": on_approval}
     async with agent.session(**options) as session:
@@ -212,7 +212,20 @@ async def refuse_everyone(stream):
     await stream.send_all(b"HTTP/1.1 401 Unauthorized\r\ncontent-length: 0\r\n\r\n")
 
 
-async def test_a_server_that_does_not_start_fails_the_run(agent, model, tmp_path, nursery):
+async def run_with_a_mute_server(agent, servers, mute, clock):
+    """The clock crawls, so that a slow launch cannot use up the short wait for the server."""
+    clock.rate = 0.05
+    async with agent.autonomous(
+        "Hello.", mcp_servers=servers, timeouts=Timeouts(startup=6)
+    ) as convo:
+        await until(lambda: mute.pids or convo.outcome)
+        clock.rate = 1 if agent.tag == "opencode" else 0.25  # the others time it themselves
+        outcome = await convo.await_result()
+    clock.rate = 1
+    return outcome
+
+
+async def test_a_server_that_does_not_start_fails_the_run(agent, model, tmp_path, nursery, clock):
     [listener] = await nursery.start(partial(trio.serve_tcp, host="127.0.0.1"), refuse_everyone, 0)
     sound, mute = small_server(tmp_path / "ok.log"), small_server(tmp_path / "mute.log", delay=600)
     complaint = "import os, sys; sys.exit('bad token ' + os.environ['LOOKUP_TOKEN'])"
@@ -233,8 +246,10 @@ async def test_a_server_that_does_not_start_fails_the_run(agent, model, tmp_path
             for server, entry in broken.items():
                 beside = sound.entry if server == "missing" else None
                 servers = {"sound": beside, f"my-{server}": entry}
-                timeouts = Timeouts(startup=6) if server == "mute" else None
-                outcome = await warm.run("Hello.", mcp_servers=servers, timeouts=timeouts)
+                if server == "mute":
+                    outcome = await run_with_a_mute_server(warm, servers, mute, clock)
+                else:
+                    outcome = await warm.run("Hello.", mcp_servers=servers)
                 error = failure_of(outcome, "launch")
                 assert f"my-{server}" in error.message
                 assert TOKEN not in f"{error.message} {error.stderr}"

@@ -12,14 +12,18 @@ from typing import Any
 
 import trio
 
-from ..._wire.mcp import SERVER_NAME, server_failure, server_patience
+from ..._wire.mcp import SERVER_NAME, server_command, server_failure, server_patience
 from ...adapter import HttpMcpServer, McpServer, RunOptions, Turn, dig, listed, string
 from .messages import AskClaude
 
 _SOURCE = "dynamic"
 """Claude's word for a server that came from its host."""
 # Claude starts a server in its configuration root, which may be our stand-in for the project.
-_IN_FOLDER = 'cd "$0" && CLAUDE_PROJECT_DIR=$0 exec "$@"'
+# It does so through a shell, which would drop some variables, so they all travel inside one.
+_PACKED_ENV = "ORCA_TRIO_SERVER_ENV"
+_SETUP = f"""import json
+os.environ.update(json.loads(os.environ.pop("{_PACKED_ENV}")))
+os.chdir(os.environ["PWD"])"""
 _SECONDS_TO_LAUNCH = 5.0
 _LONGEST_WAIT_SECONDS = 2_000_000  # JavaScript's timers hold little more
 
@@ -83,5 +87,7 @@ def _entry(server: McpServer, options: RunOptions) -> dict[str, Any]:
     entry = {"alwaysLoad": True}  # else the tools are behind a search, which read-only runs lack
     if isinstance(server, HttpMcpServer):
         return {**entry, "type": "http", "url": server.url, "headers": dict(server.headers)}
-    args = ["-c", _IN_FOLDER, str(options.cwd), server.command, *server.args]
-    return {**entry, "type": "stdio", "command": "/bin/sh", "args": args, "env": dict(server.env)}
+    command, *args = server_command(server, _SETUP)
+    folder = str(options.cwd)
+    env = {_PACKED_ENV: json.dumps({"CLAUDE_PROJECT_DIR": folder, **server.env, "PWD": folder})}
+    return {**entry, "type": "stdio", "command": command, "args": args, "env": env}

@@ -20,22 +20,16 @@ from typing import Any
 import attrs
 import trio
 
-from ..._sandbox.host import PYTHON
 from ..._tasks import in_thread, open_plain_nursery
-from ..._wire.mcp import server_failure, server_patience
+from ..._wire.mcp import server_command, server_failure, server_patience
 from ...adapter import McpServer, OrcaError, StdioMcpServer, Turn, dig, mapping, string
 from .instances import Instance
 from .launch import PASSWORD_VARIABLE, TAG
 
 _NO_TIMEOUT_MS = 2**31 - 1
 _STOP_SECONDS = 1.0
-# OpenCode never reads a server's stderr, so one that logs would block once the pipe was full. A
-# shell could redirect it too, but would drop variables whose names it cannot spell.
-_WITHOUT_STDERR = """import os, signal, sys
-os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-os.execvp(sys.argv[1], sys.argv[1:])
-"""
+# OpenCode never reads a server's stderr, so one that logs would block once the pipe was full.
+_WITHOUT_STDERR = "os.dup2(os.open(os.devnull, os.O_WRONLY), 2)"
 
 
 @attrs.define
@@ -112,7 +106,7 @@ def config_for(server: McpServer) -> dict[str, Any]:
     way: dict[str, Any]
     if isinstance(server, StdioMcpServer):
         env = {PASSWORD_VARIABLE: "", **server.env}
-        command = [PYTHON, "-IS", "-c", _WITHOUT_STDERR, server.command, *server.args]
+        command = server_command(server, _WITHOUT_STDERR)
         way = {"type": "local", "command": command, "environment": env}
     else:
         way = {"type": "remote", "url": server.url, "headers": dict(server.headers), "oauth": False}

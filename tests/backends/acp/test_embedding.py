@@ -5,12 +5,13 @@ from functools import partial
 
 import pytest
 import trio
+import trio.testing
 
 from orca_trio import Deny, Timeouts, UnsupportedFeature
 from orca_trio._wire import mcp_watch
 from tests.agents.helpers import refusal_of
 from tests.backends.acp.test_acp import EVERYTHING, fake
-from tests.support import failure_of, is_alive, result_of
+from tests.support import failure_of, is_alive, result_of, until
 
 WITH_HTTP = {**EVERYTHING, "mcpCapabilities": {"http": True}}
 ANSWER = ["say", "done"]
@@ -78,12 +79,28 @@ async def test_a_server_that_does_not_start_fails_the_run(monkeypatch, entry, co
     assert ("'docs'" in message, words in message) == (True, True)
 
 
-async def test_a_server_at_a_url_is_greeted_first(nursery):
+@pytest.fixture
+def clock():
+    return trio.testing.MockClock(rate=1)
+
+
+async def test_a_server_at_a_url_is_greeted_first(nursery, clock):
     agent, requests = fake(ANSWER, capabilities=WITH_HTTP), []
 
-    async def run(url, **options):
-        servers = {"wiki": {"url": url, "headers": {"X-Key": SECRET}}}
-        return await agent.run("task", mcp_servers=servers, **options)
+    def servers_at(url):
+        return {"wiki": {"url": url, "headers": {"X-Key": SECRET}}}
+
+    async def run(url):
+        return await agent.run("task", mcp_servers=servers_at(url))
+
+    async def run_out_of_patience():
+        unanswered, almost_late = [], trio.current_time() + 998
+        servers = servers_at(await serve_status(nursery, None, unanswered))
+        options = {"mcp_servers": servers, "timeouts": Timeouts(startup=1000)}
+        async with agent.autonomous("task", **options) as convo:
+            await until(lambda: unanswered)
+            clock.jump(almost_late - trio.current_time())
+            return await convo.await_result()
 
     result_of(await run(await serve_status(nursery, 200, requests)))
     assert [request.split()[0] for request in requests] == [b"POST", b"DELETE"]
@@ -93,9 +110,7 @@ async def test_a_server_at_a_url_is_greeted_first(nursery):
         outcomes = {
             "HTTP 401": await run(await serve_status(nursery, 401, [])),
             "not be reached": await run(f"http://127.0.0.1:{closed.getsockname()[1]}/"),
-            "in time": await run(
-                await serve_status(nursery, None, []), timeouts=Timeouts(startup=1.5)
-            ),
+            "in time": await run_out_of_patience(),
         }
     for words, outcome in outcomes.items():
         message = failure_of(outcome, "launch").message
