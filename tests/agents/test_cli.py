@@ -11,9 +11,12 @@ import trio
 
 from orca_trio._backends import PROGRAMS
 from orca_trio.testing import Answer, Say, Shell, WriteFile
-from tests.agents.helpers import LONG_COMMAND, everything_running, sleepers, tool_is_running
+from tests.agents.helpers import LONG_COMMAND, everything_running, put, sleepers, tool_is_running
+from tests.agents.test_mcp import call, small_server
+from tests.agents.test_recovery import PRICED_MODELS, note, notes
 from tests.cli.running import COMMAND
-from tests.support import until
+from tests.mcp_servers import TOKEN
+from tests.support import is_alive, until
 
 pytestmark = pytest.mark.agents
 
@@ -108,4 +111,43 @@ async def test_a_ci_step(name, model):
     request = next(request for request in model.requests if not request.side)
     assert "+quince" in request.text
     assert "medlar" in request.text
+    await until(lambda: not everything_running(model), seconds=5)
+
+
+async def test_a_chain_has_its_servers_and_a_killed_host_leaves_none(name, model, tmp_path):
+    first = "codex" if name == "pi" else "pi"
+    put(tmp_path / "bin" / first, "#!/bin/sh\nexit 1\n").chmod(0o755)
+    docs = small_server(
+        tmp_path / "docs.log", args=["lingers"], env={"LOOKUP_TOKEN": "${DOCS_KEY}"}
+    )
+    config = put(tmp_path / "mcp.json", {"mcpServers": {"docs": docs.entry}})
+    flags = [f"--backend={first}", f"--backend={name}", f"--mcp-config={config}"]
+    prompt = model.prompt(call(name, "docs", "quince"), Shell("env > seen"), LONG_COMMAND)
+    env = {**model.env, "PATH": f"{tmp_path}/bin:{model.env['PATH']}", "DOCS_KEY": TOKEN}
+    place = {"env": env, "cwd": model.workdir, "stdin": subprocess.DEVNULL}
+    process = await trio.lowlevel.open_process([*COMMAND, "run", *flags, prompt], **place)
+    try:
+        await tool_is_running(model)
+    finally:
+        process.kill()
+    await process.wait()
+    assert docs.calls == [("quince", TOKEN)]
+    await until(lambda: not (any(map(is_alive, docs.pids)) or everything_running(model)))
+    files = {**contents(model.home), **contents(model.workdir)}
+    assert [path for path, data in files.items() if data and TOKEN.encode() in data] == []
+
+
+@pytest.mark.parametrize("cap", ["--max-requests=2", "--cost-budget=1e-9"])
+async def test_a_cap_stops_the_run_with_exit_1(name, model, cap):
+    chosen = f"{name}:{PRICED_MODELS[name]}" if name in PRICED_MODELS else name
+    prompt = model.prompt(*map(note, range(9)))
+    argv = [*COMMAND, "run", f"--backend={chosen}", cap, "--json", prompt]
+    place = {"env": model.env, "cwd": model.workdir, "stdin": subprocess.DEVNULL}
+    done = await trio.run_process(argv, capture_stdout=True, check=False, **place)
+    outcome = json.loads(done.stdout.splitlines()[-1])
+    if "requests" in cap:
+        assert (outcome["error"]["kind"], notes(model)) == ("limit", ["0", "1"])
+    else:
+        assert ("budget" in outcome["reason"], len(notes(model)) < 9) == (True, True)
+    assert (done.returncode, outcome["backend"]) == (1, name)
     await until(lambda: not everything_running(model), seconds=5)
