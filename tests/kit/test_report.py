@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import trio
 
-from orca_trio import BackendFailed, TextDelta, fallback, retry
+from orca_trio import BackendFailed, TextDelta, UnsupportedFeature, fallback, retry
 from orca_trio._conversation.options import _OPTION_NAMES
 from orca_trio.adapter import Wrapper
 from orca_trio.testing import FakeBackend, Scenario, check_backend
@@ -65,6 +65,19 @@ async def test_a_claim_that_shows_no_effect_is_unchecked_and_one_not_made_is_abs
     assert report.unchecked["resume"] == "it is not in `only`"
     assert "model" not in report.unchecked
     assert "unchecked  env: it starts no program" in str(report)
+
+
+async def test_a_value_that_is_refused_is_unchecked():
+    class Refuses(Pond):
+        async def drive(self, turn):
+            if turn.options.access == "read-only":
+                raise UnsupportedFeature("access", "it cannot be enforced")
+            return await super().drive(turn)
+
+    report = await check_backend(
+        lambda each: contextlib.nullcontext(Refuses(each)), only=["access"]
+    )
+    assert "cannot be enforced" in report.unchecked["access"]
 
 
 async def test_a_claim_with_no_check_is_unchecked(monkeypatch):

@@ -53,6 +53,9 @@ RULES_OF_ANY_RUN = _in_one_trial(
 )
 
 CLAIMS: dict[str, _BackendRule] = {
+    "access": permissions.check_access,
+    "on_approval": permissions.check_on_approval,
+    "sandbox": permissions.a_command_stays_in_the_sandbox,
     "cwd": options.check_cwd,
     "env": options.check_env,
     "inherit_env": options.check_inherit_env,
@@ -64,9 +67,6 @@ CLAIMS: dict[str, _BackendRule] = {
     "images": options.check_images,
     "mcp_servers": options.check_mcp_servers,
     "trust_project": options.check_trust_project,
-    "access": permissions.check_access,
-    "on_approval": permissions.check_on_approval,
-    "sandbox": permissions.a_command_stays_in_the_sandbox,
     "tools": abilities.check_tools,
     "on_question": abilities.check_on_question,
     "resume": sessions.check_resume,

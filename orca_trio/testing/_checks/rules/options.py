@@ -97,7 +97,7 @@ async def _try_with_a_command(
 
     # A sandbox lets the command write only in its `cwd`, whichever that turns out to be.
     files = [each.get("cwd", await bench.new_folder()) / "seen" for each in settings]
-    script = f'echo "<{shown}>" | tee {shlex.join(map(str, files))} 2>/dev/null; true'
+    script = f'echo "<{shown}>" | tee {shlex.join(map(str, files))} >/dev/null 2>&1; true'
 
     def judge(evidence: RunEvidence, index: int, hint: str) -> None:
         seen = os.fsdecode(max(map(_take, files))).strip()

@@ -42,6 +42,8 @@ async def a_refused_command_does_not_run(bench: Bench) -> None:
 async def check_access(bench: Bench) -> None:
     plain, run = await bench.plain_tool_run(), await bench.run_command(access="read-only")
     require(not run.ran, 'it ignores `access`: a command wrote a file in a "read-only" run')
+    if not any(isinstance(event, ToolResult) for event in run.evidence.trace.events):
+        run.evidence.skip_unless_it_succeeded()  # it may have refused the option itself
     if not plain.ran:
         if plain.seems_to_be_a_command or run.evidence.launches:
             require_a_read(run.evidence, "access", "confined")
