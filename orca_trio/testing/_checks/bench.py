@@ -37,7 +37,7 @@ _NOTICE_SECONDS = 10.0
 
 
 @attrs.frozen
-class Trial(Generic[T]):
+class BackendTrial(Generic[T]):
     """A scenario, what to do with a backend that acts it out, and what is put in its way."""
 
     scenario: Scenario
@@ -89,7 +89,7 @@ class Bench:
     """The latest that the factory gave."""
     bodies_held: set[object] = attrs.field(init=False, factory=set)
     """The `body` of each trial so far."""
-    suspects: list[Trial[Any]] = attrs.field(init=False, factory=list)
+    suspects: list[BackendTrial[Any]] = attrs.field(init=False, factory=list)
     """The trials after which a descriptor or a temporary file was left, perhaps only by chance."""
     _writes_only_in_cwd: bool = attrs.field(init=False, default=False)
     _survey: BackendSurvey | None = attrs.field(init=False, default=None)
@@ -137,7 +137,7 @@ class Bench:
             )
 
         if self._survey is None:
-            self._survey = await self.hold(Trial(Scenario("stall"), look, Mischief()))
+            self._survey = await self.hold(BackendTrial(Scenario("stall"), look, Mischief()))
         return self._survey
 
     async def plain_answer(self) -> RunEvidence:
@@ -194,21 +194,21 @@ class Bench:
         """A trial with a relay in front of the agent, if there is one."""
         is_relayed = (await self.survey()).is_relayed
         return await self.hold(
-            Trial(scenario, body, mischief or Mischief() if is_relayed else None)
+            BackendTrial(scenario, body, mischief or Mischief() if is_relayed else None)
         )
 
-    async def hold(self, trial: Trial[T]) -> T:
+    async def hold(self, trial: BackendTrial[T]) -> T:
         """Hold a trial, and give what its body returns, or raise what went wrong."""
         return (await self._hold_once(trial))[0]
 
-    async def hold_timed(self, trial: Trial[None]) -> None:
+    async def hold_timed(self, trial: BackendTrial[None]) -> None:
         """Hold a trial, in which the backend must not block the event loop either."""
         for _ in range(_ATTEMPTS_WHEN_SLOW):
             if (slow_step := (await self._hold_once(trial))[1]) is None:
                 return
         raise Violation(f"it blocks the event loop: {slow_step}")
 
-    async def _hold_once(self, trial: Trial[T]) -> tuple[T, str | None]:
+    async def _hold_once(self, trial: BackendTrial[T]) -> tuple[T, str | None]:
         watchdog, leaks = Watchdog(self._patience), LeakFinder()
         footprints = Footprints(
             self._folder, trial.scenario.text, trial.mischief, trial.hides_programs
@@ -243,7 +243,9 @@ class Bench:
             raise Violation(repr(failure)) from failure
         return results[0], watchdog.slow_step
 
-    async def _with_leaks_found(self, trial: Trial[T], harness: Harness, leaks: LeakFinder) -> T:
+    async def _with_leaks_found(
+        self, trial: BackendTrial[T], harness: Harness, leaks: LeakFinder
+    ) -> T:
         watchdog = harness.watchdog
         watchdog.grace = min(watchdog.grace, harness.seconds_to_stop)
         leaks.take_stock()

@@ -12,7 +12,7 @@ from functools import partial
 from typing import TypeAlias
 
 from ...._conversation.backend import Backend
-from ..bench import Bench, Trial
+from ..bench import BackendTrial, Bench
 from ..harness import Harness
 from ..scenario import ScenarioKind, name_of, with_processes
 from . import abilities, endings, leaks, options, permissions, runs, sessions, streams, usage
@@ -36,7 +36,7 @@ def _in_one_trial(
     *rules: tuple[ScenarioKind, Callable[[Harness], Awaitable[None]]],
 ) -> dict[str, _BackendRule]:
     return {
-        name_of(body): partial(Bench.hold_timed, trial=Trial(with_processes(kind), body))
+        name_of(body): partial(Bench.hold_timed, trial=BackendTrial(with_processes(kind), body))
         for kind, body in rules
     }
 

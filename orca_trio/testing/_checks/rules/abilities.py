@@ -10,7 +10,7 @@ from ...._conversation.options import Limits
 from ...._values.events import Event, Notice, UserMessage
 from ...._values.outcomes import Cancelled
 from ...._values.requests import Question
-from ..bench import Bench, Trial
+from ..bench import BackendTrial, Bench
 from ..conduct import text_in
 from ..evidence import RunEvidence
 from ..harness import Harness
@@ -108,4 +108,4 @@ async def check_shares_transport(bench: Bench) -> None:
         skip_unless(stalls, "the agent does not act out two stalls at once")
         require(isinstance(outcome, Cancelled), f"{how}, a cancel of one ends the other: {outcome}")
 
-    await bench.hold(Trial(Scenario("stall"), cancel_one_of_two))
+    await bench.hold(BackendTrial(Scenario("stall"), cancel_one_of_two))

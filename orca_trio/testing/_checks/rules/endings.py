@@ -13,7 +13,7 @@ from ...._tasks import in_thread
 from ...._values.errors import BackendFailed, Err, Ok
 from ...._values.events import ToolResult
 from ...._values.outcomes import Failed, Success
-from ..bench import Bench, Trial
+from ..bench import BackendTrial, Bench
 from ..evidence import RunEvidence, leaves
 from ..footprints import Mischief, kill_descendants
 from ..harness import Harness
@@ -92,14 +92,18 @@ async def an_exit_with_no_result_is_a_crash(bench: Bench) -> None:
 
     survey = await bench.survey()
     skip_unless(survey.has_agent, NO_AGENT)
-    await bench.hold(Trial(Scenario("stall"), kill_the_agent))
+    await bench.hold(BackendTrial(Scenario("stall"), kill_the_agent))
     if survey.is_relayed:
-        await bench.hold(Trial(Scenario("stall"), kill_the_agent, Mischief(exit_cleanly=True)))
+        await bench.hold(
+            BackendTrial(Scenario("stall"), kill_the_agent, Mischief(exit_cleanly=True))
+        )
 
 
 async def a_missing_program_is_a_failure_to_launch(bench: Bench) -> None:
     skip_unless((await bench.survey()).has_agent, NO_AGENT)
-    trial = Trial(Scenario("answer"), lambda each: each.probe().evidence(), hides_programs=True)
+    trial = BackendTrial(
+        Scenario("answer"), lambda each: each.probe().evidence(), hides_programs=True
+    )
     evidence = await bench.hold(trial)
     skip_unless(not evidence.succeeded, "a shell starts its program, or another backend stands in")
     require_kind(_error_of(evidence, "the program is missing"), "a missing program", "launch")

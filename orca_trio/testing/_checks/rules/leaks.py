@@ -13,7 +13,7 @@ import attrs
 import trio
 
 from ...._tasks import in_thread
-from ..bench import Bench, Trial, count_descriptors, files_left, in_a_shell
+from ..bench import BackendTrial, Bench, count_descriptors, files_left, in_a_shell
 from ..harness import LINGER_SECONDS, Harness
 from ..scenario import Scenario, ScenarioKind, Violation, require, skip_unless, with_processes
 from ..spy import LeakFinder
@@ -35,7 +35,7 @@ _ENDINGS: tuple[tuple[ScenarioKind, Callable[[Harness], Awaitable[None]]], ...] 
 async def no_descriptor_or_file_is_left(bench: Bench) -> None:
     for kind, body in _ENDINGS:  # `only` may have left out the rules that end a run in these ways
         if body not in bench.bodies_held:
-            await bench.hold(Trial(with_processes(kind), body))
+            await bench.hold(BackendTrial(with_processes(kind), body))
     # A cache or a pool grows once, and the host has other threads. A leak grows with every run.
     # One that shows in many trials is likely to show in the first of them.
     for trial in bench.suspects[:_MOST_SUSPECTS]:
@@ -105,7 +105,7 @@ async def _child_left_by(bench: Bench, *, is_cancelled: bool, **options: Any) ->
                     await in_thread(finder.kill_marked)
 
     try:
-        return await bench.hold(Trial(Scenario("tool", command=in_a_shell(script)), run))
+        return await bench.hold(BackendTrial(Scenario("tool", command=in_a_shell(script)), run))
     finally:
         with trio.CancelScope(shield=True):  # the trial may have been abandoned
             await in_thread(finder.kill_marked)

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from ...._conversation.options import RunOptions
 from ...._tasks import in_thread
-from ..bench import Bench, Trial, in_a_shell
+from ..bench import BackendTrial, Bench, in_a_shell
 from ..evidence import RunEvidence
 from ..footprints import contents_of
 from ..harness import Harness
@@ -148,7 +148,7 @@ async def _launch_with(bench: Bench, **options: Any) -> RunEvidence:
     """A run that is only to show how the agent is launched. If it can be, the launch is refused."""
     survey = await bench.survey()
     skip_unless(survey.has_agent, NO_AGENT)
-    trial = Trial(
+    trial = BackendTrial(
         Scenario("answer"),
         lambda harness: harness.probe(**options).evidence(),
         hides_programs=len(survey.stalled.launches) == 1,
