@@ -81,7 +81,8 @@ async def test_a_value_that_is_refused_is_unchecked():
 
 
 async def test_a_claim_with_no_check_is_unchecked(monkeypatch):
-    monkeypatch.delitem(RULES, "env")
+    others = {name: rule for name, rule in RULES.items() if name != "env"}
+    monkeypatch.setattr("orca_trio.testing._checks.RULES", others)
     report = await check_backend(adapters.Sound.make, only=["resume"])
     assert report.unchecked["env"] == "there is no check for it"
 
