@@ -77,7 +77,8 @@ def running(folder):
     with subprocess.Popen([sys.executable, "-c", WITH_A_FAKE], **place) as process:
         try:
             [url] = re.findall(r"http://127\.0\.0\.1:\d+", process.stderr.readline())
-            headers = {"Authorization": f"Bearer {TOKEN}"}
+            # The server drops a connection whose body it refused, maybe just as that is reused.
+            headers = {"Authorization": f"Bearer {TOKEN}", "Connection": "close"}
             with httpx.Client(base_url=url, headers=headers, timeout=60, trust_env=False) as client:
                 yield Service(process, client, folder)
             process.terminate()
