@@ -11,6 +11,7 @@ import shutil
 import stat
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -408,14 +409,15 @@ async def test_a_job_that_cannot_be_pruned_is_left_for_the_next_start(monkeypatc
 
 async def test_memory_and_disk_are_flat(monkeypatch):
     monkeypatch.setattr(_queue, "KEPT_JOBS", min(_queue.KEPT_JOBS, MANY_JOBS // 10))
-    agent, sizes = FakeBackend(lambda call: "done"), []
+    sizes = []
 
     async def handle(trigger):
-        await agent.run("Work.")
-        agent.calls.clear()
+        await FakeBackend("done").run("Work.")  # a shared one would keep every call and session
         if trigger.key in (str(MANY_JOBS // 3), str(MANY_JOBS - 1)):
             gc.collect()
-            sizes.append((len(gc.get_objects()), sys.getallocatedblocks()))
+            # sqlite3 clears out its weak references to cursors only after every 200.
+            objects = sum(type(each) is not weakref.ref for each in gc.get_objects())
+            sizes.append((objects, sys.getallocatedblocks()))
 
     async def source():
         for number in range(MANY_JOBS):
@@ -425,6 +427,6 @@ async def test_memory_and_disk_are_flat(monkeypatch):
         await serve(handle, source(), name="svc", backlog=4)
     [(objects, blocks), (later_objects, later_blocks)] = sizes
     print(sizes, sum(file.stat().st_size for file in jobs_folder().glob("*.queue/*")))
-    assert later_objects - objects < 200
+    assert later_objects - objects < 75
     assert later_blocks - blocks < 2000
     assert len(statuses()) == _queue.KEPT_JOBS
