@@ -20,6 +20,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 import trio
@@ -27,6 +28,9 @@ import trio
 _READ_BYTES = 65536
 _LARGEST_PIPE_BYTES = 1024 * 1024
 _FORK_PATIENCE_SECONDS = 5.0  # a spawn can be stuck for ever, as on a dead network drive
+
+read_cutter = ContextVar[Callable[[bytes], list[bytes]] | None]("orca_trio.cutter", default=None)
+"""For the testing kit: it cuts each read into pieces, for the children started in this context."""
 
 
 class Descriptor:
@@ -155,7 +159,8 @@ class Output(_Pipe):
 
     def __init__(self, on_data: Callable[[bytes], None]) -> None:
         super().__init__(we_read=True)
-        self._on_data = on_data
+        cut = read_cutter.get()
+        self._on_data = on_data if cut is None else _in_pieces(on_data, cut)
 
     @trio.lowlevel.enable_ki_protection
     async def pump(self) -> None:
@@ -188,6 +193,16 @@ class Output(_Pipe):
         else:
             self.close()
         return len(data)
+
+
+def _in_pieces(
+    on_data: Callable[[bytes], None], cut: Callable[[bytes], list[bytes]]
+) -> Callable[[bytes], None]:
+    def deliver(data: bytes) -> None:
+        for piece in cut(data):
+            on_data(piece)
+
+    return deliver
 
 
 class Input(_Pipe):

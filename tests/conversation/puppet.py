@@ -8,11 +8,11 @@ import trio
 from hypothesis import strategies as st
 from hypothesis.stateful import rule
 
-from orca_trio import Err, Notice, Ok, Started, TextDelta, ToolCall, ToolResult
+from orca_trio import Err, Limits, Notice, Ok, Started, TextDelta, ToolCall, ToolResult
 from orca_trio.adapter import Backend, Reply
 from orca_trio.testing import backend_machine, strategies
-from orca_trio.testing._machine import EVENT_BYTES
 
+EVENT_BYTES = 100_000
 SLOW_UNWIND_SECONDS = 30
 EVENTS = [Started("s"), TextDelta("a"), Notice("n"), ToolCall("t", "x", {}), ToolResult("t", "")]
 
@@ -36,20 +36,22 @@ class Puppet(Backend):
 class PuppetMachine(backend_machine(None)):
     """The machine that every adapter gets, with rules for the adapter's side as well."""
 
+    limits = Limits(event_bytes=EVENT_BYTES)
+
     def __init__(self):
         super().__init__()
         self.scripts = defaultdict(lambda: trio.open_memory_channel(math.inf))
 
-    def open_backend(self, kind):
+    def open_backend(self, scenario):
         return contextlib.nullcontext(Puppet(self.scripts))
 
-    def scenario_for(self, kind):
+    def held_to(self, scenario):
         return None
 
     def live_run(self):
         """An order to a run that has ended would be a wasted step, so a new one takes it."""
         if self.run.conversation.outcome is not None:
-            self.start("stall", "block", None)
+            self.start("stall")
         return self.run
 
     def order(self, function):

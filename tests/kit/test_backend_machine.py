@@ -7,7 +7,7 @@ from hypothesis.errors import InvalidArgument
 from hypothesis.stateful import run_state_machine_as_test
 
 from orca_trio import BackendFailed, UserMessage, fallback, retry
-from orca_trio.testing import Delay, FakeBackend, Shell, backend_machine
+from orca_trio.testing import Delay, FakeBackend, Scenario, Shell, backend_machine
 from tests.kit import adapters
 
 
@@ -51,6 +51,50 @@ def limited_at_first(scenario):
 )
 def test_retry_and_fallback_pass(wrap):
     run(backend_machine(lambda scenario: contextlib.nullcontext(wrap(scenario))), share=0.5)
+
+
+@pytest.mark.parametrize("wrap", [lambda fake: fake, retry], ids=["alone", "retry"])
+def test_the_further_scenarios_pass(wrap):
+    def make_backend(scenario):
+        return contextlib.nullcontext(wrap(FakeBackend(lambda _: scenario.steps)))
+
+    run(backend_machine(make_backend, scenarios=Scenario.FURTHER), share=0.25)
+
+
+@pytest.mark.parametrize("opted_in", [(), ("cut_off",)])
+def test_a_factory_gets_only_the_kinds_that_it_knows(opted_in):
+    given = []
+
+    def make_backend(scenario):
+        given.append(scenario)
+        return fake()(scenario)
+
+    run(backend_machine(make_backend, scenarios=opted_in), share=0.25)
+    assert {each.kind for each in given} == {"answer", "tool", "fail", "stall", *opted_in}
+    assert {each.command for each in given} == {None}
+    assert all(each.text and each.text == each.text.strip() for each in given)
+
+
+@pytest.mark.parametrize("wrong", [{"patience": 0}, {"scenarios": ["nap"]}])
+def test_a_wrong_argument_is_refused(wrong):
+    with pytest.raises(ValueError, match=next(iter(wrong))):
+        backend_machine(fake(), **wrong)
+
+
+@pytest.mark.parametrize("real_processes", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [("answer", "missed the rest of the agent's turn"), ("stall", "holds text")],
+)
+def test_a_silent_run_is_given_up_after_the_patience(kind, message, real_processes):
+    class NeverSpeaks(adapters.Sound):
+        async def prepare(self, turn):
+            await trio.sleep_forever()
+
+    state = backend_machine(NeverSpeaks.make, real_processes=real_processes, patience=0.1)()
+    state.begin(kind=kind)
+    with pytest.raises(AssertionError, match=message):
+        state.teardown()
 
 
 def test_real_processes_work_when_asked_for():

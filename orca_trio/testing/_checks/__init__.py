@@ -9,7 +9,7 @@ put in front of the agent's process, where it can also change what the agent say
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 from ..._tasks import in_thread
@@ -17,7 +17,15 @@ from ..._values.arguments import require_positive
 from .bench import Bench
 from .report import BackendReport
 from .rules import CLAIMS, RULES, claims_of
-from .scenario import FURTHER_KINDS, MakeBackend, Scenario, Unchecked, Violation, broken
+from .scenario import (
+    FURTHER_KINDS,
+    MakeBackend,
+    Scenario,
+    Unchecked,
+    Violation,
+    broken,
+    known_names,
+)
 
 __all__ = ["BackendReport", "Scenario", "check_backend"]
 
@@ -65,18 +73,11 @@ async def check_backend(
         print(await check_backend(make_backend, scenarios=Scenario.FURTHER))
     """
     require_positive("patience", patience)
-    further = _known("scenarios", scenarios, FURTHER_KINDS)
-    chosen = _known("only", RULES if only is None else only, RULES)
+    further = known_names("scenarios", scenarios, FURTHER_KINDS)
+    chosen = known_names("only", RULES if only is None else only, RULES)
     with tempfile.TemporaryDirectory(prefix="orca-trio-check-") as folder:
         real_folder = await in_thread(Path(folder).resolve)
         return await _check(Bench(make_backend, patience, further, real_folder), chosen)
-
-
-def _known(argument: str, names: Iterable[str], valid: Collection[str]) -> set[str]:
-    given = {names} if isinstance(names, str) else set(names)
-    if unknown := given.difference(valid):
-        raise ValueError(f"{argument} names {min(unknown)!r}; there are: {', '.join(valid)}")
-    return given
 
 
 async def _check(bench: Bench, chosen: set[str]) -> BackendReport:

@@ -66,9 +66,16 @@ def _results_follow_calls(events: Sequence[Event]) -> None:
 def _text_is_the_agents(text: str, scenario: Scenario) -> None:
     if scenario.kind != "fail" and not scenario.text.startswith(text):
         how = "repeats" if _is_repetition(text, scenario.text) else "garbles"
+        how = "loses" if _is_part_of(text, scenario.text) else how
         raise Violation(
             f"it {how} text: the agent said {scenario.text!r}, the deltas {text!r:.300}"
         )
+
+
+def _is_part_of(text: str, said: str) -> bool:
+    """Whether leaving some characters out of what the agent said would give it."""
+    rest = iter(said)
+    return all(each in rest for each in text)
 
 
 def _is_repetition(text: str, said: str) -> bool:

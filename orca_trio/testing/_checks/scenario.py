@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractAsyncContextManager
 from typing import ClassVar, Literal, TypeAlias, get_args
 
@@ -79,6 +79,14 @@ def with_processes(kind: ScenarioKind | FurtherKind) -> Scenario:
 
 
 MakeBackend: TypeAlias = Callable[[Scenario], AbstractAsyncContextManager[Backend]]
+
+
+def known_names(argument: str, names: Iterable[str], valid: Collection[str]) -> set[str]:
+    """The names that an argument gives. Raises `ValueError` for one that is not valid."""
+    given = {names} if isinstance(names, str) else set(names)
+    if unknown := given.difference(valid):
+        raise ValueError(f"{argument} names {min(unknown)!r}; there are: {', '.join(valid)}")
+    return given
 
 
 class Violation(AssertionError):

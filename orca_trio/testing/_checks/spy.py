@@ -32,7 +32,9 @@ from .watchdog import all_tasks
 _MARK = "ORCA_TRIO_CHECK"
 
 
-Milestone: TypeAlias = Literal["attempt began", "attempt failed", "wait began", "wait ended"]
+Milestone: TypeAlias = Literal[
+    "attempt began", "attempt failed", "wait began", "wait ended", "request began", "request ended"
+]
 """What changes the timeouts, beside progress. Attempts count beneath `handles_timeouts` only."""
 
 

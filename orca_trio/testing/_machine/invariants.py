@@ -12,10 +12,9 @@ from typing import Any
 import trio
 
 from ..._values.errors import AnyError, BackendFailed, Err, Ok, UnsupportedFeature
-from ..._values.events import UserMessage
 from ..._values.outcomes import Cancelled, Failed, Outcome, Success
-from .._checks.conduct import judge
 from .._checks.scenario import Violation, broken, require
+from . import fidelity
 from .tracked_run import OWNERS_REASON, TIMEOUTS, Caller, OwnersError, TrackedRun
 
 
@@ -27,12 +26,7 @@ def check_invariants(run: TrackedRun, *, at_rest: bool) -> None:
         try:
             rule(run, at_rest)
         except Violation as fault:
-            raise broken(rule, fault, f" in {run.name}") from fault.__cause__
-
-
-def the_adapter_acts_out_its_scenario(run: TrackedRun, at_rest: bool) -> None:
-    if run.scenario is not None:
-        judge(run.trace, run.scenario, run.conversation.outcome)
+            raise broken(rule, fault, run.place_in_report) from fault.__cause__
 
 
 def one_outcome_follows_cleanup(run: TrackedRun, at_rest: bool) -> None:
@@ -169,18 +163,6 @@ def send_accepts_or_refuses_at_once(run: TrackedRun, at_rest: bool) -> None:
                 require(is_over, f"a run that goes on refused a message: {error}")
 
 
-def accepted_messages_are_taken_once_and_in_order(run: TrackedRun, at_rest: bool) -> None:
-    if run.scenario is None:  # a puppet emits whatever it is told to
-        return
-    # A send that has yet to return may have been accepted already.
-    accepted = [text for text, by in run.sent.items() if isinstance(by.value, Ok) or not by.done]
-    succeeded = at_rest and isinstance(run.conversation.outcome, Success)
-    for reader in run.readers:
-        taken = [event.text for event in reader.seen if isinstance(event, UserMessage)]
-        due = accepted if succeeded and reader.returned else accepted[: len(taken)]
-        require(taken == due, f"the agent took {taken}, but the run accepted {accepted}")
-
-
 def every_async_call_is_a_checkpoint(run: TrackedRun, at_rest: bool) -> None:
     require(not run.not_checkpoints, f"{' and '.join(run.not_checkpoints)} had no checkpoint")
 
@@ -233,7 +215,8 @@ def _cleanup_failed(run: TrackedRun) -> bool:
 
 
 def _is_explained(error: AnyError, run: TrackedRun) -> bool:
-    if error == _adapters_error(run) or (run.scenario is not None and run.scenario.kind == "fail"):
+    scenario = run.basic_scenario
+    if error == _adapters_error(run) or (scenario is not None and scenario.kind == "fail"):
         return True
     crashed = isinstance(run.trace.ending, Exception) or run.side_errors
     # Whether a timeout or the limit was really reached is for their own rules to say.
@@ -243,7 +226,8 @@ def _is_explained(error: AnyError, run: TrackedRun) -> bool:
 
 # The specific come before the general, so that a fault is blamed on the rule that it is about.
 _INVARIANTS: tuple[Callable[[TrackedRun, bool], None], ...] = (
-    the_adapter_acts_out_its_scenario,
+    fidelity.an_answer_goes_to_its_own_request,
+    fidelity.the_adapter_acts_out_its_scenario,
     every_async_call_is_a_checkpoint,
     ending_the_owner_is_a_cancel,
     the_event_limit_fails_the_run,
@@ -254,5 +238,7 @@ _INVARIANTS: tuple[Callable[[TrackedRun, bool], None], ...] = (
     one_outcome_follows_cleanup,
     every_reader_gets_every_event,
     send_accepts_or_refuses_at_once,
-    accepted_messages_are_taken_once_and_in_order,
+    fidelity.accepted_messages_are_taken_once_and_in_order,
+    fidelity.a_run_is_in_its_own_session,
+    fidelity.runs_that_do_the_same_fare_alike,
 )

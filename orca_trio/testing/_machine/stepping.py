@@ -9,6 +9,7 @@ Trio code. A helper task counts the rounds in which every other task is blocked,
 from __future__ import annotations
 
 import queue
+import random
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -54,6 +55,8 @@ class TrioMachine(RuleBasedStateMachine):
         self._exits: list[Any] = []
         self._running = True
         self._idle_rounds = 0
+        self._most_ticks = _MOST_TICKS
+        self.seed_scheduler(0)
         trio.lowlevel.start_guest_run(
             self._main,
             run_sync_soon_threadsafe=self._work.put,
@@ -63,9 +66,12 @@ class TrioMachine(RuleBasedStateMachine):
         )
         self.settle()
 
-    @initialize(seed=st.random_module())
-    def seed_scheduler(self, seed: object) -> None:
-        """Makes the order in which Trio runs tasks a part of the example."""
+    @initialize(seed=st.integers(0, 2**16))
+    def seed_scheduler(self, seed: int) -> None:
+        """Makes the order in which Trio runs tasks, and `random`, a part of the example."""
+        # `st.random_module` seeds both as well, but its step cannot be pasted into a test.
+        trio._core._run._r.seed(seed)
+        random.seed(seed)
 
     def tick(self) -> None:
         """Give each task that is ready one step. Races live between ticks."""
@@ -81,10 +87,13 @@ class TrioMachine(RuleBasedStateMachine):
         Raises:
             AssertionError: If a task spins and never blocks.
         """
+        self._settle_until(lambda: False)
+
+    def _settle_until(self, condition: Callable[[], object]) -> None:
         # The first round may have been decided before the caller's latest action.
         target = self._idle_rounds + 2
-        for _ in range(_MOST_TICKS):
-            if self._idle_rounds >= target or not self._running:
+        for _ in range(self._most_ticks):
+            if self._idle_rounds >= target or not self._running or condition():
                 return
             self.tick()
         raise AssertionError("a task spins and never blocks; does it swallow trio.Cancelled?")

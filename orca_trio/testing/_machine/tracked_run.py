@@ -22,12 +22,22 @@ from ..._conversation.options import Limits, Timeouts
 from ..._conversation.signal import AbortController
 from ..._values.events import Event, Notice, Started, ToolCall, ToolResult, UsageUpdate, UserMessage
 from ..._values.outcomes import Outcome, Usage
-from .._checks.scenario import Scenario
+from .._checks.scenario import Scenario, ScenarioKind
 from .._checks.spy import Emission, RunTrace
+from .requests import HeldRequests, current_requests
 
 # Far apart and long, so that real seconds spent on real processes never decide anything.
 TIMEOUTS = Timeouts(startup=1000, idle=3000, total=10_000, cleanup=100)
 OWNERS_REASON = "<whatever the runtime says of its owner>"
+_LONG_TEXT = 1000
+_BASIC_KINDS: dict[str, ScenarioKind] = {
+    "cut_off": "fail",
+    "throttled": "fail",
+    "late_fail": "fail",
+    "python_tool": "tool",
+    "question": "answer",
+    "unknown_session": "answer",
+}
 
 Ownership: TypeAlias = Literal["block", "start_soon"]
 OwnerEnd: TypeAlias = Literal["cancelled", "raises", "leaves"]
@@ -68,6 +78,21 @@ class TrackedRun:
     controller: AbortController = attrs.Factory(AbortController)
     conversation: Conversation[Any] = attrs.field(init=False)
 
+    where: str = "cold"
+    options: dict[str, Any] = attrs.Factory(dict)
+    """Its handlers and tools."""
+    peers: list[TrackedRun] = attrs.Factory(list)
+    """All the runs of its backend, itself included, oldest first."""
+    follows: TrackedRun | None = None
+    """The run that was started before it in the same warm block or session."""
+    earlier_turns: list[TrackedRun] = attrs.Factory(list)
+    requests: HeldRequests = attrs.field(
+        init=False,
+        default=attrs.Factory(lambda run: HeldRequests(run.name, run.trace), takes_self=True),
+    )
+    transcript: Caller = attrs.Factory(Caller)
+    """A reader that no rule disturbs."""
+
     steers: bool = False
     aborted_before_start: bool = False
     reasons: list[str | None] = attrs.Factory(list)
@@ -99,11 +124,15 @@ class TrackedRun:
     async def own(self, backend: Backend, ownership: Ownership) -> None:
         """The task that starts the conversation and owns it."""
         options: dict[str, Any] = {"timeouts": TIMEOUTS, "limits": self.limits}
-        options["signal"] = self.controller.signal
+        options |= {"signal": self.controller.signal, **self.options}
+        is_interactive = "on_question" in options  # which only a block can be
+        ownership = "block" if is_interactive else ownership
+        current_requests.set(self.requests)
         try:
             with self.owner.scope:
                 if ownership == "block":
-                    async with backend.autonomous(self.name, **options) as conversation:
+                    open_run = backend.interactive if is_interactive else backend.autonomous
+                    async with open_run(self.name, **options) as conversation:
                         await self._stay(conversation, leaving_cancels=True)
                 else:
                     async with trio.open_nursery() as nursery:
@@ -168,6 +197,15 @@ class TrackedRun:
 
         self._call(self.readers, read)
 
+    def keep_transcript(self) -> None:
+        """Start the task that fills `transcript`."""
+
+        async def read() -> None:
+            async for batch in self.conversation.event_batches():
+                self.transcript.seen += batch
+
+        self.nursery.start_soon(read)
+
     def send(self) -> None:
         """Start a task that sends a message which is like no other."""
 
@@ -192,6 +230,42 @@ class TrackedRun:
                 await self._checkpointed("signal.wait()", self.conversation.signal.wait())
 
         self._call(self.listeners, listen)
+
+    @property
+    def basic_scenario(self) -> Scenario | None:
+        """Its scenario, as the one of the four kinds that ends in the same way."""
+        if self.scenario is None or self.scenario.kind not in _BASIC_KINDS:
+            return self.scenario
+        return attrs.evolve(self.scenario, kind=_BASIC_KINDS[self.scenario.kind])
+
+    @property
+    def is_long(self) -> bool:
+        """Whether the agent has a long text to say."""
+        return self.scenario is not None and len(self.scenario.text) > _LONG_TEXT
+
+    @property
+    def continues(self) -> bool:
+        """Whether its agent may remember an earlier turn."""
+        return any(turn.trace.entered for turn in self.earlier_turns)
+
+    @property
+    def setting(self) -> str:
+        """Where it ran, and after what."""
+        if (before := self.follows) is None:
+            return self.where
+        outcome = before.conversation.outcome
+        state = "unfinished" if outcome is None else type(outcome).__name__
+        return f"{self.where}, after {before.name}: {state}"
+
+    @property
+    def place_in_report(self) -> str:
+        """What follows "the rule is broken"."""
+        return f" in {self.name} ({self.setting})"
+
+    @property
+    def waits_to_try_again(self) -> bool:
+        """Whether a wrapper is in `turn.wait`."""
+        return not self.deadlines()
 
     @property
     def interrupted(self) -> bool:
@@ -295,6 +369,7 @@ class _TimeoutModel:
     def __init__(self, began: float) -> None:
         self._due = {"total": began + TIMEOUTS.total, "startup": began + TIMEOUTS.startup}
         self._open_calls: set[str] = set()
+        self._open_requests = 0
         self._resting = False
         self._waiting_since: float | None = None
 
@@ -302,7 +377,7 @@ class _TimeoutModel:
     def deadlines(self) -> dict[str, float]:
         if self._waiting_since is not None:
             return {}
-        only_total = self._resting or self._open_calls
+        only_total = self._resting or self._open_calls or self._open_requests
         return {"total": self._due["total"]} if only_total else self._due
 
     def take(self, emission: Emission) -> None:
@@ -319,6 +394,12 @@ class _TimeoutModel:
             case "wait ended" if (since := self._waiting_since) is not None:
                 self._waiting_since = None
                 self._due = {name: due + now - since for name, due in self._due.items()}
+            case "request began":
+                self._open_requests += 1
+            case "request ended":
+                self._open_requests -= 1
+                if "startup" not in self._due:
+                    self._due = {"total": total, "idle": now + TIMEOUTS.idle}
             case None if real or (not emission.events and "startup" not in self._due):
                 _track_calls(self._open_calls, real)
                 self._due = {"total": total, "idle": now + TIMEOUTS.idle}
