@@ -61,6 +61,15 @@ def test_the_further_scenarios_pass(wrap):
     run(backend_machine(make_backend, scenarios=Scenario.FURTHER), share=0.25)
 
 
+def test_an_agent_may_go_on_after_a_cut_off():
+    state = backend_machine(
+        lambda scenario: contextlib.nullcontext(FakeBackend(f"{scenario.text}, and the rest"))
+    )()
+    state.begin(kind="cut_off")
+    state.teardown()
+    assert state.run.conversation.outcome.result.output == "a, and the rest"
+
+
 @pytest.mark.parametrize("opted_in", [(), ("cut_off",)])
 def test_a_factory_gets_only_the_kinds_that_it_knows(opted_in):
     given = []

@@ -125,5 +125,5 @@ def test_one_step_shows_it_and_spares_the_sound_adapter(adapter):
 @for_each(SHRUNK)
 def test_it_shrinks_to_a_few_steps(adapter):
     steps = steps_to_the_fault(adapter, Phase.shrink)
-    assert len(steps) <= 5, steps  # with the making of the machine, its seed and its teardown
+    assert len(steps) <= 6, steps  # three, and the making of the machine, its seed and teardown
     assert_they_replay(adapter, steps)

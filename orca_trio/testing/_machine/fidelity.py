@@ -37,7 +37,7 @@ def the_adapter_acts_out_its_scenario(run: TrackedRun, at_rest: bool) -> None:
         if isinstance(outcome, Failed) and failed_as(Err(outcome.error), "cleanup"):
             raise Violation(f"its transport broke: {outcome.error}")
     try:
-        if run.continues or run.requests.any_denied or _is_rightly_refused(run):
+        if _may_say_anything(run):
             _require_no_earlier_text(text_in(run.trace.events), scenario.text, run)
             scenario = _by_its_own_account(run, scenario)
         judge(run.trace, scenario, outcome)
@@ -46,6 +46,12 @@ def the_adapter_acts_out_its_scenario(run: TrackedRun, at_rest: bool) -> None:
             raise
         hint = f"something may be left over from {run.follows.name}"
         raise Violation(f"{fault}; {hint}") from fault.__cause__
+
+
+def _may_say_anything(run: TrackedRun) -> bool:
+    # Some agents ask their model to go on with an answer that was cut off.
+    is_cut_off = run.scenario is not None and run.scenario.kind == "cut_off"
+    return run.continues or run.requests.any_denied or is_cut_off or _is_rightly_refused(run)
 
 
 def _is_rightly_refused(run: TrackedRun) -> bool:
