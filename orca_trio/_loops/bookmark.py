@@ -29,6 +29,7 @@ from .._logs import logger
 from .._values.errors import Ok
 from .._values.outcomes import Usage
 from .rules import Reading
+from .stuck import Standstill
 
 
 class LoopProgress(msgspec.Struct, frozen=True):
@@ -49,6 +50,8 @@ class LoopProgress(msgspec.Struct, frozen=True):
     stop_reason: StopReason | None = None
     usage: Usage | None = None
     """What it had used when it converged."""
+    standstill: Standstill | None = None
+    """None once it has stopped, so that a rerun, perhaps with another agent, has a full try."""
 
 
 class Bookmark:
@@ -99,13 +102,15 @@ class Bookmark:
         with trio.CancelScope(shield=True):
             await self._write(await self._progress(**changes))
 
-    async def save_cycle(self, state: Any, seconds: float) -> None:
+    async def save_cycle(self, state: Any, seconds: float, standstill: Standstill) -> None:
         """Save a finished cycle, even if cancellation has just arrived."""
         with trio.CancelScope(shield=True):
             await save_meters()
             iterations = (self.saved.iterations if self.saved else 0) + 1
             basis, round = await self._work.basis(), self._scope.round
-            progress = LoopProgress(iterations, seconds, basis=basis, round=round)
+            progress = LoopProgress(
+                iterations, seconds, basis=basis, round=round, standstill=standstill
+            )
             if state is None:
                 await self._write(progress)
             elif self._state_types is not None:

@@ -166,7 +166,7 @@ class Engine:
             return "unfixable"
         if self._meter.exhausted is not None:
             return "budget_exhausted"
-        if await self._detector.is_stuck(self._state, remaining):
+        if await self._detector.is_stuck(self._state, remaining, self._iterations):
             return "stuck"
         return "ceiling" if self._is_at_ceiling else None
 

@@ -32,6 +32,7 @@ from .bookmark import Bookmark, LoopProgress
 from .engine import Engine, LoopOutcome
 from .plan import Cycle, LoopPlan
 from .rules import Measure, Rule, _Times
+from .stuck import Standstill
 
 _STOPPED_BY_A_GUARD = ("ceiling", "timeout", "budget_exhausted", "cancelled")
 
@@ -139,6 +140,7 @@ class SavedEngine(Engine):
 
     async def _measure_first(self) -> None:
         saved = self._bookmark.saved or LoopProgress()
+        self._detector.standstill = saved.standstill or Standstill()
         has_begun = saved.iterations > 0 or saved.unfinished is not None or saved.seconds > 0
         await self._begin_rule(afresh=not has_begun or self._converged_with is not None)
         if saved.unfinished is not None and not self._is_held_by_guard:
@@ -158,11 +160,12 @@ class SavedEngine(Engine):
             await self._bookmark.save(
                 unfinished=None if isinstance(self._rule, _Times) else self._reading,
                 stop_reason=None,
+                standstill=self._detector.standstill,
             )
         async with keeping_turns(self._work, self._key_of_turns(str(iteration))) as turns:
             self._cycle_turns = turns
             state = await super()._take_steps(iteration)
-            await self._bookmark.save_cycle(state, self._seconds)
+            await self._bookmark.save_cycle(state, self._seconds, self._detector.standstill)
             turns.is_cut_short = False
         return state
 
@@ -181,7 +184,7 @@ class SavedEngine(Engine):
             changes |= {"usage": self._usage, "unfinished": None}
         elif self._cycle_turns is not None and not self._cycle_turns.is_cut_short:
             changes["unfinished"] = None
-        await self._bookmark.save(**changes)
+        await self._bookmark.save(standstill=None, **changes)
 
     def _key_of_turns(self, part: str) -> str:
         return self._scope.key("run", self._bookmark.name, part)

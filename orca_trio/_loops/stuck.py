@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterable
 
 import msgspec
@@ -14,27 +15,34 @@ from .._workspace import Git, git
 _IDLE_CYCLES_WHEN_STUCK = 3
 
 
+class Standstill(msgspec.Struct, frozen=True):
+    """All that the detector remembers, which a loop saves so that a kill does not lose it."""
+
+    iterations: int | None = None
+    """How many cycles had finished when it last looked."""
+    digest: str | None = None
+    """That of the measure and the state, if JSON can hold them."""
+    files: list[str] | None = None
+    idle_cycles: int = 0
+
+
 class StuckDetector:
     """Notices cycles in a row that change neither the state, nor the measure, nor any file."""
 
     def __init__(self, directories: Iterable[StrPath | None]) -> None:
+        self.standstill = Standstill()
         self._directories = {None, *directories}
-        self._measure_and_state: object = None
-        self._files: list[str] | None = None
-        self._idle_cycles = 0
 
-    async def is_stuck(self, state: object, remaining: float) -> bool:
-        """Take note of where the loop stands. Call it once before each cycle."""
-        current = (remaining, _snapshot(state))
-        moved, self._measure_and_state = current != self._measure_and_state, current
-        # Git is asked only when all else stands still, so a loop that moves pays nothing for it.
-        files = None if moved else await self._fingerprints()
-        if files is None:
-            self._idle_cycles = 0
-        else:
-            self._idle_cycles = self._idle_cycles + 1 if files == self._files else 1
-        self._files = files
-        return self._idle_cycles >= _IDLE_CYCLES_WHEN_STUCK
+    async def is_stuck(self, state: object, remaining: float, iterations: int) -> bool:
+        """Take note of where the loop stands before a cycle. One that is resumed counts once."""
+        if iterations != (last := self.standstill).iterations:
+            digest = _digest(state, remaining)
+            moved = digest is None or digest != last.digest
+            # Git is asked only when all else stands still, so a loop that moves pays nothing.
+            files = None if moved else await self._fingerprints()
+            idle = 0 if files is None else last.idle_cycles + 1 if files == last.files else 1
+            self.standstill = Standstill(iterations, digest, files, idle)
+        return self.standstill.idle_cycles >= _IDLE_CYCLES_WHEN_STUCK
 
     async def _fingerprints(self) -> list[str] | None:
         """One for each directory that the loop works in, or None if git cannot tell."""
@@ -52,9 +60,9 @@ class StuckDetector:
         return fingerprints
 
 
-def _snapshot(state: object) -> object:
+def _digest(state: object, remaining: float) -> str | None:
     # The state itself will not do, as it would equal itself after a step changed it in place.
     try:
-        return encode_json(state)
+        return hashlib.sha256(f"{float(remaining)} ".encode() + encode_json(state)).hexdigest()
     except (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError):
-        return object()
+        return None

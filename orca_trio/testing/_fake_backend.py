@@ -66,7 +66,8 @@ class FakeBackend(Backend):
             to any of those. A function in last place serves every later turn. One inside a list
             is called when it is reached, so it can read the call's `messages`. When the replies
             run out, the turn fails and says so.
-        usage: What each turn costs in all. One that is stopped costs only its steps so far.
+        usage: What each turn costs in all, even if it fails or stalls. One that is stopped between
+            two steps costs only its steps so far.
         tag: The backend's name in results and errors.
         **options: `Options`, as for any backend.
 

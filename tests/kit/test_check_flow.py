@@ -24,6 +24,7 @@ from orca_trio import (
     fs,
     gh,
     git,
+    loop,
     ok,
     open_sqlite_store,
     or_throw,
@@ -274,3 +275,18 @@ async def test_two_checks_take_turns():
 
     one, other = await fan_out([check, check])
     assert one != other
+
+
+async def test_a_loop_is_stuck_after_as_many_cycles_wherever_it_is_killed():
+    async def job():
+        idle = loop("idle").step("wait", lambda _: None).until(lambda _: 1)
+        async with flow(job="work"):
+            outcome = or_throw(await idle.guard(max_iterations=4).run())
+        return outcome.stop_reason, outcome.iterations
+
+    report = await check_flow(job)
+    assert report.result == ("stuck", 3)
+    assert "cycle 3 of the loop 'idle'" in str(report)
+    assert report.not_compared == (
+        "all after the loop 'idle' is stuck, as a rerun goes on with it",
+    )

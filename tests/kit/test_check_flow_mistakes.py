@@ -157,6 +157,30 @@ async def cleanup_that_a_kill_skips(agent):
             await trio.Path("lock").unlink()
 
 
+@mistake("raises SystemExit: it is locked")
+async def exit_on_a_stale_lock(agent):
+    if Path("lock").exists():
+        raise SystemExit("it is locked")
+    Path("lock").touch()
+    await stage("build", agent.run, "Build.")
+
+
+@mistake("raises FileExistsError")
+async def error_in_a_nursery(agent):
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(trio.Path("out").mkdir)
+    await stage("build", agent.run, "Build.")
+
+
+@mistake("in the result", "+result = None")
+async def state_in_the_environment(agent):
+    async def plan() -> None:
+        os.environ["THE_PLAN"] = "a plan"
+
+    await stage("plan", plan)
+    return os.environ.get("THE_PLAN")
+
+
 @mistake("pays again", "The job has another name this time")
 async def random_name_of_a_job(agent):
     async with flow(job=f"nightly {uuid.uuid4()}"):

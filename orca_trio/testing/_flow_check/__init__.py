@@ -41,7 +41,7 @@ class FlowReport:
     """What `check_flow` tried. `str` of it gives a line for each point."""
 
     points: tuple[str, ...]
-    """Where the flow was cut, in order. The last is after its end."""
+    """Where the flow was cut, in order. The last is after its end, unless a loop was stuck."""
     result: object
     """What the unbroken run returned. Check it: a flow that always fails does so reliably."""
     not_compared: tuple[str, ...] = ()
@@ -134,7 +134,7 @@ class _FlowCheck:
         first = self._first
         await self._run_unbroken()
         ended_at = time.time()
-        points = [*first.points, first.point_here(_THE_END)]
+        points = [*first.points, *([] if first.stuck_loop else [first.point_here(_THE_END)])]
         aspects = {**prompts_of(first.director.turns), **await self._aspects_after(first)}
         yardstick = Yardstick(aspects, self._run_unbroken_again, is_parallel=first.is_parallel)
         for number, point in enumerate(points, 1):
@@ -144,6 +144,9 @@ class _FlowCheck:
         if not first.has_saved_work:
             failure = f"the flow saves nothing, as no stage succeeds; it gives {first.value!r:.300}"
             raise AssertionError(failure if first.failed else _SAVES_NOTHING)
+        if loop := first.stuck_loop:
+            unchecked = f"all after the loop {loop!r} is stuck, as a rerun goes on with it"
+            yardstick.not_compared.add(unchecked)
         names = tuple(point.name for point in points)
         return FlowReport(names, first.value, tuple(sorted(yardstick.not_compared)))
 
@@ -201,6 +204,8 @@ class _FlowCheck:
         if rerun.trial.has_hung:
             return self._hangs()
         if (error := rerun.trial.error) is not None:
+            while isinstance(error, BaseExceptionGroup):
+                error = error.exceptions[0]
             return f"raises {type(error).__name__}: {error}\n{RERUN_ADVICE}"
         # Work that was under way may rightly ask for something else, as its tree has moved on.
         begun = {turn.spot for turn in rerun.point.agents.begun}

@@ -20,6 +20,7 @@ from trio.lowlevel import Task
 
 from ..._conversation.records import (
     CycleEnded,
+    LoopStopped,
     Record,
     RunEnded,
     RunEvents,
@@ -77,6 +78,8 @@ class UnbrokenTrial(Trial):
         self.director = FirstDirector(self._on_response)
         self.points: list[KillPoint] = []
         self.has_saved_work = False
+        self.stuck_loop: str | None = None
+        """The first loop that stopped as stuck. A rerun rightly goes on with it, so cuts end."""
         self._gate = trio.Lock()
         self._under_way: dict[Task, tuple[float, trio.Event]] = {}
         self._responses = 0
@@ -110,7 +113,7 @@ class UnbrokenTrial(Trial):
 
     def _may_cut(self) -> bool:
         """No flow can help repeating a tool that was running, or a comment that was just sent."""
-        return not (self._python_calls or self._unsaved_comments)
+        return not (self._python_calls or self._unsaved_comments or self.stuck_loop)
 
     def _keep(self, point: KillPoint) -> None:
         last = self.points[-1] if self.points else None
@@ -187,6 +190,9 @@ class UnbrokenTrial(Trial):
                 self._go_on_after_comments(spot)
             case StageEnded() | CycleEnded():
                 self._unsaved_comments.discard(spot)
+            case LoopStopped(name, "stuck") if self.stuck_loop is None:
+                self.stuck_loop = name
+                del self.points[-1:]  # it was taken just after the loop had saved its ending
             case RunEvents(events=events):
                 for event in events:
                     if isinstance(event, ToolCall) and event.kind == "python":

@@ -41,6 +41,8 @@ class Scratch:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.repository = root / "repository"
+        self.environment = _environment_for(self)
+        """What each run begins with, since a kill loses the variables that a job has set."""
         self._contents: dict[bytes, bytes] = {}
         self._date = int(time.time())
 
@@ -88,7 +90,7 @@ class Scratch:
         return image
 
     def restore(self, image: DiskImage) -> None:
-        """Put the folder back as it was, and make the repository the process's directory."""
+        """Put the folder back as it was, and give the process its directory and environment."""
         for entry in _entries(str(self.root)):
             (shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
         for path, (mode, content, modified_ns) in image.items():
@@ -103,7 +105,7 @@ class Scratch:
         os.chdir(self.repository)
         # A commit that is made again has another hash in real life, however quick a test is.
         self._date += 1
-        os.environ["GIT_COMMITTER_DATE"] = f"{self._date} +0000"
+        _set_environment({**self.environment, "GIT_COMMITTER_DATE": f"{self._date} +0000"})
 
     def _read(self, entry: os.DirEntry[str]) -> SavedFile:
         facts = entry.stat(follow_symlinks=False)
@@ -144,7 +146,7 @@ def open_scratch() -> Iterator[Scratch]:
         stack.enter_context(contextlib.chdir(folder))
         stack.enter_context(working_in(Path()))  # in place of the directory of an enclosing flow
         stack.callback(_set_environment, dict(os.environ))
-        _set_environment(_environment_for(scratch))
+        _set_environment(scratch.environment)
         yield scratch
 
 

@@ -38,6 +38,7 @@ from .workspace import FakeStates, ScratchGitHub, WorkspaceFakes, commenting_thr
 
 T = TypeVar("T")
 
+_FROM_OUTSIDE = (trio.Cancelled, KeyboardInterrupt, GeneratorExit)
 _ONLY_IN_SCRATCH = "leave it out, or give a relative path inside the job"
 
 
@@ -54,7 +55,7 @@ class Trial:
         self.value: object = None
         self.result = ""
         """The value as text, from before a later run could change it."""
-        self.error: Exception | None = None
+        self.error: BaseException | None = None
         self.has_hung = False
         self.has_store = False
         self.jobs: list[str] = []
@@ -102,7 +103,10 @@ class Trial:
             with _move_on_after_real(patience) as scope:
                 try:
                     self.value = await job()
-                except Exception as error:
+                except BaseException as error:  # noqa: ASYNC103  # a cancellation is passed on
+                    # A job may also fail by `sys.exit` or `pytest.fail`, which are no `Exception`.
+                    if BaseExceptionGroup("", [error]).subgroup(_FROM_OUTSIDE):
+                        raise
                     self.error = error
         self.has_hung = scope.cancelled_caught
         self.result = "\n".join(lines_of(self.value))
