@@ -354,3 +354,30 @@ trio.run(orca_trio.stage, "s", orca_trio.testing.FakeBackend("ok").run, "go")
 assert not [name for name in sys.modules if "opentelemetry" in name or ".tracing." in name]
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"), [(0, ("cancelled", None)), (2, ("failed", "SystemExit"))]
+)
+async def test_a_span_and_on_event_agree_about_an_exit(code, expected, spans):
+    seen = []
+    with pytest.raises(SystemExit):
+        async with flow(on_event=seen.append):
+            sys.exit(code)
+    assert (ending(spans.ended[-1]), seen[-1].what.status) == (expected, expected[0])
+
+
+async def test_a_run_that_is_replayed_has_a_span_with_no_tokens(spans, tmp_path):
+    agent = FakeBackend("a plan")
+
+    async def plan() -> None:
+        await agent.run("Plan.")
+        scope.cancel()
+        await trio.sleep_forever()
+
+    for _ in range(2):
+        async with flow(job="nightly", cwd=tmp_path):
+            with trio.CancelScope() as scope:
+                await stage("plan", plan)
+    runs = [span.attributes for span in spans.ended if span.name == RUN]
+    assert [run.get("gen_ai.usage.input_tokens", 0) for run in runs] == [100, 0]

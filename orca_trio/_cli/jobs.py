@@ -34,7 +34,7 @@ def add_jobs_arguments(listing: argparse.ArgumentParser) -> None:
     showing = actions.add_parser("show", help="show a job's stages, cycles and runs")
     forgetting = actions.add_parser("forget", help="remove a job's saved results and its history")
     for parser in (showing, forgetting):
-        parser.add_argument("name", metavar="NAME", help="as it was given to flow(job=...)")
+        parser.add_argument("name", metavar="NAME", help="as given to flow(job=...), or as listed")
     showing.add_argument("--all", action="store_true", help="leave out no step of any run")
     for parser in (listing, showing, forgetting):
         parser.add_argument(
@@ -118,7 +118,9 @@ def _belonging_to(directory: Path, folders: list[JobFolder]) -> list[JobFolder]:
 
 def _named(name: str, repo: str | None) -> list[JobFolder]:
     """The current repository's job of that name, or else those of all others."""
-    found = [folder for folder in _jobs_in(repo) if folder.name == name]
+    folders = _jobs_in(repo)
+    found = [folder for folder in folders if folder.name == name]
+    found = found or [folder for folder in folders if jobs_text.listed_name(folder.name) == name]
     if not found:
         where = "" if repo is None else f" in {repo}"
         raise NoSuchJob(f"there is no job {name!r}{where}; `orca-trio jobs` lists them")

@@ -6,6 +6,7 @@ is cut unless all was asked for. In a pipe, lines have any length.
 
 from __future__ import annotations
 
+import hashlib
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -51,8 +52,17 @@ _MOST_FILES = 20
 _MOST_STARTS = 5
 _MOST_OUTPUT_LINES = 6
 _LONGEST_PIPED = 200
+_LONGEST_NAME = 60
 _NARROWEST = 20
 _GUIDE = "│ "
+
+
+def listed_name(name: str) -> str:
+    """A job's name as the table gives it: on one short line, which `show` and `forget` accept."""
+    if len(flat := _flat(name)) <= _LONGEST_NAME:
+        return flat
+    ending = f"...{hashlib.sha256(ascii(name).encode()).hexdigest()[:6]}"
+    return flat[: _LONGEST_NAME - len(ending)] + ending
 
 
 def table(jobs: Sequence[tuple[JobFolder, JobSummary]], width: int | None) -> list[StyledText]:
@@ -60,7 +70,7 @@ def table(jobs: Sequence[tuple[JobFolder, JobSummary]], width: int | None) -> li
     page = _Page(width)
     rows = [
         (
-            _flat(folder.name),
+            listed_name(folder.name),
             each.status,
             _date(each.began),
             _spent(each),

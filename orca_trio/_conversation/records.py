@@ -19,10 +19,11 @@ from typing import Any, Literal, TypeAlias
 
 import attrs
 import msgspec
+import trio
 
 from .._values.errors import AnyError
 from .._values.events import Event
-from .._values.outcomes import Usage
+from .._values.outcomes import Cancelled, Usage
 from .._values.requests import Denial
 from .adapter import Adapter
 from .conversation import Conversation
@@ -136,6 +137,7 @@ class CycleEnded(msgspec.Struct, frozen=True):
     """`remaining` is the loop's measure, or None if the cycle did not finish."""
 
     remaining: float | None
+    was_cancelled: bool = False
 
 
 class LoopStopped(msgspec.Struct, frozen=True):
@@ -146,6 +148,20 @@ class LoopStopped(msgspec.Struct, frozen=True):
     iterations: int
     error: object = None
     """Unless it converged: the error, the exception or the `LoopOutcome`."""
+
+
+def status_after(error: object) -> Literal["failed", "cancelled"]:
+    """What to call work that did not succeed, given the error that its record carries."""
+    match error:
+        case BaseExceptionGroup():
+            stopped = all(status_after(each) == "cancelled" for each in error.exceptions)
+        case SystemExit():
+            stopped = not error.code
+        case Cancelled() | trio.Cancelled() | KeyboardInterrupt() | GeneratorExit():
+            stopped = True
+        case _:  # it may be a `LoopOutcome`, which is of a layer above
+            stopped = getattr(error, "stop_reason", None) == "cancelled"
+    return "cancelled" if stopped else "failed"
 
 
 Happening: TypeAlias = (

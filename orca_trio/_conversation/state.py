@@ -39,6 +39,8 @@ class RunState:
         self.run_id: Final = os.urandom(8).hex()
         self.signal: Final = AbortSignal()
         self.stopping: Final = AbortSignal()
+        self.spent_budget: str | None = None
+        """The reason that a meter gave, if one has cancelled the run."""
         self._settled = trio.Event()
         self._outcome: Outcome[Any] | None = None
         self._session_id: str | None = None

@@ -229,6 +229,8 @@ class Meter:
 
     def _stop(self, conversation: Conversation[Any]) -> None:
         if self.exhausted is not None:
+            state = conversation._state
+            state.spent_budget = state.spent_budget or self.exhausted
             conversation.cancel_nowait(self.exhausted)
             self.on_cancel()
 

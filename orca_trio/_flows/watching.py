@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import attrs
-import trio
 
 from .._conversation.records import (
     CycleEnded,
@@ -28,6 +27,7 @@ from .._conversation.records import (
     StageEnded,
     StopReason,
     observing,
+    status_after,
 )
 from .._logs import log_error
 from .._values.arguments import require_function
@@ -170,13 +170,12 @@ def _end_of(record: Record) -> WorkEnded | None:
         case StageEnded(ending, error):
             status = status_after(error) if ending == "failed" else ending
             return WorkEnded("stage", record.path[-1].name, status, error)
-        case CycleEnded(None):
-            return WorkEnded("cycle", record.path[-1].name, "failed")
+        case CycleEnded(None, stopped):
+            return WorkEnded("cycle", record.path[-1].name, "cancelled" if stopped else "failed")
         case CycleEnded(remaining):
             return WorkEnded("cycle", record.path[-1].name, "done", remaining=remaining)
         case LoopStopped(name, reason, _, error):
-            status = "cancelled" if reason == "cancelled" else status_after(error)
-            status = "done" if reason == "converged" else status
+            status = "done" if reason == "converged" else status_after(error)
             return WorkEnded("loop", name, status, error, stop_reason=reason)
         case RunEnded(conversation) if (outcome := conversation.outcome) is not None:
             error = outcome.error if isinstance(outcome, Failed) else None
@@ -188,12 +187,3 @@ def _end_of(record: Record) -> WorkEnded | None:
             status = "done" if error is None else status_after(error)
             return WorkEnded("flow", record.job or "", status, error, usage=usage)
     return None
-
-
-def status_after(error: object) -> Literal["failed", "cancelled"]:
-    """What to call work that did not succeed, for this reason."""
-    if isinstance(error, BaseExceptionGroup):
-        stopped = all(status_after(each) == "cancelled" for each in error.exceptions)
-    else:
-        stopped = isinstance(error, Cancelled | trio.Cancelled | KeyboardInterrupt)
-    return "cancelled" if stopped else "failed"

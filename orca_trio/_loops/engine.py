@@ -28,6 +28,7 @@ from .._conversation.records import (
     StopReason,
     current_reporter,
     in_section,
+    status_after,
 )
 from .._conversation.signal import AbortSignal
 from .._flows.inputs import HasInputs
@@ -171,15 +172,17 @@ class Engine:
         return "ceiling" if self._is_at_ceiling else None
 
     async def _run_cycle(self) -> None:
-        iteration, remaining = self._iterations + 1, None
+        iteration = self._iterations + 1
         with in_section(Section(self._plan.name, iteration)) as reporter:
             try:
                 self._state = await self._take_steps(iteration)
                 self._iterations = iteration
                 await self._measure()
-                remaining = self._reading.remaining
-            finally:
-                reporter.report(CycleEnded(remaining))
+            except BaseException as error:
+                cause = error.error if isinstance(error, Halt) else error
+                reporter.report(CycleEnded(None, status_after(cause) == "cancelled"))
+                raise
+            reporter.report(CycleEnded(self._reading.remaining))
         if self._on_cycle is not None:
             await call_or_halt(self._on_cycle, self._cycle(self._state, iteration))
 

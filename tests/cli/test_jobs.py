@@ -201,3 +201,20 @@ async def test_the_tree_fits_any_terminal(tmp_path, whole):
     await _hostile_job(tmp_path)
     for width in (20, 21, 40, 79, 200):
         assert max(map(cell_len, page(width, whole=whole))) <= width
+
+
+def test_a_job_that_is_named_after_a_long_request_goes_by_what_the_list_shows(jobs, tmp_path):
+    async def work(name):
+        async with job(tmp_path, name):
+            pass
+
+    request = "Add a\x1b parser.\n\n" + "It must be quick. " * 500
+    for name in (request, "short", "alike " * 20 + "1", "alike " * 20 + "2"):
+        trio.run(work, name)
+    _, *rows = jobs()[1].splitlines()
+    assert max(map(len, rows)) < 120 + len(str(tmp_path))
+    alike, _, _, listed = (row[2:].partition("  ")[0] for row in rows)
+    assert json.loads(jobs("show", listed, "--json")[1])["name"] == request
+    assert len(jobs("show", alike, "--json")[1].splitlines()) == 1
+    assert (jobs("forget", listed)[0], jobs("forget", alike)[0]) == (0, 0)
+    assert sorted(folder.name for folder in all_job_folders()) == ["alike " * 20 + "1", "short"]

@@ -5,25 +5,30 @@ import pytest
 import trio
 
 from orca_trio import (
+    Cancelled,
     Deny,
     FilesChanged,
     Notice,
     Retrying,
+    Success,
     TextDelta,
     Usage,
     UsageUpdate,
     UserMessage,
+    flow,
     loop,
     stage,
     times,
     until_gates_green,
 )
 from orca_trio._conversation.records import current_reporter
+from orca_trio._flows.history import writer
+from orca_trio._flows.history.entries import read_summary
 from orca_trio._flows.history.folders import JobFolder
 from orca_trio.testing import Delay, FakeBackend, Say, Shell, Stall, WriteFile
 from tests.flows.support import make_project
 
-from .support import CRASH, eventually, job, on_disk, outline, page, ran, shown
+from .support import CRASH, eventually, job, on_disk, outline, page, ran, shown, the_folder
 
 SECRET = "correct-horse9 battery staple"
 KEY = "ghp_" + "Zq7x" * 9
@@ -195,6 +200,25 @@ async def _raising(error):
     raise error
 
 
+async def _exit_after_a_failure():
+    await _runs(CRASH)
+    raise SystemExit(1)
+
+
+async def _a_budget_that_cannot_be_metered():
+    async def work():
+        async with flow(cost_budget=1), trio.open_nursery() as nursery:
+            nursery.start_soon(FakeBackend([Delay(1), UsageUpdate(Usage(5)), "a"]).run, "Go.")
+            return await FakeBackend([UsageUpdate(Usage()), Stall()]).run("Go.")
+
+    await stage("work", work, returns=Success[None])
+
+
+async def _a_stage_whose_loop_is_cancelled():
+    stopped = loop("fix").step("stop", lambda _: Cancelled("no")).until(times(1))
+    await stage("work", stopped.run, returns=None)
+
+
 @pytest.mark.parametrize(
     ("work", "status", "error"),
     [
@@ -212,6 +236,9 @@ async def _raising(error):
         (lambda: _raising(KeyboardInterrupt()), "cancelled", "KeyboardInterrupt"),
         (lambda: _raising(SystemExit(0)), "finished", None),
         (lambda: _raising(SystemExit(3)), "failed", "SystemExit: 3"),
+        (_exit_after_a_failure, "failed", "it fell over"),
+        (_a_budget_that_cannot_be_metered, "failed", "no price"),
+        (_a_stage_whose_loop_is_cancelled, "cancelled", "stage work"),
     ],
 )
 async def test_the_status_comes_from_the_outermost_work(
@@ -222,6 +249,20 @@ async def test_the_status_comes_from_the_outermost_work(
             await work()
     assert shown()["status"] == status
     assert error in shown()["error"] if error else shown()["error"] is None
+
+
+async def test_the_cycle_of_a_races_loser_is_cancelled_and_has_not_failed(tmp_path):
+    async with job(tmp_path):
+        await _a_race_of_loops()
+    assert {"quick #1 done 1", "slow #1 cancelled 1"} <= set(outline())
+
+
+async def test_usage_reaches_the_summary_as_promptly_as_the_history(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "_CATCH_UP_SECONDS", 3600)
+    async with job(tmp_path):
+        await _runs("a", "b")
+        # It is all that a kill would leave of the job's total, for every later start.
+        eventually(lambda: read_summary(the_folder().summary).usage.total == 220)
 
 
 async def test_a_loop_that_falls_short_fails_the_job(tmp_path):

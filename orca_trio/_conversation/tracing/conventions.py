@@ -9,12 +9,12 @@ from __future__ import annotations
 import re
 from typing import Any, NamedTuple, TypeAlias
 
-from ..._values.errors import BackendFailed, Err, Ok
+from ..._values.errors import BackendFailed
 from ..._values.events import ToolCall
-from ..._values.outcomes import Cancelled, Failed, Success, Usage
+from ..._values.outcomes import Failed, Success, Usage
 from ..conversation import Conversation
 from ..options import RunOptions
-from ..records import FlowStarted, Section
+from ..records import FlowStarted, Section, status_after
 
 SpanAttributes: TypeAlias = dict[str, Any]
 """Those whose value is None are left out."""
@@ -122,20 +122,19 @@ def _tool_name(call: ToolCall) -> str:
 
 def failure(cause: object) -> SpanEnding:
     """The ending of work that did not succeed. Being cancelled is no error."""
+    if status_after(cause) == "cancelled":
+        return CANCELLED
     match cause:
-        case Ok(inner) | Err(inner) | Failed(inner):
+        case Failed(inner):
             return failure(inner)
         case BaseExceptionGroup():
-            endings = map(failure, cause.exceptions)
-            return next((each for each in endings if each is not CANCELLED), CANCELLED)
+            return next(each for each in map(failure, cause.exceptions) if each is not CANCELLED)
         case BackendFailed():
             return SpanEnding("failed", cause.kind, cause)
-        case Exception():
+        case BaseException():
             return SpanEnding("failed", type(cause).__qualname__, cause)
-        case Cancelled() | BaseException():
-            return CANCELLED
     if isinstance(reason := getattr(cause, "stop_reason", None), str):  # the outcome of a loop
-        return CANCELLED if reason == "cancelled" else SpanEnding("failed", reason)
+        return SpanEnding("failed", reason)
     return SpanEnding("failed", "_OTHER", cause)
 
 

@@ -201,6 +201,8 @@ class Chronicle:
         for speaker in list(run.saying):
             self._end_message(run, speaker)
         self._undrafted.pop(run, None)
+        if (reason := ended.conversation._state.spent_budget) is not None:
+            self._verdict.note_spent_budget(reason)
         for denial in outcome.result.denials if isinstance(outcome, Success) else ended.denials:
             self._did(run, "denial", f"{denial.tool}: {denial.reason}")
         self._spent += outcome.usage or Usage()

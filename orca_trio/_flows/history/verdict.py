@@ -11,8 +11,9 @@ import itertools
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from ..._conversation.records import status_after
 from ..._values.outcomes import Cancelled
-from ..watching import WorkEnded, status_after
+from ..watching import WorkEnded
 from .entries import JobStatus
 
 
@@ -29,10 +30,15 @@ class JobVerdict:
         self._clock = itertools.count(1)
         self._latest_success = 0
         self._setbacks: dict[Hashable, list[_Setback]] = {}
+        self._spent_budgets: set[str] = set()
 
     def now(self) -> int:
         """A number that is higher than any given before."""
         return next(self._clock)
+
+    def note_spent_budget(self, reason: str) -> None:
+        """Take the reason with which a meter cancelled a run. Work that ends so has failed."""
+        self._spent_budgets.add(reason)
 
     def note(self, work: Hashable, began: int, ended: WorkEnded, reason: str) -> None:
         """Take an ending. `work` is equal for two tries at one thing, and `began` is from `now`."""
@@ -41,7 +47,7 @@ class JobVerdict:
             if later := [each for each in self._setbacks.pop(work, ()) if each.moment > began]:
                 self._setbacks[work] = later  # they ran beside this, which is no new try of them
             return
-        failed = ended.status == "failed" or _is_over_budget(ended.error)
+        failed = ended.status == "failed" or self._is_over_budget(ended.error)
         lost_a_race = not failed and self._latest_success > began
         if not lost_a_race:
             setback = _Setback(self.now(), "failed" if failed else "cancelled", reason)
@@ -49,8 +55,13 @@ class JobVerdict:
 
     def after(self, error: BaseException | None) -> tuple[JobStatus, str | None]:
         """The job's status, and the reason if that is not the block's exception."""
-        if error is not None and not (isinstance(error, SystemExit) and not error.code):
-            return status_after(error), None
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            return self._by_the_work()
+        if isinstance(error, SystemExit) and isinstance(error.code, int):
+            return "failed", self._by_the_work()[1]  # an exit code says nothing of the cause
+        return status_after(error), None
+
+    def _by_the_work(self) -> tuple[JobStatus, str | None]:
         setbacks = sorted(itertools.chain.from_iterable(self._setbacks.values()))
         if worst := [each for each in setbacks if each.status == "failed"] or setbacks:
             others = f" (and {len(worst) - 1} more)" if len(worst) > 1 else ""
@@ -58,6 +69,5 @@ class JobVerdict:
             return worst[0].status, f"{first}{others}{newline}{rest}"
         return "finished", None
 
-
-def _is_over_budget(error: object) -> bool:
-    return isinstance(error, Cancelled) and "has spent its budget" in (error.reason or "")
+    def _is_over_budget(self, error: object) -> bool:
+        return isinstance(error, Cancelled) and error.reason in self._spent_budgets

@@ -1,9 +1,10 @@
 """Appends a job's history from a thread of its own, so that the event loop only queues records.
 
 The thread sleeps until there is a record, waits a moment for more, and writes them in one call. So
-a kill loses only that moment, and can tear only the last line. The summary and the drafts of text
-change all the time, so they catch up about once a second. What cannot be written is kept for a
-later try, up to a bound. None of these waits is Trio's, so a mock clock knows nothing of them.
+a kill loses only that moment, and can tear only the last line. The summary keeps in step, as the
+next start takes the job's usage from it. The drafts of text change all the time, so they catch up
+about once a second. What cannot be written is kept for a later try, up to a bound. None of these
+waits is Trio's, so a mock clock knows nothing of them.
 """
 
 from __future__ import annotations
@@ -104,7 +105,7 @@ class HistoryWriter:
             if is_due := time.monotonic() - caught_up >= _CATCH_UP_SECONDS:
                 self._guarded(chronicle.draft, time.time())
                 caught_up = time.monotonic()
-            self._file.flush(chronicle.summary() if is_due else None)
+            self._file.flush(chronicle.summary())
             is_idle = is_due and not self._file.is_behind
 
     def _next_batch(self, timeout: float | None) -> Iterator[Record | Mapping[str, str] | None]:
