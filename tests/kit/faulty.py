@@ -209,6 +209,8 @@ class Pike(Backend, Faulty):
             if self.fault == "decodes each read":
                 data = data.decode(errors="replace").encode()
             *lines, pending = (pending + data).split(b"\n")
+            if self.fault == "takes a read for whole lines" and pending:
+                lines, pending = [*lines, pending], b""
             if self.fault == "limits lines" and max(map(len, [*lines, pending])) > 65536:
                 return Err(BackendFailed(self.tag, "a line is too long", "protocol"))
             for message in map(json.loads, self.split_further(lines)):

@@ -49,6 +49,7 @@ FAULTS = [
         "missing program.*'internal'",
     ),
     (Pike, "decodes each read", "awkward output is read", "character.*split"),
+    (Pike, "takes a read for whole lines", "awkward output is read", "message that is split"),
     (Pike, "uses splitlines", "awkward output is read", "line separator"),
     (Pike, "limits lines", "awkward output is read", "long line"),
     (Pike, "chokes on the unknown", "awkward output is read", "unknown message"),

@@ -15,6 +15,7 @@ from pathlib import Path
 from ..._tasks import in_thread
 from ..._values.arguments import require_positive
 from .bench import Bench
+from .footprints import watching_the_host
 from .report import BackendReport
 from .rules import CLAIMS, RULES, claims_of
 from .scenario import (
@@ -75,7 +76,7 @@ async def check_backend(
     require_positive("patience", patience)
     further = known_names("scenarios", scenarios, FURTHER_KINDS)
     chosen = known_names("only", RULES if only is None else only, RULES)
-    with tempfile.TemporaryDirectory(prefix="orca-trio-check-") as folder:
+    with tempfile.TemporaryDirectory(prefix="orca-trio-check-") as folder, watching_the_host():
         real_folder = await in_thread(Path(folder).resolve)
         return await _check(Bench(make_backend, patience, further, real_folder), chosen)
 

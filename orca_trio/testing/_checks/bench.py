@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Awaitable, Callable, Set
+from collections.abc import Awaitable, Callable, Collection, Set
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -43,7 +43,8 @@ class BackendTrial(Generic[T]):
     scenario: Scenario
     body: Callable[[Harness], Awaitable[T]]
     mischief: Mischief | None = None
-    hides_programs: bool = False
+    hidden: Collection[str] = ()
+    """The names of the programs that are to seem missing."""
 
 
 @attrs.frozen
@@ -52,13 +53,18 @@ class BackendSurvey:
 
     backend: Backend
     """The one that was looked at, for its declarations."""
-    has_agent: bool
-    """Whether a program that it started is running while the agent stalls."""
+    programs: Set[str]
+    """The names of the programs that it started and that are running while the agent stalls."""
     is_relayed: bool
     """Whether a relay can stand in front of that program."""
     speaks_json: bool
     """Whether the agent's text comes in lines of JSON on that program's stdout."""
     stalled: RunEvidence
+
+    @property
+    def has_agent(self) -> bool:
+        """Whether its agent is a program that it starts."""
+        return bool(self.programs)
 
 
 @attrs.frozen
@@ -132,9 +138,8 @@ class Bench:
             is_framed = b"content-length:" in stalled.stdout.lower()
             has_text = begins_the_text(stalled.messages, harness.scenario.text)
             speaks_json = is_relayed and has_text and not is_framed
-            return BackendSurvey(
-                harness.backend.inner, bool(agents), is_relayed, speaks_json, stalled
-            )
+            programs = {harness.footprints.processes[each].program for each in agents}
+            return BackendSurvey(harness.backend.inner, programs, is_relayed, speaks_json, stalled)
 
         if self._survey is None:
             self._survey = await self.hold(BackendTrial(Scenario("stall"), look, Mischief()))
@@ -210,9 +215,7 @@ class Bench:
 
     async def _hold_once(self, trial: BackendTrial[T]) -> tuple[T, str | None]:
         watchdog, leaks = Watchdog(self._patience), LeakFinder()
-        footprints = Footprints(
-            self._folder, trial.scenario.text, trial.mischief, trial.hides_programs
-        )
+        footprints = Footprints(self._folder, trial.scenario.text, trial.mischief, trial.hidden)
         results: list[T] = []
         self.bodies_held.add(trial.body)
 
@@ -255,7 +258,8 @@ class Bench:
         with harness.footprints.noting():
             result = await trial.body(harness)
         await trio.sleep(LINGER_SECONDS)
-        await in_thread(leaks.require_no_process)
+        started = None if harness.footprints.has_forked else harness.footprints.running()
+        await in_thread(leaks.require_no_process, started)
         with trio.move_on_after(min(_TASK_EXIT_SECONDS, harness.timeouts.cleanup)):
             while leaks.new_tasks():  # noqa: ASYNC110  # they are not ours to wait on
                 await trio.sleep(LINGER_SECONDS)

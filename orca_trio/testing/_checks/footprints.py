@@ -18,7 +18,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -40,8 +40,10 @@ class Mischief:
 
     unescape: bool = False
     """Write JSON's `\\u` escapes as the characters that they stand for."""
+    cut: bool = False
+    """End a write after the first byte of a message, and wait for the adapter to read it."""
     split: bool = False
-    """End a write in the middle of a character, and wait for the adapter to read it."""
+    """The same, in the middle of a character."""
     pad: bool = False
     """Put megabytes of spaces into the message that begins the text."""
     unknown: bool = False
@@ -74,6 +76,11 @@ class Launch:
     log: Path | None
     """Where its relay takes notes, if it has one."""
 
+    @property
+    def program(self) -> str:
+        """The program's name, without its folder."""
+        return os.path.basename(self.argv[0])
+
     def logged(self, suffix: str) -> bytes:
         """One of the relay's logs. This blocks."""
         with suppress(FileNotFoundError):
@@ -91,10 +98,13 @@ class Footprints:
     """What the agent is to say."""
     mischief: Mischief | None = None
     """None starts programs with no relay."""
-    hides_programs: bool = False
-    """Whether each program seems to be missing."""
+    hidden: Collection[str] = ()
+    """The names of the programs that seem to be missing."""
     launches: list[Launch] = attrs.Factory(list)
-    processes: list[subprocess.Popen[bytes]] = attrs.Factory(list)
+    processes: dict[psutil.Process, Launch] = attrs.Factory(dict)
+    """Each is identified as it starts, so a later process with its id is never taken for it."""
+    has_forked: bool = False
+    """Whether it has started a process without `Popen`, which is then not among `processes`."""
     has_connected: bool = False
     """Whether it has connected a socket, by which it may have sent what we cannot see."""
     has_listened: bool = False
@@ -105,18 +115,13 @@ class Footprints:
 
     @contextmanager
     def noting(self) -> Iterator[None]:
-        """Take notes for the length of a block."""
-        _install_audit_hook()
-        token = _current.set(self)
-        try:
-            with _popen_wrapper.installed():
-                yield
-        finally:
-            _current.reset(token)
+        """Take notes for the length of a block, which must be within `watching_the_host`."""
+        with _noted_in(self):
+            yield
 
     def forget(self) -> None:
         """Start the notes afresh, so that they tell only of the next run."""
-        for notes in (self.launches, self.processes, self.temporary, self._written):
+        for notes in (self.launches, self.temporary, self._written):
             notes.clear()
 
     def files_written(self) -> list[bytes]:
@@ -127,19 +132,15 @@ class Footprints:
 
     def running(self) -> list[psutil.Process]:
         """Those of its programs that have not exited."""
-        found = []
-        for process in self.processes:
-            with suppress(psutil.Error):
-                # An id cannot pass to another process until its `Popen` has the exit code.
-                if process.returncode is None:
-                    found.append(psutil.Process(process.pid))
-        return found
+        return list(filter(_is_alive, list(self.processes)))
 
     def _note_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "socket.connect":
             self.has_connected = True
         elif event == "socket.bind":
             self.has_listened = True
+        elif event in _FORKS:
+            self.has_forked = True
         elif event in ("os.remove", "os.rename", "shutil.rmtree"):
             self.files_written()
         elif isinstance(arguments[0], str | bytes | os.PathLike):
@@ -150,8 +151,19 @@ class Footprints:
             if event.startswith("tempfile") or _seems_temporary(path):
                 self.temporary.add(path)
 
-    def _prepare(self, args: Any, keywords: dict[str, Any]) -> Any:
-        """Note a launch, and give the arguments that `Popen` is to get in place of `args`."""
+    def _start(self, construct: Callable[..., int], args: Any, keywords: dict[str, Any]) -> None:
+        """Note a launch, and make it with `construct`, which gives the id of the process."""
+        args = args if _is_one_word(args) else list(args)
+        launch = self._note_launch(args, keywords)
+        if launch.program in self.hidden and not keywords.get("shell"):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), launch.argv[0])
+        if self.mischief is not None and launch.log is not None:
+            args = self._relay_command(launch, self.mischief, keywords.get("stdin") is not None)
+            keywords = keywords | {"shell": False}
+        with _noted_in(None), suppress(psutil.Error):
+            self.processes[psutil.Process(construct(args, **keywords))] = launch
+
+    def _note_launch(self, args: Any, keywords: Mapping[str, Any]) -> Launch:
         argv = [os.fsdecode(each) for each in ([args] if _is_one_word(args) else args)]
         uses_shell = keywords.get("shell", False)
         env = os.environ if keywords.get("env") is None else keywords["env"]
@@ -165,18 +177,31 @@ class Footprints:
         if self.mischief is not None and _can_relay(launch, keywords):
             launch = attrs.evolve(launch, log=self.folder / f"relay-{os.urandom(4).hex()}")
         self.launches.append(launch)
-        if self.hides_programs and not uses_shell:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), argv[0])
-        if self.mischief is None or launch.log is None:
-            return args
-        keywords["shell"] = False
-        plan = attrs.asdict(self.mischief) | {
-            "by_line": self.mischief.by_line,
+        return launch
+
+    def _relay_command(self, launch: Launch, mischief: Mischief, has_stdin: bool) -> list[Any]:
+        plan = attrs.asdict(mischief) | {
+            "by_line": mischief.by_line,
             "text": self.text[:1000],
-            "has_stdin": keywords.get("stdin") is not None,
+            "has_stdin": has_stdin,
             "has_stderr": launch.has_stderr_pipe,
         }
         return [sys.executable, "-IS", relay.__file__, launch.log, json.dumps(plan), *launch.argv]
+
+
+@contextmanager
+def _noted_in(footprints: Footprints | None) -> Iterator[None]:
+    token = _current.set(footprints)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def contents_of(path: str) -> bytes:
@@ -215,8 +240,10 @@ def _can_relay(launch: Launch, keywords: Mapping[str, Any]) -> bool:
     return shutil.which(program, path=launch.env.get("PATH", os.defpath)) is not None
 
 
+_FORKS = ("os.fork", "os.forkpty", "os.posix_spawn", "os.system")
 _AUDITED = frozenset(
     {
+        *_FORKS,
         *("open", "os.mkdir", "tempfile.mkstemp", "tempfile.mkdtemp"),
         *("os.remove", "os.rename", "shutil.rmtree", "socket.connect", "socket.bind"),
     }
@@ -246,6 +273,7 @@ class _PopenWrapper:
     @contextmanager
     def installed(self) -> Iterator[None]:
         with self._lock:
+            _install_audit_hook()
             if not self._users:
                 self._original = subprocess.Popen.__init__
                 subprocess.Popen.__init__ = _noting_launches(self._original)  # type: ignore[method-assign]
@@ -262,13 +290,18 @@ class _PopenWrapper:
 def _noting_launches(construct: Any) -> Any:
     @functools.wraps(construct)
     def wrapper(process: Any, args: Any, *more: Any, **keywords: Any) -> None:
+        def start(args: Any, **keywords: Any) -> int:
+            construct(process, args, *more, **keywords)
+            return int(process.pid)
+
+        # The guardian serves the whole host, and belongs to no run.
         if (footprints := _current.get()) is None or more or _GUARDIAN in str(args):
             construct(process, args, *more, **keywords)
-            return
-        construct(process, footprints._prepare(args, keywords), **keywords)
-        footprints.processes.append(process)
+        else:
+            footprints._start(start, args, keywords)
 
     return wrapper
 
 
-_popen_wrapper = _PopenWrapper()
+watching_the_host = _PopenWrapper().installed
+"""A block in which notes can be taken. Enter it outside any Trio run that may be abandoned."""

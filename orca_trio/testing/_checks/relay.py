@@ -126,13 +126,34 @@ class Relay:
     def _pass_on(self, data: bytes) -> None:
         self.note("out", data.replace(b" " * _PADDING_BYTES, b"") if self._plan["pad"] else data)
         start = 0
-        if self._plan["split"] and not data.isascii():
-            leading_bytes = [index for index, byte in enumerate(data) if byte >= 0xC0]
-            for index in leading_bytes[:_CUTS_IN_A_WRITE]:
-                _write_all(1, data[start : index + 1])
-                start = index + 1
-                _wait_until_read()
+        for cut in self._cuts_in(data):
+            _write_all(1, data[start:cut])
+            start = cut
+            _wait_until_read()
         _write_all(1, data[start:])
+
+    def _cuts_in(self, data: bytes) -> list[int]:
+        if self._plan["split"] and not data.isascii():
+            return [index + 1 for index, byte in enumerate(data) if byte >= 0xC0][:_CUTS_IN_A_WRITE]
+        return [1] if self._plan["cut"] and len(data) > 1 and data[:1].isascii() else []
+
+
+class RelayedAgent:
+    """The agent's process."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self.exit_code: int | None = None
+
+    def send_signal(self, number: int) -> None:
+        """Do nothing once it has been waited for, since its id may then be another process's."""
+        if self.exit_code is None:
+            os.kill(self._pid, number)
+
+    def wait(self, flags: int) -> None:
+        """Set `exit_code` if it has exited."""
+        exited, status = os.waitpid(self._pid, flags)
+        self.exit_code = os.waitstatus_to_exitcode(status) if exited else None
 
 
 def _of_unknown_type(message: dict[str, Any], text: str) -> dict[str, Any]:
@@ -195,20 +216,19 @@ def _start_agent(argv: list[str], stdin: int, stdout: int) -> int:
         os._exit(127)
 
 
-def _pass_output(relay: Relay, from_agent: int, pid: int) -> int:
+def _pass_output(relay: Relay, from_agent: int, agent: RelayedAgent) -> int:
     """Go on until the agent has exited, though its children may hold the pipe. Give its code."""
-    exit_code, watched = None, [from_agent]
+    watched = [from_agent]
     while True:
-        if select.select(watched, [], [], _READ_SECONDS if exit_code is None else 0)[0]:
+        if select.select(watched, [], [], _READ_SECONDS if agent.exit_code is None else 0)[0]:
             if data := os.read(from_agent, 65536):
                 relay.take(data)
                 continue
             watched = []
-        if exit_code is not None:
+        if agent.exit_code is not None:
             relay.finish()
-            return exit_code
-        exited, status = os.waitpid(pid, os.WNOHANG if watched else 0)
-        exit_code = os.waitstatus_to_exitcode(status) if exited else None
+            return agent.exit_code
+        agent.wait(os.WNOHANG if watched else 0)
 
 
 def _main(log: str, plan_as_json: str, *argv: str) -> None:
@@ -217,17 +237,17 @@ def _main(log: str, plan_as_json: str, *argv: str) -> None:
     from_agent, stdout = os.pipe()
     is_piped = plan["has_stdin"] and stat.S_ISFIFO(os.fstat(0).st_mode)
     stdin, to_agent = os.pipe() if is_piped else (0, 0)
-    pid = _start_agent(list(argv), stdin, stdout)
+    agent = RelayedAgent(_start_agent(list(argv), stdin, stdout))
     os.close(stdout)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, lambda number, _: os.kill(pid, number))
+        signal.signal(number, lambda number, _: agent.send_signal(number))
     if to_agent:
         os.close(stdin)
         _thread.start_new_thread(_pass_input, (relay, to_agent))
     try:
-        exit_code = _pass_output(relay, from_agent, pid)
+        exit_code = _pass_output(relay, from_agent, agent)
     except (SystemExit, OSError):
-        os.kill(pid, signal.SIGKILL)
+        agent.send_signal(signal.SIGKILL)
         os._exit(1)
     if plan["exit_cleanly"]:
         os._exit(0)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gc
 import sys
+import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -39,6 +40,12 @@ def _module_behind(frame: FrameType) -> str:
     while (name := frame.f_globals.get("__name__", "")).startswith("attr") and frame.f_back:
         frame = frame.f_back
     return str(name)
+
+
+def calls_which(error: object) -> bool:
+    """Whether a function that this exception passed through uses `shutil.which`."""
+    frames = traceback.walk_tb(error.__traceback__) if isinstance(error, Exception) else ()
+    return any("which" in frame.f_code.co_names for frame, _ in frames)
 
 
 def holds(adapter: object, is_sought: Callable[[object], bool]) -> bool:

@@ -255,9 +255,15 @@ class LeakFinder:
         """The names of those that have appeared since `take_stock`."""
         return sorted(task.name for task in all_tasks() - self._tasks)
 
-    def require_no_process(self) -> None:
-        """Raise a `Violation` if any is left. Without a mark, every new child is a suspect."""
-        suspects = set() if self._all_marked else self._all_children() - self._children
+    def require_no_process(self, started: Iterable[psutil.Process] | None = None) -> None:
+        """Raise a `Violation` if any is left.
+
+        Without a mark, the suspects are those that the backend has `started`, or every new child
+        of the host if that is not known.
+        """
+        suspects: Iterable[psutil.Process] = ()
+        if not self._all_marked:
+            suspects = self._all_children() - self._children if started is None else started
         left = _names_of({*self._marked(), *suspects})
         require(not left, f"it leaks a process: {left}")
 

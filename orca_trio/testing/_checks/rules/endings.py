@@ -18,7 +18,8 @@ from ..evidence import RunEvidence, leaves
 from ..footprints import Mischief, kill_descendants
 from ..harness import Harness
 from ..scenario import Scenario, Violation, require, skip_unless, with_processes
-from .options import NO_AGENT
+from ..snooping import calls_which
+from .options import NO_AGENT, new_word
 from .permissions import RUNS_NO_COMMAND
 
 _REFUSALS = ("model", "auth", "rate_limited", "limit")
@@ -93,18 +94,30 @@ async def an_exit_with_no_result_is_a_crash(bench: Bench) -> None:
     survey = await bench.survey()
     skip_unless(survey.has_agent, NO_AGENT)
     await bench.hold(BackendTrial(Scenario("stall"), kill_the_agent))
-    if survey.is_relayed:
+    # An agent that writes nothing after its text has only its exit code to tell that it is done.
+    if survey.is_relayed and _lines_in(await bench.plain_answer()) > _lines_in(survey.stalled):
         await bench.hold(
             BackendTrial(Scenario("stall"), kill_the_agent, Mischief(exit_cleanly=True))
         )
 
 
+def _lines_in(evidence: RunEvidence) -> int:
+    return len(evidence.stdout.strip().splitlines())
+
+
 async def a_missing_program_is_a_failure_to_launch(bench: Bench) -> None:
-    skip_unless((await bench.survey()).has_agent, NO_AGENT)
-    trial = BackendTrial(
-        Scenario("answer"), lambda each: each.probe().evidence(), hides_programs=True
-    )
-    evidence = await bench.hold(trial)
+    skip_unless((survey := await bench.survey()).has_agent, NO_AGENT)
+    if "command" in survey.backend.supports:
+        program = await bench.new_folder() / new_word()
+        evidence = await bench.run(Scenario("answer"), command=[str(program)])
+    else:
+        evidence = await bench.hold(
+            BackendTrial(
+                Scenario("answer"), lambda each: each.probe().evidence(), hidden=survey.programs
+            )
+        )
+        # The program only seems to be missing at its launch, and is found by a look beforehand.
+        skip_unless(not calls_which(evidence.trace.ending), "it looks for its program by itself")
     skip_unless(not evidence.succeeded, "a shell starts its program, or another backend stands in")
     require_kind(_error_of(evidence, "the program is missing"), "a missing program", "launch")
 

@@ -45,6 +45,7 @@ async def no_descriptor_or_file_is_left(bench: Bench) -> None:
 async def _repeat(body: Callable[[Harness], Awaitable[Any]], harness: Harness) -> None:
     descriptors, files = count_descriptors(), set[str]()
     leaks_descriptors = leaks_files = True
+    began = trio.current_time()
     for _ in range(_REPEATS):
         await body(harness)
         new_files = await in_thread(files_left, harness) - files
@@ -57,6 +58,10 @@ async def _repeat(body: Callable[[Harness], Awaitable[Any]], harness: Harness) -
             return
     where = f"with every run of the scenario {harness.scenario.kind!r}"
     require(not leaks_files, f"it leaks a temporary file {where}, such as {min(files, default='')}")
+    # The count is the whole host's, so it must stand still while no run is made.
+    await trio.sleep(trio.current_time() - began)
+    is_still = await _descriptors_once_closed(descriptors) <= descriptors
+    skip_unless(is_still, "something else in this process keeps opening descriptors")
     raise Violation(f"it leaks a descriptor {where}")
 
 

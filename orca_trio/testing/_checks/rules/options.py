@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import base64
 import os
+import re
 import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -25,6 +26,10 @@ from ..snooping import holds
 NO_AGENT = "it starts no program for its agent"
 
 _VARIABLE = "ORCA_TRIO_CHECK_WORD"
+# What an adapter may hand on even without `inherit_env`, since no agent could work without it.
+_ESSENTIAL = (
+    r"PATH|HOME|USER|LOGNAME|SHELL|TERM|TMPDIR|TZ|LANG|(LC|XDG|ORCA_TRIO)_.*|.*_(KEY|TOKEN)"
+)
 _PIXEL = bytes.fromhex(
     "89504e470d0a1a0a0000000d49484452000000010000000108060000001f15c489"
     "0000000d4944415478da6364f8cf500f00038601805a347d6b0000000049454e44ae426082"
@@ -151,7 +156,7 @@ async def _launch_with(bench: Bench, **options: Any) -> RunEvidence:
     trial = BackendTrial(
         Scenario("answer"),
         lambda harness: harness.probe(**options).evidence(),
-        hides_programs=len(survey.stalled.launches) == 1,
+        hidden=survey.programs if len(survey.stalled.launches) == 1 else (),
     )
     evidence = await bench.hold(trial)
     skip_unless(evidence.launches, f"nothing was launched: {evidence.outcome!r:.300}")
@@ -159,13 +164,18 @@ async def _launch_with(bench: Bench, **options: Any) -> RunEvidence:
 
 
 async def check_inherit_env(bench: Bench) -> None:
-    os.environ[name := f"{_VARIABLE}_{new_word().upper()}"] = "of the host"
-    try:
-        evidence = await _launch_with(bench, inherit_env=False)
-    finally:
-        del os.environ[name]
+    # The host's own variables serve, since to add one would disturb its other threads.
+    evidence = await _launch_with(bench, inherit_env=False)
+    options, given = evidence.trace.adapter_options, evidence.launches[-1].env
+    hosts = {
+        name: value
+        for name, value in os.environ.copy().items()
+        if not re.fullmatch(_ESSENTIAL, name) and not (options and name in options.env)
+    }
+    skip_unless(hosts, "the host has no variable that an agent could do without")
+    passed = sorted(name for name, value in hosts.items() if given.get(name) == value)
     message = "it ignores `inherit_env`: the agent is given the host's variables all the same"
-    require(name not in evidence.launches[-1].env, message)
+    require(len(passed) <= len(hosts) / 2, f"{message}, such as {', '.join(passed[:3])}")
 
 
 async def check_command(bench: Bench) -> None:

@@ -37,7 +37,10 @@ def _each_awkwardness(bench: Bench, survey: BackendSurvey) -> list[_Awkwardness]
     ]
     if survey.is_relayed:
         split = Mischief(unescape=is_json, split=True)
-        found.insert(0, _Awkwardness("a character that is split over two reads", _PLAIN, split))
+        found[:0] = [
+            _Awkwardness("a message that is split over two reads", _PLAIN, Mischief(cut=True)),
+            _Awkwardness("a character that is split over two reads", _PLAIN, split),
+        ]
     if is_json:
         found.append(_Awkwardness("an unknown message", _PLAIN, Mischief(unknown=True)))
     if survey.is_relayed and any(each.has_stderr_pipe for each in survey.stalled.launches):
