@@ -72,7 +72,8 @@ class BackendsMachine(PacedMachine):
         finally:
             self._close()
         if (failure := self.deferred_failure) is not None:
-            # Hypothesis tells faults apart by where they are raised, which must not vary either.
+            # Hypothesis tells faults apart by their place and context, so neither may vary.
+            failure.__context__ = None
             raise failure.with_traceback(None) from failure.__cause__
 
     def _backend_for(self, scenario: Scenario, approvals: bool) -> BackendUnderTest:
