@@ -290,3 +290,14 @@ async def test_a_loop_is_stuck_after_as_many_cycles_wherever_it_is_killed():
     assert report.not_compared == (
         "all after the loop 'idle' is stuck, as a rerun goes on with it",
     )
+
+
+async def test_a_job_may_leave_a_folder_that_nobody_can_write_to():
+    async def job():
+        Path("cache/module").mkdir(parents=True, exist_ok=True)
+        Path("cache").chmod(0o555)  # as Go and Nix do
+        async with flow(job="work"):
+            await stage("nap", trio.sleep, 0, returns=None)
+        return Path("cache").stat().st_mode & 0o777
+
+    assert (await check_flow(job)).result == 0o555

@@ -91,8 +91,7 @@ class Scratch:
 
     def restore(self, image: DiskImage) -> None:
         """Put the folder back as it was, and give the process its directory and environment."""
-        for entry in _entries(str(self.root)):
-            (shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
+        _empty(str(self.root))
         for path, (mode, content, modified_ns) in image.items():
             if stat.S_ISDIR(mode):
                 os.mkdir(path, stat.S_IMODE(mode) | stat.S_IRWXU)
@@ -125,6 +124,17 @@ def are_alike(one: DiskImage, other: DiskImage) -> bool:
         return {path: file[:2] for path, file in image.items() if not path.endswith(_BY_PRODUCTS)}
 
     return essentials(one) == essentials(other)
+
+
+def _empty(folder: str) -> None:
+    """Remove all that a folder holds, even where the job has taken away the right to write."""
+    for entry in _entries(folder):
+        if entry.is_dir(follow_symlinks=False):
+            os.chmod(entry, stat.S_IRWXU)
+            _empty(entry.path)
+            os.rmdir(entry)
+        else:
+            os.unlink(entry)
 
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:
