@@ -179,5 +179,6 @@ async def test_popen_is_restored_though_the_backend_is_abandoned():
 
     construct = subprocess.Popen.__init__
     with pytest.raises(AssertionError, match="shields"):
-        await check_backend(NeverStops.make, only=["cancel stops the agent"])
+        # This rule's warm block never closes, so the code around it is never unwound.
+        await check_backend(NeverStops.make, only=["a cancel does not reach the next run"])
     assert subprocess.Popen.__init__ is construct
