@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import json
+import math
 import re
 from typing import Any, final
 
@@ -11,8 +13,32 @@ import attrs
 
 from .._values.arguments import require_string
 
+_DEEPEST = 200  # far below Python's own limit, so that whatever is saved can be loaded
 _LONGEST_NAME = 100
 _UNUSUAL = re.compile(r"[^A-Za-z0-9_.:+@=,#*/ -]")
+
+
+def _plain_copy(value: object, depth: int = 0) -> Any:
+    """The value as JSON would give it back."""
+    if depth > _DEEPEST:
+        raise TypeError(f"the payload holds itself, or is nested over {_DEEPEST} deep")
+    if dataclasses.is_dataclass(kind := type(value)):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
+    elif attrs.has(kind):
+        value = {field.name: getattr(value, field.name) for field in attrs.fields(kind)}
+    match value:
+        case None | int() | str():
+            return value
+        case float() if math.isfinite(value):
+            return value
+        case list() | tuple():
+            return [_plain_copy(each, depth + 1) for each in value]
+        case dict() if all(isinstance(key, str) for key in value):
+            return {key: _plain_copy(each, depth + 1) for key, each in value.items()}
+    raise TypeError(
+        f"the payload cannot be saved with this {type(value).__name__}; it may hold strings, finite"
+        " numbers, None, lists, tuples, dicts with string keys, dataclasses and attrs classes"
+    )
 
 
 @final
@@ -20,12 +46,13 @@ _UNUSUAL = re.compile(r"[^A-Za-z0-9_.:+@=,#*/ -]")
 class Trigger:
     """One reason to run the handler of `serve`.
 
-    The payload is copied when the trigger is made, and the handler gets that copy. So a job sees
-    the same whether or not there was a restart on the way.
+    The payload is copied as JSON data when the trigger is made, so a job sees the same whether or
+    not there was a restart on the way. A tuple becomes a list, and a dataclass or an attrs class a
+    dictionary.
 
     Raises:
-        TypeError: If `key` is not a string, or JSON would not give the payload back as it is, as
-            with a tuple, a `Path`, NaN or a dictionary whose keys are numbers.
+        TypeError: If `key` is not a string, or the payload holds what JSON has no form for, such as
+            a `Path`, bytes, NaN or a dictionary whose keys are numbers.
 
     Example:
         yield Trigger(f"order-{order.id}", {"customer": order.customer})
@@ -33,34 +60,21 @@ class Trigger:
 
     key: str
     """Any text. Triggers with the same key are the same work, which is done once."""
-    payload: Any = attrs.field(default=None, hash=False)
+    payload: Any = attrs.field(default=None, hash=False, converter=_plain_copy)
     """Dictionaries, lists, strings, numbers, booleans and None."""
     event: str | None = attrs.field(default=None, kw_only=True)
     """What kind of thing happened, if the source says. A webhook gives GitHub's name for it."""
-    _content: str = attrs.field(init=False, repr=False, eq=False)
 
     def __attrs_post_init__(self) -> None:
         require_string("key", self.key)
         if self.event is not None:
             require_string("event", self.event)
-        object.__setattr__(self, "_content", _as_json([self.payload, self.event]))
-
-
-def _as_json(value: object) -> str:
-    advice = "a payload may hold only dicts with string keys, lists, strings, numbers and None"
-    try:
-        text = json.dumps(value, allow_nan=False, separators=(",", ":"))
-        is_faithful = json.loads(text) == value
-    except (TypeError, ValueError, RecursionError) as error:
-        raise TypeError(f"the payload cannot be saved ({error}); {advice}") from None
-    if not is_faithful:
-        raise TypeError(f"the payload would come back in another form; {advice}")
-    return text
 
 
 def pack(trigger: Trigger) -> tuple[bytes, str]:
     """The key and the rest, to be saved. JSON would join two lone surrogates of a key into one."""
-    return trigger.key.encode(errors="surrogatepass"), trigger._content
+    content = json.dumps([trigger.payload, trigger.event], separators=(",", ":"))
+    return trigger.key.encode(errors="surrogatepass"), content
 
 
 def unpack(key: bytes, content: str) -> Trigger:

@@ -12,8 +12,10 @@ import stat
 import sys
 import time
 import weakref
+from dataclasses import dataclass
 from pathlib import Path
 
+import attrs
 import pytest
 import trio
 
@@ -122,7 +124,7 @@ def circular():
 
 
 @pytest.mark.parametrize(
-    "payload", [(1, 2), {1: "one"}, Path("x"), math.nan, b"x", {"a": {1}}, circular()], ids=type
+    "payload", [object(), {1: "one"}, Path("x"), math.nan, b"x", {"a": {1}}, circular()], ids=type
 )
 def test_a_payload_that_would_not_come_back_is_refused_at_once(payload):
     with pytest.raises(TypeError, match="payload"):
@@ -134,6 +136,21 @@ async def test_the_handler_gets_the_payload_as_it_was_given():
     payload["n"] = object()
     await serve(handler := Handler(), given(trigger), name="svc")
     assert handler.triggers == [Trigger("a", {"n": 1})]
+
+
+async def test_tuples_and_records_are_given_as_lists_and_dictionaries():
+    @attrs.frozen
+    class Item:
+        sizes: tuple[int, ...]
+
+    @dataclass
+    class Order:
+        items: list[Item]
+
+    trigger = Trigger("a", (Order([Item((1, 2))]), None))
+    await serve(handler := Handler(), given(trigger), name="svc")
+    assert handler.triggers == [trigger]
+    assert trigger.payload == [{"items": [{"sizes": [1, 2]}]}, None]
 
 
 async def test_misuse_raises():

@@ -82,6 +82,18 @@ async def test_every_answer(autojump_clock, caplog):
     assert SECRET not in f"{hook!r} {vars(hook)} {caplog.text}"
 
 
+async def test_the_most_deeply_nested_body_that_is_accepted_runs(autojump_clock):
+    hook, accepted, refused = webhook(secret=SECRET), [0], 5000
+    async with serving(handler := Handler(), hook):
+        while (depth := (accepted[-1] + refused) // 2) > accepted[-1]:
+            if await deliver(hook, str(depth), b'{"a":' * depth + b"1" + b"}" * depth) == 202:
+                accepted.append(depth)
+            else:
+                refused = depth
+        await trio.sleep(1)
+    assert handler.keys == list(map(str, accepted[1:])) != []
+
+
 async def test_slow_clients_hold_only_so_much_memory(autojump_clock):
     hook = webhook(secret=SECRET, max_bytes=100)
     async with serving(Handler(), hook), trio.open_nursery() as nursery:
