@@ -77,7 +77,7 @@ class JobAttempt:
             if not succeeded(value):
                 raise JobFailed(explain(cause_of_failure(value)) or "it was cancelled")
             if not self._has_setbacks:  # otherwise it is for the history to judge
-                self._traces.note_success(self.job.number)
+                self._traces.note(self.job.number, has_succeeded=True)
         except Exception:
             # A failure may be the way in which the handler has met the cancellation of `serve`.
             await trio.lowlevel.checkpoint_if_cancelled()

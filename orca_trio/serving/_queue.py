@@ -7,8 +7,10 @@ is closed or opened goes back to `waiting`, in its old place.
 
 Finding such a job on opening means that the host died. That is held against the job unless it had
 got further than ever before. If its own code was executing, it was *caught*, and a few of those in
-a row set it aside. Any other death may have come from outside or from a neighbour, so it takes many
-of them, and for the last few the job runs alone.
+a row set it aside. If the traces hold a clue against it, it is a *suspect* and runs alone, and a
+few deaths with that same clue set it aside. Clues are sought only after a first death, and a later
+one without that clue clears the job. Any other death may have come from outside or from a
+neighbour, so it takes many of them, and for the last few the job runs alone.
 """
 
 from __future__ import annotations
@@ -31,6 +33,7 @@ from ._traces import Traces
 from ._triggers import Trigger, pack, unpack
 
 MOST_CATCHES = 3
+MOST_SUSPICIONS = 4
 DEATHS_IN_COMPANY = 20
 MOST_DEATHS = 25
 KEPT_JOBS = 1000
@@ -54,6 +57,8 @@ _SCHEMA = """
         has_succeeded INTEGER NOT NULL DEFAULT 0,
         catches INTEGER NOT NULL DEFAULT 0,
         deaths INTEGER NOT NULL DEFAULT 0,
+        suspicions INTEGER NOT NULL DEFAULT 0,
+        clue INTEGER NOT NULL DEFAULT 0,  -- the one that those suspicions rest on
         milestones TEXT NOT NULL DEFAULT '[0]'
     );
     CREATE INDEX IF NOT EXISTS by_state ON jobs (state, number);
@@ -73,15 +78,19 @@ class QueuedJob:
     """Whether its handler has, so that only the job's own records are left to close."""
     catches: int
     deaths: int
+    suspicions: int
 
     @property
     def runs_alone(self) -> bool:
-        return self.deaths >= DEATHS_IN_COMPANY
+        return self.suspicions > 0 or self.deaths >= DEATHS_IN_COMPANY
 
     @property
     def why_set_aside(self) -> str | None:
         if self.catches >= MOST_CATCHES:
             return f"set aside: its code ended the host {self.catches} times in a row"
+        if self.suspicions >= MOST_SUSPICIONS:
+            cause = "as it began a thread or a command, or as memory ran out"
+            return f"set aside: the host died {self.suspicions} times in a row {cause}"
         if self.deaths >= MOST_DEATHS:
             return f"set aside: the host died {self.deaths} times while it made no progress"
         return None
@@ -175,12 +184,12 @@ class JobQueue:
 
     def first_waiting(self) -> QueuedJob:
         """There must be one."""
-        query = """SELECT number, name, has_succeeded, catches, deaths FROM jobs
+        query = """SELECT number, name, has_succeeded, catches, deaths, suspicions FROM jobs
             WHERE state = 'waiting' ORDER BY number LIMIT 1"""
         return QueuedJob(*self._do(query).fetchone())
 
     def start(self, job: QueuedJob) -> None:
-        self._do("UPDATE jobs SET state = 'running', schedule = NULL WHERE name = ?", job.name)
+        self._update(job.number, "state = 'running', schedule = NULL")
 
     def trigger_of(self, job: QueuedJob) -> Trigger:
         query = "SELECT key, content FROM triggers WHERE name = ?"
@@ -188,26 +197,33 @@ class JobQueue:
 
     def end(self, job: QueuedJob, has_failed: bool) -> None:
         """A failed job keeps its trigger, for `retry`."""
-        change = "UPDATE jobs SET state = ?, touched = ? WHERE name = ?"
-        self._do(change, "failed" if has_failed else "finished", time.time(), job.name)
+        state = "failed" if has_failed else "finished"
+        self._update(job.number, "state = ?, touched = ?", state, time.time())
         if not has_failed:
             self._do("DELETE FROM triggers WHERE name = ?", job.name)
 
     def _put_back_running(self, has_died: bool, culprit: int) -> None:
-        query = "SELECT number, catches, deaths, milestones FROM jobs WHERE state = 'running'"
-        for number, catches, deaths, earlier in self._do(query).fetchall():
+        query = "SELECT number, milestones FROM jobs WHERE state = 'running'"
+        for number, earlier in self._do(query).fetchall():
             trace, milestones = self.traces.of(number), json.loads(earlier)
-            if trace.has_succeeded:
-                self._do("UPDATE jobs SET has_succeeded = 1 WHERE number = ?", number)
+            change = "state = 'waiting', has_succeeded = has_succeeded OR ?"
+            self._update(number, change, trace.has_succeeded)
             if trace.milestone not in milestones:
-                catches, deaths, milestones = 0, 0, [*milestones, trace.milestone]
+                change = "catches = 0, deaths = 0, suspicions = 0, milestones = ?"
+                self._update(number, change, json.dumps([*milestones, trace.milestone]))
             elif number == culprit:
-                catches, deaths = catches + 1, deaths + 1
+                self._update(number, "catches = catches + 1, deaths = deaths + 1")
+            elif has_died and (clue := self.traces.clue_against(number)):
+                # Even with a culprit, since a thread can strike while a neighbour is executing.
+                change = """deaths = deaths + 1, clue = ?, suspicions = CASE
+                    WHEN deaths <= 1 + catches + suspicions AND (clue = ? OR NOT suspicions)
+                    THEN suspicions + 1 ELSE 0 END"""
+                self._update(number, change, clue, clue)
             elif has_died and not culprit:
-                catches, deaths = 0, deaths + 1
-            change = """UPDATE jobs SET state = 'waiting', catches = ?, deaths = ?, milestones = ?
-                WHERE number = ?"""
-            self._do(change, catches, deaths, json.dumps(milestones), number)
+                self._update(number, "catches = 0, suspicions = 0, deaths = deaths + 1")
+
+    def _update(self, number: int, change: str, *values: object) -> None:
+        self._do(f"UPDATE jobs SET {change} WHERE number = ?", *values, number)
 
     # Pruning
 

@@ -84,7 +84,10 @@ async def serve(
     trio.lowlevel.add_instrument(queue.traces)
     try:
         await service.load(retried)
-        await service.run(sources, task_status.started)
+        async with open_plain_nursery() as nursery:
+            nursery.start_soon(queue.traces.keep_clues_fresh, name="orca_trio clues")
+            await service.run(sources, task_status.started)
+            nursery.cancel_scope.cancel()
     finally:
         trio.lowlevel.remove_instrument(queue.traces)
         with trio.CancelScope(shield=True):
@@ -154,7 +157,7 @@ class _Service:
             job = await backlog.call(self._queue.first_waiting)
             await backlog.until(partial(self._has_room_for, job))
             await backlog.call(self._queue.start, job)
-            self._running.add(job)
+            self._note_running(self._running | {job})
             backlog.waiting -= 1
             backlog.announce()
             attempt = JobAttempt(job, backlog, turn)
@@ -177,9 +180,13 @@ class _Service:
             if _ends_the_program(error):
                 self.culprit = job.number
             raise
-        self._running.remove(job)
+        self._note_running(self._running - {job})
         self._may_prune = True
         self._backlog.announce()
+
+    def _note_running(self, jobs: set[QueuedJob]) -> None:
+        self._running = jobs
+        self._queue.traces.seeks_clues = any(job.deaths for job in jobs)
 
     async def _keep_pruning(self) -> None:
         backlog = self._backlog

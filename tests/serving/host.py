@@ -13,8 +13,8 @@ from pathlib import Path
 
 import trio
 
-from orca_trio import stage
-from orca_trio.serving import Trigger, _queue, serve, webhook
+from orca_trio import command, stage
+from orca_trio.serving import Trigger, _queue, _traces, serve, webhook
 
 LOG = os.open("log", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 running = 0
@@ -28,6 +28,13 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def work_while_held():
+    time.sleep(0.2)
+    log("working")
+    while os.path.exists("hold"):
+        time.sleep(0.1)
+
+
 async def until(condition):
     while not condition():  # noqa: ASYNC110
         await trio.sleep(0.1)
@@ -38,7 +45,7 @@ async def step(key: str, number: int) -> None:
     log("step", key, number)
 
 
-async def handle(trigger):
+async def handle(trigger):  # noqa: C901  # one branch for each key
     global running
     running += 1
     log("began", key := trigger.key, running)
@@ -49,6 +56,19 @@ async def handle(trigger):
     elif key == "slow poison":
         await until(lambda: "began long" in Path("log").read_text())
         await trio.to_thread.run_sync(lambda: (time.sleep(0.05), die()))
+    elif key == "thread":
+        await trio.to_thread.run_sync(lambda: (time.sleep(0.05), die()))
+    elif key == "child":
+        await command().run(["kill", "-9", str(os.getpid())], sandbox=False)
+    elif key == "glutton":  # it plays the kernel's part too
+        await trio.sleep(0.05)
+        Path("vmstat").write_text(f"pgfault 1\noom_kill {time.time_ns()}\n")
+        trio.lowlevel.current_trio_token().run_sync_soon(die)
+        await trio.sleep_forever()
+    elif key == "busy":
+        await trio.to_thread.run_sync(work_while_held)
+    elif key == "blocking":
+        time.sleep(0.2)  # noqa: ASYNC251
     elif key == "stumbling":
         await stage("step", step, key, 0)
         if not os.path.exists("fell"):
@@ -73,6 +93,8 @@ async def main(limit, *keys):
     for name, value in os.environ.items():
         if name.startswith("QUEUE_"):
             setattr(_queue, name.removeprefix("QUEUE_"), int(value))
+    _traces.CLUE_SECONDS = float(os.environ.get("CLUE_SECONDS", _traces.CLUE_SECONDS))
+    _traces._KERNEL_COUNTS = Path("vmstat")
     service = partial(serve, handle, name="svc", limit=int(limit))
     if keys:
         await service(given(keys))

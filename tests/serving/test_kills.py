@@ -13,6 +13,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import httpx
+import pytest
 import trio
 
 from tests.serving.support import SECRET, signed, statuses, summaries
@@ -61,6 +62,27 @@ def test_suspects_run_alone_when_the_culprit_is_not_known(monkeypatch):
     monkeypatch.setenv("QUEUE_MOST_DEATHS", "2")
     assert deaths_until_done("2", "slow poison", "long") == 2
     assert statuses() == {"svc/slow poison": "failed", "svc/long": "finished"}
+
+
+@pytest.mark.parametrize("keys", [("thread", "blocking"), ("child", "long"), ("glutton", "long")])
+def test_a_job_that_kills_the_host_from_outside_the_loop_is_set_aside_soon(keys, monkeypatch):
+    monkeypatch.setenv("QUEUE_MOST_SUSPICIONS", "2")
+    monkeypatch.setenv("CLUE_SECONDS", "30")
+    assert deaths_until_done("2", *keys) <= 4
+    assert statuses() == {f"svc/{keys[0]}": "failed", f"svc/{keys[1]}": "finished"}
+
+
+async def test_a_job_that_is_well_into_a_thread_outlasts_kills_from_outside(monkeypatch):
+    monkeypatch.setenv("QUEUE_MOST_SUSPICIONS", "1")
+    Path("hold").touch()
+    for kill in range(max(KILLS, 3)):
+        # Once the thread has proved harmless, not even a kill just after its start counts.
+        monkeypatch.setenv("CLUE_SECONDS", "0.01" if kill < 2 else "30")
+        async with doomed("1", "busy"):
+            await until(lambda kill=kill: len(logged("working")) > kill)
+    Path("hold").unlink()
+    await trio.run_process([*HOST, "1", "busy"])
+    assert statuses() == {"svc/busy": "finished"}
 
 
 def test_progress_costs_no_try_and_a_handler_that_has_returned_is_not_called_again(monkeypatch):
