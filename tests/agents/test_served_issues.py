@@ -27,18 +27,18 @@ PAGE = Path(__file__).parents[2] / "docs/serving.md"
 TITLE = "--upload-pack=x $(touch injected) ../crash"
 
 
-def labelled(number, sender="ada", label="agent", repo="acme/app"):
+def labelled(number, sender="ada", label="agent", repo="acme/app", title=TITLE):
     return {
         "action": "labeled",
         "label": {"name": label},
         "sender": {"login": sender},
         "repository": {"full_name": repo},
-        "issue": {"number": number, "title": TITLE, "body": None},
+        "issue": {"number": number, "title": title, "body": None},
     }
 
 
 @asynccontextmanager
-async def running(script, clone, env):
+async def running(script, clone, env, *retried):
     """Gives a function that delivers a payload. The service must stop neatly on SIGTERM."""
 
     def deliver(key, payload):
@@ -47,7 +47,7 @@ async def running(script, clone, env):
         assert answer.status_code == 202
 
     process = await trio.lowlevel.open_process(
-        [sys.executable, script], cwd=clone, env=env, stderr=subprocess.PIPE
+        [sys.executable, script, *retried], cwd=clone, env=env, stderr=subprocess.PIPE
     )
     try:
         [url] = re.findall(
@@ -66,7 +66,8 @@ async def running(script, clone, env):
 async def test_a_labelled_issue_becomes_one_pull_request(api, model, tmp_path, monkeypatch):  # noqa: F811
     assert len(SERVICE.splitlines()) < 55
     remote, clone, script = tmp_path / "remote.git", tmp_path / "clone", tmp_path / "service.py"
-    script.write_text(SERVICE)
+    # Its first run fails once the pull request exists.
+    script.write_text(re.sub(r"return (await gh.*)", r"\1; return Err('cut short')", SERVICE))
     sh("-c", "user.name=T", "-c", "user.email=t@example.invalid", "commit", "--allow-empty", "-mA")
     sh("clone", "--bare", ".", remote)
     sh("clone", remote, clone)
@@ -83,6 +84,7 @@ async def test_a_labelled_issue_becomes_one_pull_request(api, model, tmp_path, m
         ),
         Say("Fixed."),
     )
+    model.when("Nothing is wrong", Say("Agreed."))
     env = model.env | {name: value for name, value in os.environ.items() if name.startswith("GH_")}
     env |= {"HOOK_SECRET": SECRET, "REPO": "acme/app", "MAINTAINERS": "ada,bo", "PORT": "0"}
     env["XDG_STATE_HOME"] = str(tmp_path / "state")
@@ -94,9 +96,17 @@ async def test_a_labelled_issue_becomes_one_pull_request(api, model, tmp_path, m
         await deliver("3", labelled(3, repo="acme/other"))
         await deliver("4", {"action": "opened"})
         await deliver("5", labelled(7))
-        await until(lambda: statuses().get("issues/issue-7") in ("finished", "failed"))
+        await until(lambda: statuses().get("issues/issue-7") == "failed")
+    assert "cut short" in summaries()["issues/issue-7"].error
+    script.write_text(SERVICE)
+    async with running(script, clone, env, "issues/issue-7") as deliver:
         await deliver("replayed", labelled(7))
-    assert statuses() == {"issues/issue-7": "finished"}, summaries()
+        await deliver("6", labelled(8, title="Nothing is wrong"))
+        await until(lambda: statuses().get("issues/issue-8") in ("finished", "failed"))
+        await until(lambda: statuses()["issues/issue-7"] != "running")
+    assert statuses() == {"issues/issue-7": "finished", "issues/issue-8": "failed"}, summaries()
+    assert "changed nothing" in summaries()["issues/issue-8"].error
+    assert "issue-8" not in sh("branch", cwd=remote)
     [pull] = api.created
     assert (pull["title"], pull["headRefName"]) == ("Fix issue #7", "agent/issue-7")
     assert pull["draft"]
