@@ -6,8 +6,11 @@ from hypothesis import Phase, settings
 from hypothesis.errors import InvalidArgument
 from hypothesis.stateful import run_state_machine_as_test
 
-from orca_trio import BackendFailed, UserMessage, fallback, retry
+from orca_trio import BackendFailed, Ok, Started, TextDelta, UserMessage, fallback, retry
+from orca_trio.adapter import Backend, Reply
 from orca_trio.testing import Delay, FakeBackend, Scenario, Shell, backend_machine
+from orca_trio.testing._checks.conduct import text_in
+from orca_trio.testing._checks.spy import RunTrace
 from tests.kit import adapters
 
 
@@ -106,6 +109,17 @@ def test_a_silent_run_is_given_up_after_the_patience(kind, message, real_process
         state.teardown()
 
 
+def test_a_hang_before_the_first_event_is_not_hidden_by_the_startup_timeout():
+    class NeverStarts(adapters.Sound):
+        async def drive(self, turn):
+            await trio.sleep_forever()
+
+    state = backend_machine(NeverStarts.make)()
+    state.begin(kind="answer")
+    with pytest.raises(AssertionError, match="it hangs with no event"):
+        state.teardown()
+
+
 def test_real_processes_work_when_asked_for():
     run(backend_machine(fake(Shell("true")), real_processes=True), share=0.08)
 
@@ -174,3 +188,58 @@ def test_a_steered_adapter_passes():
 def test_a_repeated_or_skipped_message_is_caught(adapter):
     with pytest.raises(AssertionError, match=r"the agent took .* but the run accepted"):
         run(backend_machine(adapter.make), share=3)
+
+
+class SpeaksInLetters(Backend):
+    """Each character is a delta, and a later turn has words of its own."""
+
+    tag = "letters"
+    supports = frozenset({"resume"})
+
+    def __init__(self, scenario, later="Still thinking"):
+        super().__init__()
+        self.scenario, self.later = scenario, later
+
+    async def drive(self, turn):
+        turn.emit(Started(turn.options.resume or turn.run_id))
+        text = self.later if turn.options.resume else self.scenario.text
+        for letter in text:
+            turn.emit(TextDelta(letter))
+            await trio.lowlevel.checkpoint()
+        if self.scenario.kind == "stall":
+            await trio.sleep_forever()
+        return Ok(Reply(text))
+
+
+def speaking_in_letters(**options):
+    return backend_machine(lambda each: contextlib.nullcontext(SpeaksInLetters(each, **options)))()
+
+
+def test_a_later_turn_may_stall_after_words_of_its_own():
+    state = speaking_in_letters()
+    state.begin(kind="stall", text="hello", where="session", wait_for="text")
+    state.teardown()
+    assert text_in(state.run.trace.events) == "Still thinking"
+
+
+def test_a_later_turn_may_not_hold_the_scenarios_text_back():
+    state = speaking_in_letters(later="hell")
+    state.begin(kind="stall", text="hello", where="session", wait_for="text")
+    with pytest.raises(AssertionError, match=r"in run 2 .* holds text back"):
+        state.teardown()
+
+
+@pytest.mark.parametrize("kind", ["answer", "stall"])
+def test_a_run_with_many_deltas_is_not_read_again_at_each_tick(kind, monkeypatch):
+    readings, events = [], RunTrace.events.fget
+
+    def counted(trace):
+        readings.append(len(trace.emissions))
+        return events(trace)
+
+    monkeypatch.setattr(RunTrace, "events", property(counted))
+    state = speaking_in_letters()
+    state.begin(kind=kind, padding=2000, wait_for="all that comes")
+    state.teardown()
+    assert text_in(state.run.trace.events) == state.run.scenario.text
+    assert sum(readings) < 200 * len(state.run.scenario.text)

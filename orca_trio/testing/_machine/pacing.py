@@ -27,7 +27,7 @@ from .tracked_run import TIMEOUTS, TrackedRun
 from .venues import Venue
 
 _OUTSIDE_WAITS = frozenset({"wait_readable", "wait_writable", "wait_kevent", "to_thread_run_sync"})
-_MOCK_PATIENCE_SECONDS = TIMEOUTS.startup * 0.9
+_MOCK_PATIENCE_SECONDS = TIMEOUTS.startup * 0.9  # so that no timeout ends a hang, and hides it
 _SLOW_TEXT_SECONDS = 2
 
 Cue: TypeAlias = Literal["all that comes", "an event", "a tool call", "text"]
@@ -172,7 +172,8 @@ class PacedMachine(TrioMachine):
                 break
             # The strides grow, so that a fast timer cannot make this slow.
             gap = trio.lowlevel.current_statistics().seconds_to_next_deadline
-            self._advance_by_deadlines(min(max(gap, waited / 4, 1e-3), TIMEOUTS.startup - waited))
+            stride = min(max(gap, waited / 4), _MOCK_PATIENCE_SECONDS - waited)
+            self._advance_by_deadlines(max(stride, 1e-3))
         return bool(condition())
 
     def _wait_for_the_agent(self, run: TrackedRun, cue: Cue) -> None:
@@ -202,7 +203,13 @@ def _has_acted(run: TrackedRun) -> bool:
         return True
     if run.requests.waiting or run.waits_to_try_again or trace.timed_out_attempts:
         return True
-    return run.scenario.kind == "stall" and run.scenario.text in text_in(trace.events)
+    return run.scenario.kind == "stall" and not _has_more_to_say(run, run.scenario.text)
+
+
+def _has_more_to_say(run: TrackedRun, said: str) -> bool:
+    text = text_in(run.trace.events)
+    # A later turn may have words of its own, and then nothing tells how many are to come.
+    return said not in text and (said.startswith(text) or not run.continues)
 
 
 def _why_silent(run: TrackedRun) -> str:

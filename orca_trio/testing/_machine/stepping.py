@@ -24,6 +24,7 @@ from ..._tasks import open_plain_nursery
 from .._checks.watchdog import abandon_run
 
 _MOST_TICKS = 20_000
+_TICKS_WATCHED_CLOSELY = 200
 _MOST_STOPS = 500
 _POLL_SECONDS = 0.002
 
@@ -92,9 +93,16 @@ class TrioMachine(RuleBasedStateMachine):
     def _settle_until(self, condition: Callable[[], object]) -> None:
         # The first round may have been decided before the caller's latest action.
         target = self._idle_rounds + 2
-        for _ in range(self._most_ticks):
-            if self._idle_rounds >= target or not self._running or condition():
+        next_look = 0
+        for ticks in range(self._most_ticks):
+            if self._idle_rounds >= target or not self._running:
                 return
+            if ticks >= next_look:
+                if condition():
+                    return
+                # A condition may read all that has happened, which is too slow for every tick of
+                # a long stream.
+                next_look = ticks if ticks < _TICKS_WATCHED_CLOSELY else ticks + ticks // 4
             self.tick()
         raise AssertionError("a task spins and never blocks; does it swallow trio.Cancelled?")
 

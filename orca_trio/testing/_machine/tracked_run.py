@@ -120,6 +120,9 @@ class TrackedRun:
     """Those that were sent when the run had its outcome, or had been cancelled."""
     not_checkpoints: list[str] = attrs.Factory(list)
     _owner_wakes: trio.Event = attrs.field(init=False, factory=trio.Event)
+    _timeouts: _TimeoutModel = attrs.field(
+        init=False, default=attrs.Factory(lambda run: _TimeoutModel(run.began), takes_self=True)
+    )
 
     async def own(self, backend: Backend, ownership: Ownership) -> None:
         """The task that starts the conversation and owns it."""
@@ -281,11 +284,9 @@ class TrackedRun:
     @property
     def overdue(self) -> set[str]:
         """The timeouts that have expired, and have yet to stop `drive` or one of its attempts."""
-        now, deadlines = (
-            trio.current_time(),
-            self.deadlines() if self.trace.ended_at is None else {},
-        )
-        return {name for name, deadline in deadlines.items() if deadline <= now}
+        if self.trace.ended_at is not None:
+            return set()
+        return self._timeouts_so_far().due_by(trio.current_time())
 
     @property
     def over_limit(self) -> bool:
@@ -307,16 +308,12 @@ class TrackedRun:
 
     def deadlines(self) -> dict[str, float]:
         """When each timeout that applies now will expire."""
-        return list(self._deadline_history())[-1][1]
+        return self._timeouts_so_far().deadlines
 
     def expired_timeouts(self) -> set[str]:
         """Those that ran out at some moment while `drive` could still be stopped."""
-        return {
-            name
-            for until, deadlines in self._deadline_history()
-            for name, deadline in deadlines.items()
-            if deadline <= until
-        }
+        model, ended_at = self._timeouts_so_far(), self.trace.ended_at
+        return model.expired | model.due_by(trio.current_time() if ended_at is None else ended_at)
 
     def _call(self, group: list[Caller], function: Callable[[Caller], Awaitable[object]]) -> None:
         """Run `function` in a task of its own, and record how it ends."""
@@ -342,14 +339,9 @@ class TrackedRun:
             self.not_checkpoints.append(name)
             raise
 
-    def _deadline_history(self) -> Iterator[tuple[float, dict[str, float]]]:
-        model = _TimeoutModel(self.began)
-        for emission in self.trace.emissions:
-            if not emission.after_drive:
-                yield emission.time, model.deadlines
-                model.take(emission)
-        ended_at = self.trace.ended_at
-        yield trio.current_time() if ended_at is None else ended_at, model.deadlines
+    def _timeouts_so_far(self) -> _TimeoutModel:
+        self._timeouts.catch_up(self.trace.emissions)
+        return self._timeouts
 
     def _in_time(self) -> Iterator[Emission]:
         return (emission for emission in self.trace.emissions if not emission.after_outcome)
@@ -372,6 +364,9 @@ class _TimeoutModel:
         self._open_requests = 0
         self._resting = False
         self._waiting_since: float | None = None
+        self._emissions_taken = 0
+        self.expired: set[str] = set()
+        """The timeouts that had run out by the time of some emission."""
 
     @property
     def deadlines(self) -> dict[str, float]:
@@ -380,7 +375,18 @@ class _TimeoutModel:
         only_total = self._resting or self._open_calls or self._open_requests
         return {"total": self._due["total"]} if only_total else self._due
 
-    def take(self, emission: Emission) -> None:
+    def due_by(self, time: float) -> set[str]:
+        return {name for name, deadline in self.deadlines.items() if deadline <= time}
+
+    def catch_up(self, emissions: list[Emission]) -> None:
+        """Take those that are new, since a run may have many thousands."""
+        for emission in emissions[self._emissions_taken :]:
+            if not emission.after_drive:
+                self.expired |= self.due_by(emission.time)
+                self._take(emission)
+        self._emissions_taken = len(emissions)
+
+    def _take(self, emission: Emission) -> None:
         now, total = emission.time, self._due["total"]
         real = [event for event in emission.events if not isinstance(event, Notice)]
         match emission.milestone:
