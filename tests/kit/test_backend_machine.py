@@ -120,6 +120,22 @@ def test_a_hang_before_the_first_event_is_not_hidden_by_the_startup_timeout():
         state.teardown()
 
 
+@pytest.mark.parametrize("real_processes", [False, True])
+def test_an_adapter_may_serve_one_run_at_a_time(real_processes):
+    lock = trio.Lock()
+
+    class TakesTurns(adapters.Sound):
+        async def drive(self, turn):
+            async with lock:
+                return await super().drive(turn)
+
+    state = backend_machine(TakesTurns.make, real_processes=real_processes, patience=2)()
+    state.begin(kind="stall", wait_for="all that comes")
+    state.start(kind="answer")
+    state.teardown()
+    assert state.run.conversation.outcome.result.output == "a"
+
+
 def test_real_processes_work_when_asked_for():
     run(backend_machine(fake(Shell("true")), real_processes=True), share=0.08)
 

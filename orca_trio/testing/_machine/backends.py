@@ -160,8 +160,7 @@ class BackendsMachine(PacedMachine):
     def _stop(self, run: TrackedRun) -> None:
         """Cancel it unless it is over, and go on at the first tick at which it is."""
         if run.conversation.outcome is None:
-            run.note_request(None)
-            run.conversation.cancel_nowait()
+            run.cancel_nowait()
             if not self._go_on_until(lambda: run.conversation.outcome):
                 with self._reporting():
                     raise AssertionError(f"{run.name} does not stop; does it shield its work?")

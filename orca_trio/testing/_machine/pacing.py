@@ -28,6 +28,7 @@ from .venues import Venue
 
 _OUTSIDE_WAITS = frozenset({"wait_readable", "wait_writable", "wait_kevent", "to_thread_run_sync"})
 _MOCK_PATIENCE_SECONDS = TIMEOUTS.startup * 0.9  # so that no timeout ends a hang, and hides it
+_SHARE_BEFORE_MAKING_ROOM = 0.1
 _SLOW_TEXT_SECONDS = 2
 
 Cue: TypeAlias = Literal["all that comes", "an event", "a tool call", "text"]
@@ -158,21 +159,24 @@ class PacedMachine(TrioMachine):
                 self.advance(min([end, *(each for each in deadlines if each > now)]) - now)
             self._check(at_rest=True)
 
-    def _go_on_until(self, condition: Callable[[], object]) -> bool:
-        """Stop as soon as the condition holds, with no rest, as a caller would. False if never."""
+    def _go_on_until(self, condition: Callable[[], object], share: float = 1) -> bool:
+        """Stop as soon as the condition holds, with no rest, as a caller would.
+
+        Returns False if it does not hold within that share of the patience.
+        """
         with self._reporting():
             self._settle_until(condition)
             if self.real_processes:
-                return bool(condition()) or self.wait_until(condition, self.patience)
-        began = self.clock.current_time()
+                return bool(condition()) or self.wait_until(condition, self.patience * share)
+        began, patience = self.clock.current_time(), _MOCK_PATIENCE_SECONDS * share
         while not condition():
             self._rest()
             waited = self.clock.current_time() - began
-            if condition() or waited >= _MOCK_PATIENCE_SECONDS:
+            if condition() or waited >= patience:
                 break
             # The strides grow, so that a fast timer cannot make this slow.
             gap = trio.lowlevel.current_statistics().seconds_to_next_deadline
-            stride = min(max(gap, waited / 4), _MOCK_PATIENCE_SECONDS - waited)
+            stride = min(max(gap, waited / 4), patience - waited)
             self._advance_by_deadlines(max(stride, 1e-3))
         return bool(condition())
 
@@ -186,6 +190,7 @@ class PacedMachine(TrioMachine):
             is_slow = self.real_processes and time.monotonic() > began + _SLOW_TEXT_SECONDS
             return _has_acted(run) or (is_slow and run.is_long and len(run.trace.events) > emitted)
 
+        self._make_room_for(run, is_enough)
         for _ in range(2):  # if the first wait brings events, only the second can be silent
             count = len(run.trace.events)
             has_come = self._go_on_until(is_enough)
@@ -195,6 +200,13 @@ class PacedMachine(TrioMachine):
             if len(run.trace.events) == count:
                 with self._reporting():
                     raise broken("a run goes on", Violation(_why_silent(run)), run.place_in_report)
+
+    def _make_room_for(self, run: TrackedRun, is_enough: Callable[[], bool]) -> None:
+        """Cancel the other runs if this one is slow, as an adapter may serve only a few at once."""
+        others = [each for each in self.runs if each is not run and not each.conversation.outcome]
+        if others and not self._go_on_until(is_enough, _SHARE_BEFORE_MAKING_ROOM):
+            for other in others:
+                other.cancel_nowait()
 
 
 def _has_acted(run: TrackedRun) -> bool:

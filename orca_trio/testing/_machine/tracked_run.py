@@ -185,6 +185,11 @@ class TrackedRun:
 
         self._call(self.cancellers, cancel)
 
+    def cancel_nowait(self) -> None:
+        """Cancel it at once, with no reason."""
+        self.note_request(None)
+        self.conversation.cancel_nowait()
+
     def await_result(self) -> None:
         """Start a task that waits for the outcome."""
         wait = self.conversation.await_result
