@@ -22,7 +22,7 @@ def polite_server(log):
 sys.stderr.write("x" * 2_000_000)
 subprocess.Popen(["sleep", "655"], stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
 """
-    script.write_text(opening + script.read_text().replace("time.sleep(600)", ""))
+    script.write_text(opening + script.read_text())
     return server
 
 
