@@ -1,4 +1,4 @@
-"""SIGKILLs at random moments of a whole job. `KILLS=100` makes it the long form."""
+"""SIGKILLs at random moments of a whole job. `ORCA_TRIO_KILLS=100` is the long form."""
 
 import itertools
 import os
@@ -12,7 +12,7 @@ import pytest
 
 from tests.flows.support import ROOT, make_project, run_git
 
-KILLS = int(os.environ.get("KILLS", 3))
+KILLS = int(os.environ.get("ORCA_TRIO_KILLS", 3))
 
 
 def run_job(folder, records=0, seconds=0):
@@ -45,7 +45,7 @@ def test_reruns_end_with_the_tree_of_an_unbroken_run(tmp_path):
     expected, records = left_in(unbroken), int(lines[-1])
     assert (expected["status"], expected["branches"], expected["checkouts"]) == ("?? mine", 1, 1)
     assert "counted.2" in expected["tree"]
-    chance, kills = random.Random(int(os.environ.get("SEED", 0))), 0
+    chance, kills = random.Random(0), 0
     trials = itertools.count()
     while kills < KILLS:
         folder, finished, stages = dirty_project(tmp_path / str(next(trials))), False, Counter()

@@ -1,6 +1,6 @@
 """A real process that is killed, by its jobs and from outside.
 
-The full sizes are `ORCA_TEST_DELIVERIES=1000 ORCA_TEST_KILLS=20`.
+The full sizes are `ORCA_TRIO_DELIVERIES=1000 ORCA_TRIO_SERVER_KILLS=20`.
 """
 
 import os
@@ -19,8 +19,8 @@ import trio
 from tests.serving.support import SECRET, signed, statuses, summaries
 from tests.support import until
 
-DELIVERIES = int(os.environ.get("ORCA_TEST_DELIVERIES", 24))
-KILLS = int(os.environ.get("ORCA_TEST_KILLS", 2))
+DELIVERIES = int(os.environ.get("ORCA_TRIO_DELIVERIES", 24))
+KILLS = int(os.environ.get("ORCA_TRIO_SERVER_KILLS", 2))
 HOST = [sys.executable, str(Path(__file__).with_name("host.py"))]
 
 

@@ -1,6 +1,6 @@
 """`serve` in one process: acknowledgement, order, failures, restarts and pruning.
 
-The full size of the test of memory is `ORCA_TEST_SERVED_JOBS=10000`.
+The full size of the test of memory is `ORCA_TRIO_SERVED_JOBS=10000`.
 """
 
 import gc
@@ -43,7 +43,7 @@ from orca_trio.testing import FakeBackend, Stall
 from tests.serving.support import Handler, given, serving, statuses, summaries
 from tests.workspace.repositories import sh
 
-MANY_JOBS = int(os.environ.get("ORCA_TEST_SERVED_JOBS", 42))
+MANY_JOBS = int(os.environ.get("ORCA_TRIO_SERVED_JOBS", 42))
 CRASH = BackendFailed("fake", "it fell over", "crashed")
 DAY = 24 * 3600
 
