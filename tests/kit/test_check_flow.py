@@ -51,7 +51,7 @@ PROJECT = {"test_answer.py": FAILING_TEST, "answer.py": "VALUE = 0\n"}
 
 @pytest.fixture
 def examples(monkeypatch):
-    """With a quick gate, and few reruns. ORCA_TRIO_WHOLE_KIT has all, and cuts at every single save."""
+    """With a quick gate, and few reruns. ORCA_TRIO_WHOLE_KIT has all, and cuts at every save."""
     if os.environ.get("ORCA_TRIO_WHOLE_KIT"):
         monkeypatch.setattr("orca_trio.testing._flow_check.cuts._PARTS_OF_A_RESPONSE", ())
         return load_examples()
