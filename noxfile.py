@@ -4,17 +4,19 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nox
 
 nox.needs_version = ">=2025.2.9"
-nox.options.sessions = ["lint", "types", "tests", "docs", "wheel"]
+nox.options.sessions = ["lint", "types", "tests", "wheel"]
 nox.options.reuse_venv = "yes"
 
 PYPROJECT = nox.project.load_toml("pyproject.toml")
 CODE = ["orca_trio", "tests", "benchmarks", "noxfile.py"]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "orca-trio")
+CORES = min(os.cpu_count() or 1, 4)
 EXECUTABLES = "node_modules/.bin"
 OLDEST_NODE = (22, 19)
 PINS = (
@@ -39,10 +41,16 @@ def lint(session):
     session.install(*nox.project.dependency_groups(PYPROJECT, "lint"))
     session.run("ruff", "format", "--check", *CODE)
     session.run("ruff", "check", *CODE)
-    files = [str(file) for path in map(Path, CODE) for file in path.rglob("*.py")]
+    files = [file for path in map(Path, CODE) for file in path.rglob("*.py")]
+    files = [str(file) for file in files if b"async def" in file.read_bytes()]
     # What ruff lacks: unshielded cleanup, a swallowed Cancelled, and a yield inside a scope.
     checks = "ASYNC101,ASYNC102,ASYNC103,ASYNC104,ASYNC111,ASYNC121,ASYNC125"
-    session.run("flake8-async", f"--enable={checks}", *files, log=False)
+
+    def check(share):
+        session.run("flake8-async", f"--enable={checks}", *files[share::CORES], log=False)
+
+    with ThreadPoolExecutor() as pool:  # it is slow, and uses one core
+        list(pool.map(check, range(CORES)))
 
 
 @nox.session
@@ -54,16 +62,15 @@ def types(session):
 
 @nox.session
 def tests(session):
-    """Everything that needs no agent CLI. Add `-- --hypothesis-profile=long` to search deeper."""
+    """All that needs no agent CLI, and the manual's code. `--hypothesis-profile=long` is deeper."""
     install(session, "test")
-    session.run(
-        "pytest", "--ignore=tests/docs", "--numprocesses=auto", "--maxprocesses=4", *session.posargs
-    )
+    # Many tests wait for a process, so one more worker than there are cores keeps those busy.
+    session.run("pytest", f"--numprocesses={CORES + 1}", "--dist=worksteal", *session.posargs)
 
 
 @nox.session
 def docs(session):
-    """Every Python block in the README and the manual."""
+    """Just the code in the README and the manual."""
     install(session, "test")
     session.run("pytest", "tests/docs", *session.posargs)
 

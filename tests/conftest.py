@@ -1,5 +1,6 @@
 import os
 import sys
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -24,10 +25,14 @@ def unconfined_where_it_must_be(request):
 
 
 @pytest.fixture(autouse=True)
-def throwaway_state_folder(tmp_path_factory, monkeypatch):
-    """Keeps the jobs of each test apart, and out of the user's own state folder."""
+def throwaway_state_folder(tmp_path_factory):
+    """Keeps the jobs of each test apart, and out of the user's own state folder.
+
+    It is undone last, so that whatever else a test does to the environment ends with the test.
+    """
     folder = tmp_path_factory.getbasetemp() / "state" / os.urandom(8).hex()
-    monkeypatch.setenv("XDG_STATE_HOME", str(folder))
+    with mock.patch.dict(os.environ, XDG_STATE_HOME=str(folder)):
+        yield
 
 
 @pytest.fixture

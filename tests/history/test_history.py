@@ -209,7 +209,8 @@ async def _a_budget_that_cannot_be_metered():
     async def work():
         async with flow(cost_budget=1), trio.open_nursery() as nursery:
             nursery.start_soon(FakeBackend([Delay(1), UsageUpdate(Usage(5)), "a"]).run, "Go.")
-            return await FakeBackend([UsageUpdate(Usage()), Stall()]).run("Go.")
+            outcome = await FakeBackend([UsageUpdate(Usage()), Stall()]).run("Go.")
+        return outcome
 
     await stage("work", work, returns=Success[None])
 

@@ -142,7 +142,7 @@ async def test_a_process_that_is_started_without_popen_is_still_a_leak():
     finally:
         for pid in pids:
             os.kill(pid, signal.SIGKILL)
-            await trio.to_thread.run_sync(os.waitpid, pid, 0)
+            os.waitpid(pid, 0)  # noqa: ASYNC222  # it has just been killed
 
 
 async def test_a_neighbours_descriptors_are_no_leak():
