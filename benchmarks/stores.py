@@ -82,6 +82,17 @@ async def _medians(stores: list[StateStore[State]], call: str) -> list[float]:
     return [statistics.median(seconds) * 1e6 for seconds in timings]
 
 
+async def _time_plain_stages(work: str, stages: int) -> float:
+    async def double(number: int) -> int:
+        return 2 * number
+
+    started = time.perf_counter()
+    async with flow(job="plain", cwd=work):
+        for number in range(stages):
+            await stage(f"stage {number}", double, number)
+    return (time.perf_counter() - started) / stages * 1e3
+
+
 async def measure_job(stages: int = LONG) -> dict[str, float]:
     """A job of this many stages, each a run of about 100 events, and `jobs show` on it."""
     call = ToolCall("1", "Bash", {}, kind="shell", command="pytest -q tests/test_module.py")
@@ -101,7 +112,10 @@ async def measure_job(stages: int = LONG) -> dict[str, float]:
         shown = time.perf_counter()
         [history] = await trio.Path(state).rglob("history.jsonl")
         size = (await history.stat()).st_size
+        plain, skipped = [await _time_plain_stages(work, stages) for _ in range(2)]
     return {
+        "plain_stage_ms": plain,
+        "skipped_stage_ms": skipped,
         "stage_with_run_ms": (ended - started) / stages * 1e3,
         "history_mib": size / 2**20,
         "show_s": shown - ended,

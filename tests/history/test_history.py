@@ -210,7 +210,7 @@ async def _a_budget_that_cannot_be_metered():
         async with flow(cost_budget=1), trio.open_nursery() as nursery:
             nursery.start_soon(FakeBackend([Delay(1), UsageUpdate(Usage(5)), "a"]).run, "Go.")
             outcome = await FakeBackend([UsageUpdate(Usage()), Stall()]).run("Go.")
-        return outcome
+        return outcome  # noqa: RET504  # a return inside the nursery is another lint
 
     await stage("work", work, returns=Success[None])
 
