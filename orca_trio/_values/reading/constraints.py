@@ -15,7 +15,7 @@ import msgspec
 
 from ..json_schemas import with_remark
 from .encoding import as_json_data
-from .readers import Definitions, Misfit, Reader, users_checks
+from .readers import Definitions, Misfit, Reader, with_users_checks
 
 _WIDE = decimal.Context(prec=700)  # enough digits for the quotient of any two floats
 
@@ -32,7 +32,7 @@ class _Test:
 
 
 def _plain(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    return os.fspath(value) if hasattr(value, "__fspath__") else value
 
 
 def _is_multiple(value: Any, step: Any) -> bool:
@@ -123,12 +123,14 @@ class ConstrainedReader(Reader):
 
     def read(self, data: Any) -> Any:
         value = self._inner.read(data)
-        for name, argument in self._bounds if value is not None else ():
-            with users_checks():
-                subject = value if name == "func" else _plain(value)
-                if not _TESTS[name].passes(subject, argument):
-                    raise Misfit.here(f"must be {_in_words(name, argument)}")
+        if value is not None:
+            with_users_checks(self._check, value)
         return value
+
+    def _check(self, value: Any) -> None:
+        for name, argument in self._bounds:
+            if not _TESTS[name].passes(value if name == "func" else _plain(value), argument):
+                raise Misfit.here(f"must be {_in_words(name, argument)}")
 
     def describe(self, definitions: Definitions) -> dict[str, Any]:
         schema = self._inner.describe(definitions)

@@ -23,7 +23,7 @@ from .readers import (
     TupleReader,
     docstring_of,
     expect,
-    users_checks,
+    with_users_checks,
 )
 
 REQUIRED: Any = object()
@@ -86,43 +86,57 @@ class FieldsReader(Reader):
         fields = [field.with_field_info() for field in layout.fields]
         self._fields = [(field, reader_for(field.annotation)) for field in fields]
         # If a union tries the wrong member, its tag is the most telling thing to complain of.
-        self._tags_first = sorted(self._fields, key=lambda f: not isinstance(f[1], ChoiceReader))
+        tags_first = sorted(self._fields, key=lambda f: not isinstance(f[1], ChoiceReader))
+        self._steps = [
+            (f.key, f.name, reader.unchanged, reader, f.default is REQUIRED and f.name != _TAG)
+            for f, reader in tags_first
+        ]
+        self._names, self._keys = [f.name for f in fields], {f.key for f in fields}
+        self._is_in_order = self._names == [field.name for field, _ in tags_first]
+        self._build = self._fill_and_build if any(f.fill for f in fields) else layout.build
         self._required = [field.key for field in fields if field.default is REQUIRED]
         self._as_tuple = TupleReader([reader for _, reader in self._fields], len(self._required))
 
     def read(self, data: Any) -> Any:
-        if self._layout.as_array:
-            names = (field.name for field, _ in self._fields)
-            if isinstance(data, list) and not self._layout.closed:
-                data = data[: len(self._fields)]
-            values = dict(zip(names, self._as_tuple.read(data), strict=False))
-        else:
-            values = self._read_object(data)
+        values = self._read_array(data) if self._layout.as_array else self._read_object(data)
         values.pop(_TAG, None)
-        with users_checks():
-            for field, _ in self._fields:
-                if field.fill is not None and field.name not in values:
-                    values[field.name] = field.fill()
-            return self._layout.build(values)
+        return with_users_checks(self._build, values)
+
+    def _fill_and_build(self, values: dict[str, Any]) -> Any:
+        for field, _ in self._fields:
+            if field.fill is not None and field.name not in values:
+                values[field.name] = field.fill()
+        return self._layout.build(values)
+
+    def _read_array(self, data: Any) -> dict[str, Any]:
+        if isinstance(data, list) and not self._layout.closed:
+            data = data[: len(self._fields)]
+        return dict(zip(self._names, self._as_tuple.read(data), strict=False))
 
     def _read_object(self, data: Any) -> dict[str, Any]:
-        expect(dict, data)
-        if self._layout.closed and (extra := data.keys() - {f.key for f, _ in self._fields}):
+        if type(data) is not dict:
+            expect(dict, data)
+        if self._layout.closed and (extra := data.keys() - self._keys):
             raise Misfit.here(f"Object contains unknown field `{min(extra)}`")
         # A union tries each member, so a wrong one must fail before it reads a subtree. Otherwise
         # the time would double with each level of a recursive type.
         values, subtrees = {}, []
-        for field, reader in self._tags_first:
-            if field.key not in data:
-                if field.default is REQUIRED and field.name != _TAG:
-                    raise Misfit.missing(field.key)
-            elif isinstance(data[field.key], (dict, list)):
-                subtrees.append((field, reader))
+        for key, name, unchanged, reader, is_needed in self._steps:
+            if key not in data:
+                if is_needed:
+                    raise Misfit.missing(key)
+            elif type(part := data[key]) in unchanged:
+                values[name] = part
+            elif isinstance(part, (dict, list)):
+                values[name] = None  # holds its place in the order
+                subtrees.append((key, name, reader))
             else:
-                values[field.name] = reader.read_at(field.key, data[field.key])
-        for field, reader in subtrees:
-            values[field.name] = reader.read_at(field.key, data[field.key])
-        return {field.name: values[field.name] for field, _ in self._fields if field.name in values}
+                values[name] = reader.read_at(key, part)
+        for key, name, reader in subtrees:
+            values[name] = reader.read_at(key, data[key])
+        if self._is_in_order:
+            return values
+        return {name: values[name] for name in self._names if name in values}
 
     def describe(self, definitions: Definitions) -> dict[str, Any]:
         if self._layout.as_array:
@@ -192,7 +206,7 @@ def layout_of(cls: Any, hints: Mapping[str, Any]) -> Layout:
         return Layout(fields, lambda values: named(**values), about, closed=True, as_array=True)
     slots = list(_attrs_defaults(cls) if attrs.has(cls) else _dataclass_defaults(cls))
     fields = [Field(name, hints.get(name, Any), _shown(default)) for name, default in slots]
-    return Layout(fields, functools.partial(_instantiate, cls, slots), about)
+    return Layout(fields, _builder(cls, slots), about)
 
 
 def _struct_fields(cls: Any, hints: Mapping[str, Any]) -> Iterator[Field]:
@@ -234,20 +248,32 @@ def _shown(default: Any) -> Any:
     return _made_by(default.factory) if isinstance(default, _FACTORY) else default
 
 
-def _instantiate(cls: Any, slots: Sequence[tuple[str, Any]], values: Mapping[str, Any]) -> Any:
-    """Set the fields and run the class's checks, as msgspec does for the stores.
+def _builder(cls: Any, slots: Sequence[tuple[str, Any]]) -> Callable[[dict[str, Any]], Any]:
+    """A function that sets the fields and runs the class's checks, as msgspec does for the stores.
 
     `__init__` is passed over, since it need not take the fields, and converters expect raw values.
     """
-    instance = cls.__new__(cls)
-    if attrs.has(cls) and (begin := getattr(cls, "__attrs_pre_init__", None)):
-        begin(instance)
-    for name, default in slots:
-        if name not in values and isinstance(default, _FACTORY):
-            default = default.factory(instance) if default.takes_self else default.factory()
-        object.__setattr__(instance, name, values.get(name, default))
-    if attrs.has(cls):
-        attrs.validate(instance)
-    if finish := getattr(cls, "__attrs_post_init__" if attrs.has(cls) else "__post_init__", None):
-        finish(instance)
-    return instance
+    is_attrs, assign = attrs.has(cls), object.__setattr__
+    begin = getattr(cls, "__attrs_pre_init__", None) if is_attrs else None
+    has_validators = is_attrs and any(field.validator is not None for field in attrs.fields(cls))
+    finish = getattr(cls, "__attrs_post_init__" if is_attrs else "__post_init__", None)
+
+    def build(values: dict[str, Any]) -> Any:
+        instance = cls.__new__(cls)
+        if begin:
+            begin(instance)
+        for name, default in slots:
+            assign(instance, name, values[name] if name in values else _value_of(default, instance))
+        if has_validators:
+            attrs.validate(instance)
+        if finish:
+            finish(instance)
+        return instance
+
+    return build
+
+
+def _value_of(default: Any, instance: object) -> Any:
+    if not isinstance(default, _FACTORY):
+        return default
+    return default.factory(instance) if default.takes_self else default.factory()

@@ -31,6 +31,7 @@ _KINDS: Mapping[type, str] = {
     type(None): "null",
     msgspec.Raw: "float",
 }
+_PLAIN: frozenset[type] = frozenset({str, int, bool, type(None)})
 
 
 class Misfit(ValueError):
@@ -50,22 +51,27 @@ class Misfit(ValueError):
         """The data is an object that lacks this key."""
         return cls.here(f"Object missing required field `{key}`")
 
+    def move_under(self, step: int | str) -> None:
+        """Have the paths start from the container that has the data at this index or key."""
+        start = path_of([step])
+        self.issues = tuple([(start + path, why) for path, why in self.issues])
 
-@contextlib.contextmanager
-def users_checks() -> Iterator[None]:
-    """Around a type's own checks, which may raise anything, as an `assert` does."""
+
+def with_users_checks(function: Callable[[Any], Any], argument: object) -> Any:
+    """Call what runs a type's own checks, which may raise anything, as an `assert` does."""
     try:
-        yield
+        return function(argument)
     except Misfit:
         raise
     except Exception as error:
         if callable(details := getattr(error, "errors", None)):  # pydantic's has paths
-            raise Misfit(*((_path(item["loc"]), item["msg"]) for item in details())) from error
+            raise Misfit(*((path_of(item["loc"]), item["msg"]) for item in details())) from error
         named = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
         raise Misfit.here(f"{named}{error}") from error
 
 
-def _path(steps: Sequence[int | str]) -> str:
+def path_of(steps: Sequence[int | str]) -> str:
+    """Indexes and keys, as in `[0].name`."""
     return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)
 
 
@@ -127,6 +133,9 @@ def _with_suffix(schema: Mapping[str, Any], suffix: str) -> dict[str, Any]:
 class Reader(abc.ABC):
     """Reads and describes one type."""
 
+    unchanged: frozenset[type] = frozenset()
+    """The types of data that `read` gives back as it is, so that a container can skip the call."""
+
     @abc.abstractmethod
     def read(self, data: Any) -> Any:
         """The value that JSON data stands for. Raises `Misfit`."""
@@ -140,7 +149,7 @@ class Reader(abc.ABC):
         try:
             return self.read(data)
         except Misfit as misfit:
-            misfit.issues = tuple((_path([step]) + path, why) for path, why in misfit.issues)
+            misfit.move_under(step)
             raise
 
 
@@ -150,9 +159,10 @@ class ScalarReader(Reader):
     def __init__(self, annotation: Any) -> None:
         self._annotation = annotation
         self._decoder = msgspec.json.Decoder(annotation)
+        self.unchanged = _PLAIN if annotation is Any else _PLAIN & {annotation}
 
     def read(self, data: Any) -> Any:
-        if type(data) is self._annotation:
+        if type(data) is self._annotation or type(data) in self.unchanged:
             return data
         try:
             return self._decoder.decode(ENCODER.encode(data))
@@ -173,8 +183,7 @@ class TextReader(Reader):
 
     def read(self, data: Any) -> Any:
         expect(str, data)
-        with users_checks():
-            return self._cls(data)
+        return with_users_checks(self._cls, data)
 
     def describe(self, definitions: Definitions) -> dict[str, Any]:
         return {"type": "string", "format": self._format}
@@ -186,8 +195,12 @@ class ChoiceReader(Reader):
     def __init__(self, choices: Sequence[Any], cls: type[enum.Enum] | None = None) -> None:
         self._choices = [(as_json_data(choice), choice) for choice in choices]
         self._cls = cls
+        self._by_text = {text: each for text, each in self._choices[::-1] if type(text) is str}
+        self._offered = ", ".join(repr(written) for written, _ in self._choices)
 
     def read(self, data: Any) -> Any:
+        if type(data) is str and data in self._by_text:
+            return self._by_text[data]
         if isinstance(data, msgspec.Raw):
             data = float(bytes(data))
         for written, choice in self._choices:
@@ -196,8 +209,8 @@ class ChoiceReader(Reader):
         if self._cls is not None and type(data) in (int, str):
             with contextlib.suppress(ValueError, TypeError):  # flags combine; `_missing_` may help
                 return self._cls(data)
-        offered = ", ".join(repr(written) for written, _ in self._choices)
-        raise Misfit.here(f"Invalid enum value {reprlib.repr(data)}; expected one of {offered}")
+        given = reprlib.repr(data)
+        raise Misfit.here(f"Invalid enum value {given}; expected one of {self._offered}")
 
     def describe(self, definitions: Definitions) -> dict[str, Any]:
         choices = [written for written, _ in self._choices]
@@ -225,8 +238,10 @@ class PydanticReader(Reader):
         return cls(adapter.validate_json, adapter.json_schema)
 
     def read(self, data: Any) -> Any:
-        with users_checks():
-            return self._validate_json(ENCODER.encode(data))
+        return with_users_checks(self._validate, data)
+
+    def _validate(self, data: Any) -> Any:
+        return self._validate_json(ENCODER.encode(data))
 
     def describe(self, definitions: Definitions) -> dict[str, Any]:
         with _as_type_error():
@@ -250,9 +265,14 @@ class CollectionReader(Reader):
 
     def read(self, data: Any) -> Any:
         expect(list, data)
-        items = [self._item.read_at(index, item) for index, item in enumerate(data)]
-        with users_checks():  # a set hashes them
-            return self._cls(items)
+        read, unchanged, items = self._item.read, self._item.unchanged, []
+        try:
+            for item in data:
+                items.append(item if type(item) in unchanged else read(item))
+        except Misfit as misfit:
+            misfit.move_under(len(items))
+            raise
+        return with_users_checks(self._cls, items)  # a set hashes them
 
     def describe(self, definitions: Definitions) -> dict[str, Any]:
         unique = {"uniqueItems": True} if self._cls in (set, frozenset) else {}
@@ -290,8 +310,7 @@ class MappingReader(Reader):
     def read(self, data: Any) -> Any:
         expect(dict, data)
         pairs = [(self._read_key(key), self._value.read_at(key, data[key])) for key in data]
-        with users_checks():
-            return self._cls(pairs)
+        return with_users_checks(self._cls, pairs)
 
     def _read_key(self, key: str) -> Any:
         try:
@@ -314,29 +333,37 @@ class MappingReader(Reader):
         return schema
 
 
-@attrs.frozen(eq=False)
 class UnionReader(Reader):
     """A union. Of several members that fit, it takes the one that keeps most of the data.
 
     So a class whose fields all have defaults does not swallow the objects meant for another.
     """
 
-    _members: Sequence[tuple[str, Reader]]
-    """Each with its name. None is not among them."""
-    _optional: bool
+    def __init__(self, members: Sequence[tuple[str, Reader]], optional: bool) -> None:
+        """Each member comes with its name. None is not among them."""
+        self._members, self._optional = members, optional
+        # No value keeps more of the data than the data itself. But the first member wins a tie,
+        # so one that could make something else of a string, as an enum does, ends the list.
+        unchanged = {type(None)} if optional else set[type]()
+        for _, member in members:
+            if not member.unchanged:
+                break
+            unchanged |= member.unchanged
+        self.unchanged = frozenset(unchanged)
 
     def read(self, data: Any) -> Any:
-        if data is None and self._optional:
-            return None
+        if type(data) in self.unchanged:
+            return data
         if len(self._members) == 1:
             return self._members[0][1].read(data)
-        fitting, issues = [], list[tuple[str, str]]()
+        fitting, misses = [], []
         for name, member in self._members:
             try:
                 fitting.append(member.read(data))
             except Misfit as misfit:
-                issues += [(path, f"{why} (as {name})") for path, why in misfit.issues]
+                misses.append((name, misfit.issues))
         if not fitting:
+            issues = [(path, f"{why} (as {name})") for name, each in misses for path, why in each]
             raise Misfit(*sorted(issues, key=lambda issue: -len(issue[0])))  # nearest misses first
         return fitting[0] if len(fitting) == 1 else min(fitting, key=_distance_from(data))
 
