@@ -15,7 +15,7 @@ from .._tasks import in_thread, without_clock_jumps
 from .._values.errors import Err
 from .._values.requests import Allow, ApprovalHandler, ApprovalRequest, Denial, Deny, Question
 from .._values.shapes import encodable
-from .._values.tools import Tool, ToolOutput, output_of
+from .._values.tools import Tool, UncutOutput, output_of
 from .deadlines import Deadlines
 from .request import Request
 from .state import RunState
@@ -68,20 +68,20 @@ class Callbacks:
         answer = await self._ask("on_question", lambda: handler(question), (str,))
         return None if answer is None else encodable(answer)
 
-    async def call_tool(self, tools: Sequence[Tool], name: str, arguments: object) -> ToolOutput:
+    async def call_tool(self, tools: Sequence[Tool], name: str, arguments: object) -> UncutOutput:
         """Run a tool. The agent is told of whatever goes wrong, and the run goes on."""
         tool = next((tool for tool in tools if tool.name == name), None)
         call = Err(f"there is no tool named {name!r}") if tool is None else tool.bind(arguments)
         if tool is None or isinstance(call, Err):
             await trio.lowlevel.checkpoint()
-            return ToolOutput(call.unwrap_err(), is_error=True)
+            return output_of(Err(call.unwrap_err()))
 
-        async def run_tool() -> ToolOutput:
+        async def run_tool() -> UncutOutput:
             with in_tool_span(self._state.run_id, name, arguments):
                 return await _try_tool(tool, call.ok_value)
 
         output = await self._as_the_caller(run_tool)
-        return output or ToolOutput(_STOPPED, is_error=True)
+        return output or output_of(Err(_STOPPED))
 
     async def _ask(
         self, name: str, handler: Callable[[], Awaitable[T]], answers: tuple[type[Any], ...]
@@ -146,7 +146,7 @@ async def _call(handler: ApprovalHandler, request: ApprovalRequest) -> Allow | D
     return await answer if inspect.isawaitable(answer) else answer
 
 
-async def _try_tool(tool: Tool, call: Callable[[], Any]) -> ToolOutput:
+async def _try_tool(tool: Tool, call: Callable[[], Any]) -> UncutOutput:
     try:
         return await _run_tool(tool, call)
     except Exception as error:
@@ -154,7 +154,7 @@ async def _try_tool(tool: Tool, call: Callable[[], Any]) -> ToolOutput:
         return output_of(Err(f"{type(error).__name__}: {error}"))
 
 
-async def _run_tool(tool: Tool, call: Callable[[], Any]) -> ToolOutput:
+async def _run_tool(tool: Tool, call: Callable[[], Any]) -> UncutOutput:
     # In a list, because Trio refuses a thread that returns a coroutine, as a decorator's may.
     [value] = [call()] if tool.is_async else await in_thread(lambda: [call()])
     if inspect.isawaitable(value):

@@ -13,7 +13,7 @@ from .._values.errors import AnyError, Result
 from .._values.events import Event, Notice
 from .._values.outcomes import Reply
 from .._values.requests import Allow, ApprovalRequest, Deny, Question
-from .._values.tools import MAX_OUTPUT_BYTES, ToolOutput, within_limit
+from .._values.tools import MAX_OUTPUT_BYTES, ToolOutput
 from .callbacks import Callbacks
 from .cleanups import Cleanup
 from .inbox import Inbox
@@ -192,9 +192,9 @@ class Turn(Generic[TransportT]):
             loses its middle, with a `Notice`.
         """
         whole = await self._callbacks.call_tool(self.options.tools, name, arguments)
-        if (output := within_limit(whole)) is not whole:
+        if whole.is_too_long:
             self.emit(Notice(f"the result of {name} was cut to {MAX_OUTPUT_BYTES:,} bytes"))
-        return output
+        return whole.within_limit()
 
     def replace(self, prompt: str | None = None, **options: Unpack[SessionOptions]) -> Turn[Any]:
         """A copy with another prompt or other options, for a `Wrapper` to pass on.

@@ -7,7 +7,7 @@ import functools
 import inspect
 import re
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -15,13 +15,14 @@ import attrs
 from .errors import Err, Ok, Result
 from .images import Image
 from .reading.fields import REQUIRED, Field, Layout
-from .shapes import Shape, encodable, encode_json
+from .shapes import Shape, encode_json
 
 MAX_OUTPUT_BYTES = 400_000
 """The most text that one call gives a model. It is about half of a common context window."""
 
 _NO_IMAGES = "The tool returned an image, but this model takes no images. The rest of its result:"
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,48}")  # what model APIs accept, less room for a CLI's prefix
+_BINARY = (bytes, bytearray, memoryview)
 _BY_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
@@ -45,37 +46,59 @@ class ToolOutput:
         return ToolOutput(f"{_NO_IMAGES}\n{self.text}", is_error=True) if self.images else self
 
 
-def output_of(returned: object) -> ToolOutput:
+@attrs.frozen
+class UncutOutput:
+    """A `ToolOutput` before it is cut. Its text is in UTF-8, and only what is kept gets decoded."""
+
+    data: bytes
+    is_error: bool = False
+    images: tuple[Image, ...] = ()
+
+    @property
+    def is_too_long(self) -> bool:
+        """Whether the text is over `MAX_OUTPUT_BYTES`."""
+        return len(self.data) > MAX_OUTPUT_BYTES
+
+    def within_limit(self) -> ToolOutput:
+        """The output, less the middle of a text that is too long."""
+        data = self.data
+        if not self.is_too_long:
+            return ToolOutput(data.decode(errors="replace"), self.is_error, self.images)
+        kept = MAX_OUTPUT_BYTES // 2 - 100  # which leaves room for the remark
+        start, end = (part.decode(errors="ignore") for part in (data[:kept], data[-kept:]))
+        remark = f"[{len(data) - 2 * kept:,} bytes were left out here; ask the tool for less]"
+        return ToolOutput(f"{start}\n{remark}\n{end}", self.is_error, self.images)
+
+
+def output_of(returned: object) -> UncutOutput:
     """What to tell the agent of a tool's return value. Raises TypeError if it has no JSON."""
     if isinstance(returned, Err):
-        return ToolOutput(encodable(str(returned.err_value)), is_error=True)
+        return UncutOutput(_as_data(str(returned.err_value)), is_error=True)
     value = returned.ok_value if isinstance(returned, Ok) else returned
-    parts = value if isinstance(value, list | tuple) and any(map(_as_image, value)) else [value]
-    lines, images = list[str](), list[Image]()
+    parts = value if isinstance(value, list | tuple) and _has_an_image(value) else [value]
+    lines, images = list[bytes](), list[Image]()
     for part in parts:
         if (image := _as_image(part)) is not None:
             images.append(image)
             part = f"[image {len(images)}]"
-        lines.append(part if isinstance(part, str) else encode_json(part).decode())
-    return ToolOutput(encodable("\n".join(lines)), images=tuple(images))
+        lines.append(_as_data(part))
+    return UncutOutput(b"\n".join(lines), images=tuple(images))
+
+
+def _as_data(part: object) -> bytes:
+    return part.encode(errors="replace") if isinstance(part, str) else encode_json(part)
+
+
+def _has_an_image(parts: Sequence[object]) -> bool:
+    kinds = set(map(type, parts))  # which spares a long list a call for each of its members
+    return any(issubclass(kind, (Image, *_BINARY)) for kind in kinds) and any(map(_as_image, parts))
 
 
 def _as_image(value: object) -> Image | None:
-    if isinstance(value, bytes | bytearray | memoryview):
+    if isinstance(value, _BINARY):
         with contextlib.suppress(ValueError):
             return Image.of(bytes(value))
     return value if isinstance(value, Image) else None
-
-
-def within_limit(output: ToolOutput) -> ToolOutput:
-    """The output, less the middle of a text that is over `MAX_OUTPUT_BYTES`."""
-    data = output.text.encode()
-    if len(data) <= MAX_OUTPUT_BYTES:
-        return output
-    kept = MAX_OUTPUT_BYTES // 2 - 100  # which leaves room for the remark
-    start, end = (part.decode(errors="ignore") for part in (data[:kept], data[-kept:]))
-    remark = f"[{len(data) - 2 * kept:,} bytes were left out here; ask the tool for less]"
-    return attrs.evolve(output, text=f"{start}\n{remark}\n{end}")
 
 
 @attrs.frozen
