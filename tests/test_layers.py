@@ -195,7 +195,7 @@ def loaded_by(statement):
 
 
 def test_the_package_loads_nothing_that_most_programs_do_not_need():
-    heavy = {"orca_trio.testing", "hypothesis", "rich", "jsonschema", "sqlite3", "psutil", "h11"}
+    heavy = {"orca_trio.testing", "hypothesis", "rich", "jsonschema_rs", "sqlite3", "psutil", "h11"}
     heavy |= {"pydantic", "annotated_types", "opentelemetry", "asyncio"}
     heavy |= {"orca_trio.serving", "cronsim"}
     assert heavy & loaded_by("import orca_trio") == set()

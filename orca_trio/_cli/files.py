@@ -86,29 +86,8 @@ def _refuse_constant(name: str) -> NoReturn:
 
 
 def _checked_schema(schema: dict[str, Any]) -> dict[str, Any]:
-    try:
-        Schema.of(schema)
-        _check_references(schema)
-    except AttributeError:  # how the schema libraries meet an address that is not text
-        raise ValueError("each $schema, $id and $ref in it must be a string") from None
+    Schema.of(schema)
     return schema
-
-
-def _check_references(schema: dict[str, Any]) -> None:
-    """Validation would come upon a broken `$ref` only once the run had been paid for."""
-    import referencing.exceptions
-    import referencing.jsonschema
-
-    root = referencing.Resource.from_contents(schema, referencing.jsonschema.DRAFT202012)
-    pending = [(root, referencing.Registry[Any]().resolver_with_root(root))]
-    while pending:
-        resource, resolver = pending.pop()
-        if isinstance(resource.contents, dict) and "$ref" in resource.contents:
-            try:
-                resolver.lookup(reference := resource.contents["$ref"])
-            except referencing.exceptions.Unresolvable:
-                raise ValueError(f"the $ref {reference!r} leads to nothing in this file") from None
-        pending += [(part, resolver.in_subresource(part)) for part in resource.subresources()]
 
 
 def _servers_in(config: dict[str, Any]) -> dict[str, Any]:

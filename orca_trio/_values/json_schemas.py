@@ -11,7 +11,7 @@ SchemaNode: TypeAlias = Mapping[str, Any]
 
 DEFINITIONS = ("$defs", "definitions")
 
-_HOLD_NAMED_SCHEMAS = frozenset(
+HOLD_NAMED_SCHEMAS = frozenset(
     {*DEFINITIONS, "properties", "patternProperties", "dependentSchemas", "dependencies"}
 )
 _HOLD_SCHEMAS = frozenset({
@@ -30,7 +30,7 @@ def map_schemas(schema: Any, change: Callable[[SchemaNode], SchemaNode]) -> Any:
     node = dict(schema)
     for keyword in node.keys() & _HOLD_SCHEMAS:
         node[keyword] = map_schemas(node[keyword], change)
-    for keyword in node.keys() & _HOLD_NAMED_SCHEMAS:
+    for keyword in node.keys() & HOLD_NAMED_SCHEMAS:
         node[keyword] = {name: map_schemas(part, change) for name, part in node[keyword].items()}
     return change(node)
 

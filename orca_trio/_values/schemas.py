@@ -130,25 +130,15 @@ def _from_type(annotation: object) -> tuple[dict[str, Any], _Check]:
 
 
 def _from_dict(schema: Mapping[str, Any]) -> tuple[dict[str, Any], _Check]:
-    # Slow to load, and most programs use types.
-    import jsonschema
-    import referencing
+    from .validation import SchemaValidator  # slow to load, and most programs use types
 
     described = msgspec.json.decode(encode_json(dict(schema)))  # a copy the caller cannot change
-    dialect = jsonschema.validators.validator_for(described, jsonschema.Draft202012Validator)
-    try:
-        dialect.check_schema(described)
-    except jsonschema.SchemaError as error:
-        raise ValueError(f"schema is not a valid JSON Schema: {error.message}") from None
-    # The default registry would fetch a remote `$ref` over the network.
-    validator = dialect(described, registry=referencing.Registry())
+    validator = SchemaValidator(described)
 
     def check(text: str) -> Result[Any, tuple[str, ...]]:
         parsed = shape_of(Any).decode(text)
-        if isinstance(parsed, Err):
-            return parsed
-        errors = validator.iter_errors(parsed.ok_value)
-        issues = tuple(f"{error.json_path}: {error.message[:300]}" for error in errors)
-        return Err(issues) if issues else parsed
+        if isinstance(parsed, Ok) and (issues := validator.issues_in(parsed.ok_value)):
+            return Err(issues)
+        return parsed
 
     return described, check

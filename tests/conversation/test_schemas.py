@@ -87,4 +87,4 @@ async def test_there_is_no_second_repair_and_none_without_resume():
 async def test_a_long_answer_is_checked_to_its_end():
     wrong = Answer({"scores": [*range(20_000), "last"]})
     outcome = await FakeBackend(wrong).run("go", schema=PLAIN)
-    assert outcome.error.issues == ("$.scores[20000]: 'last' is not of type 'integer'",)
+    assert outcome.error.issues == ('$.scores[20000]: "last" is not of type "integer"',)
