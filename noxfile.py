@@ -20,7 +20,7 @@ CORES = min(os.cpu_count() or 1, 4)
 EXECUTABLES = "node_modules/.bin"
 OLDEST_NODE = (22, 19)
 PINS = (
-    "from orca_trio._backends import PROGRAMS\n"
+    "from orca_trio._backends.selection import PROGRAMS\n"
     "for p in PROGRAMS.values(): print(p.executable, f'{p.package}@{p.tested_version}')"
 )
 # These have no backend of their own, and are tested through `acp()`.

@@ -9,34 +9,15 @@ the workspace between them. `orca_trio.adapter` is for writing or wrapping a bac
 `orca_trio.testing` for testing without tokens.
 """
 
-from ._backends import select_backend
-from ._backends.acp import acp
-from ._backends.claude import claude
-from ._backends.codex import codex
-from ._backends.opencode import opencode
-from ._backends.pi import pi
+import typing as _typing
+
+from . import _lazy
 from ._conversation.backend import Backend, Session
 from ._conversation.conversation import Conversation
 from ._conversation.options import Access, Limits, Options, SessionOptions, Timeouts, TurnOptions
 from ._conversation.records import DoneAgain, FilesChanged, StopReason
 from ._conversation.recovery import fallback, retry
 from ._conversation.signal import AbortController, AbortSignal
-from ._display import show_progress
-from ._flows import Flow, fan_out, flow, stage
-from ._flows.watching import FlowRecord, WorkEnded, WorkStarted
-from ._from_asyncio import run_from_asyncio
-from ._loops import (
-    Cycle,
-    Finding,
-    Loop,
-    LoopOutcome,
-    Rule,
-    loop,
-    review_and_fix,
-    times,
-    until_gates_green,
-)
-from ._stores import StateStorage, StateStore, open_snapshot_store, open_sqlite_store
 from ._values.ambient import StrPath
 from ._values.errors import (
     AnyError,
@@ -86,21 +67,70 @@ from ._values.requests import (
     ToolKind,
 )
 from ._values.sandbox import Sandbox
-from ._workspace import (
-    Command,
-    CommandOutput,
-    FileSystem,
-    Git,
-    GitHub,
-    Issue,
-    PullRequest,
-    StatusEntry,
-    Worktree,
-    command,
-    fs,
-    gh,
-    git,
-)
+
+# Most programs use one backend and few of the rest, so each of these loads when it is first named.
+if _typing.TYPE_CHECKING:
+    from ._backends.acp import acp
+    from ._backends.claude import claude
+    from ._backends.codex import codex
+    from ._backends.opencode import opencode
+    from ._backends.pi import pi
+    from ._backends.selection import select_backend
+    from ._display import show_progress
+    from ._flows import Flow, fan_out, flow, stage
+    from ._flows.watching import FlowRecord, WorkEnded, WorkStarted
+    from ._from_asyncio import run_from_asyncio
+    from ._loops import (
+        Cycle,
+        Finding,
+        Loop,
+        LoopOutcome,
+        Rule,
+        loop,
+        review_and_fix,
+        times,
+        until_gates_green,
+    )
+    from ._stores import StateStorage, StateStore, open_snapshot_store, open_sqlite_store
+    from ._workspace import (
+        Command,
+        CommandOutput,
+        FileSystem,
+        Git,
+        GitHub,
+        Issue,
+        PullRequest,
+        StatusEntry,
+        Worktree,
+        command,
+        fs,
+        gh,
+        git,
+    )
+else:
+    __getattr__, __dir__ = _lazy.exports(
+        globals(),
+        {
+            "._backends.selection": "select_backend",
+            "._backends.acp": "acp",
+            "._backends.claude": "claude",
+            "._backends.codex": "codex",
+            "._backends.opencode": "opencode",
+            "._backends.pi": "pi",
+            "._display": "show_progress",
+            "._flows": "Flow fan_out flow stage",
+            "._flows.watching": "FlowRecord WorkEnded WorkStarted",
+            "._from_asyncio": "run_from_asyncio",
+            "._loops": (
+                "Cycle Finding Loop LoopOutcome Rule loop review_and_fix times until_gates_green"
+            ),
+            "._stores": "StateStorage StateStore open_snapshot_store open_sqlite_store",
+            "._workspace": (
+                "Command CommandOutput FileSystem Git GitHub Issue PullRequest StatusEntry "
+                "Worktree command fs gh git"
+            ),
+        },
+    )
 
 __all__ = [
     "AbortController",

@@ -15,7 +15,7 @@ import orca_trio.adapter
 PACKAGE = Path(orca_trio.__file__).parent
 LAYERS = [
     ["_values"],
-    ["_files", "_from_asyncio", "_logs", "_tasks"],
+    ["_files", "_from_asyncio", "_lazy", "_logs", "_tasks"],
     ["_process"],
     ["_conversation"],
     ["_sandbox"],
@@ -198,7 +198,32 @@ def test_the_package_loads_nothing_that_most_programs_do_not_need():
     heavy = {"orca_trio.testing", "hypothesis", "rich", "jsonschema_rs", "sqlite3", "psutil", "h11"}
     heavy |= {"pydantic", "annotated_types", "opentelemetry", "asyncio"}
     heavy |= {"orca_trio.serving", "cronsim"}
-    assert heavy & loaded_by("import orca_trio") == set()
+    assert heavy & loaded_by("from orca_trio import *") == set()
+
+
+def test_a_program_loads_only_the_backend_that_it_names():
+    parts = {".".join(name.split(".")[1:3]) for name in loaded_by("from orca_trio import claude")}
+    assert {part for part in parts if part.startswith("_backends.")} == {"_backends.claude"}
+    assert parts & {"_flows", "_loops", "_stores", "_workspace", "_display"} == set()
+
+
+def test_each_export_is_what_a_type_checker_takes_it_for():
+    statements = ast.walk(ast.parse((PACKAGE / "__init__.py").read_text()))
+    homes = {
+        alias.name: importlib.import_module(f"orca_trio.{node.module}")
+        for node in statements
+        if isinstance(node, ast.ImportFrom) and node.module
+        for alias in node.names
+    }
+    assert sorted(homes) == sorted(orca_trio.__all__)
+    assert all(getattr(orca_trio, name) is getattr(home, name) for name, home in homes.items())
+
+
+def test_exports_are_listed_before_they_are_loaded_and_a_misspelt_one_is_named():
+    listing = "import orca_trio as o; assert set(o.__all__) <= set(dir(o))"
+    assert "orca_trio._flows" not in loaded_by(listing)
+    with pytest.raises(AttributeError, match="'orca_trio' has no attribute 'flwo'"):
+        orca_trio.flwo  # noqa: B018
 
 
 def test_the_testing_kit_needs_neither_pytest_nor_its_extra():

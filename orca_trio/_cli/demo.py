@@ -15,7 +15,7 @@ import attrs
 import psutil
 import trio
 
-from .._backends import BACKENDS, PROGRAMS
+from .._backends.selection import BACKENDS, PROGRAMS
 from .._conversation.backend import Backend
 from .._conversation.conversation import Conversation
 from .._conversation.options import Timeouts

@@ -11,7 +11,7 @@ from typing import NoReturn, TypeAlias, get_args
 
 import trio
 
-from .._backends import BACKENDS
+from .._backends.selection import BACKENDS
 from .._conversation.options import Access, Timeouts
 from .._conversation.signal import AbortController, AbortSignal
 from .._display.text import harmless

@@ -12,7 +12,7 @@ from pathlib import Path
 import attrs
 import trio
 
-from .._backends import PROGRAMS
+from .._backends.selection import PROGRAMS
 from .._display.text import BAD, GOOD, NEUTRAL, WARNING, StyledPart, one_line
 from .._values.ambient import absolute
 from .._values.errors import Err

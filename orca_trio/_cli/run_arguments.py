@@ -10,7 +10,7 @@ from typing import Any
 
 import attrs
 
-from .._backends import BACKENDS, PROGRAMS, select_backend
+from .._backends.selection import BACKENDS, PROGRAMS, select_backend
 from .._conversation.backend import Backend
 from .._conversation.options import Limits, Timeouts, TurnOptions, parse_options, parse_text
 from .._conversation.recovery import fallback

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import trio
 
-from orca_trio._backends import PROGRAMS
+from orca_trio._backends.selection import PROGRAMS
 from orca_trio.testing import Answer, Say, Shell, WriteFile
 from tests.agents.helpers import LONG_COMMAND, everything_running, put, sleepers, tool_is_running
 from tests.agents.test_mcp import call, small_server

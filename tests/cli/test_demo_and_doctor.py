@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from orca_trio._backends import PROGRAMS
+from orca_trio._backends.selection import PROGRAMS
 from orca_trio._cli import doctor, main
 from orca_trio._sandbox import host, linux
 from tests.cli.running import COMMAND, WITH_NO_SANDBOX

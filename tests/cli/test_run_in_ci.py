@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 
 from orca_trio import BackendFailed, Limits, Usage, UsageUpdate
-from orca_trio._backends import BACKENDS
+from orca_trio._backends.selection import BACKENDS
 from orca_trio._cli import files, main, stdin
 from orca_trio._conversation.options import out_of_requests
 from orca_trio.testing import Answer, FakeBackend, FakeClaude, Stall
