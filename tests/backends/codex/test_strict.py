@@ -102,7 +102,7 @@ def test_other_spellings(field, strict):
         (holding({"type": "object"}), "at $.a, .* free keys"),
         (holding(True), "at $.a, .* any type"),
         (holding({"allOf": [{"type": "string"}, {"minLength": 1}]}), "allOf"),
-        (holding({"$ref": "#/properties/b"}), "reference"),
+        (holding({"type": "array", "items": {"$ref": "#/properties/a"}}), "reference"),
         (holding({"type": "null"}, required=["a", "b"]), "at $.b, "),
         (holding({"type": "null"}, anyOf=[{"$ref": "#"}]), "properties beside a $ref"),
     ],
