@@ -34,7 +34,7 @@ async def orca_trio(model, *arguments):
 async def test_demo(name, model):
     shown = await orca_trio(model, "demo", "--backend", name)
     assert f"the real {name} CLI" in shown
-    assert shown.count("✓") == 8
+    assert shown.count("✓") == 13
 
 
 async def test_run_and_resume(name, model):

@@ -3,12 +3,15 @@
 import importlib.metadata
 import os
 import shutil
+import signal
+import time
 from unittest import mock
 
+import psutil
 import pytest
 
 from orca_trio._backends.selection import PROGRAMS
-from orca_trio._cli import doctor, main
+from orca_trio._cli import demo, doctor, main
 from orca_trio._sandbox import host, linux
 from tests.cli.running import COMMAND, WITH_NO_SANDBOX
 
@@ -16,6 +19,16 @@ WITHOUT_EXTRAS = (
     "import sys; sys.modules.update(pytest=None, hypothesis=None, pydantic=None);"
     "from orca_trio._cli import main; sys.exit(main())"
 )
+
+
+def only_scene(word):
+    """The command, with just the scenes that have this word in their title."""
+    return [
+        *(COMMAND[0], "-c"),
+        "import sys; from orca_trio._cli import demo, main;"
+        f"demo.SCENES = {{t: scene for t, scene in demo.SCENES.items() if {word!r} in t}};"
+        "sys.exit(main())",
+    ]
 
 
 @pytest.fixture(autouse=True)
@@ -32,13 +45,29 @@ def provide(machine, *programs):
         (machine.bin / name).symlink_to(shutil.which(name))
 
 
-def test_the_demo_needs_no_agent_no_git_and_no_test_tools(machine):
+def files_made(machine):
+    """With the home, the state folder and the temp folder all in the machine's folder."""
+    return sorted(set(machine.folder.rglob("*")) - {machine.bin, *machine.bin.iterdir()})
+
+
+def processes_at_home_in(folder):
+    """The demo gives its children a home of their own, somewhere in its temp folder."""
+    found = psutil.process_iter(["environ", "cmdline"])
+    homes = ((each, (each.info["environ"] or {}).get("HOME", "")) for each in found)
+    return [each.info["cmdline"] for each, home in homes if home.startswith(f"{folder}/")]
+
+
+def test_the_demo_needs_no_agent_no_git_and_no_test_tools_and_leaves_nothing(machine):
     provide(machine, "cat", "sed", "sleep")
+    machine.install("npm", "")  # for which a sandbox would make a cache in the home
+    machine.env |= {"TMPDIR": str(machine.folder), "XDG_STATE_HOME": str(machine.folder / "state")}
     done = machine.run("demo", command=[COMMAND[0], "-c", WITHOUT_EXTRAS])
     shown = done.stdout.decode()
     assert done.returncode == 0, shown
     assert "scripted" in shown
-    assert shown.count("✓") == 8
+    assert shown.count("✓") == (11 if host.mechanism().lack else 13)
+    assert b"plan skipped" in done.stderr
+    assert (files_made(machine), processes_at_home_in(machine.folder)) == ([], [])
     assert shown.index("signal.aborted is True") < shown.index("signal.aborted is False")
 
 
@@ -47,6 +76,28 @@ def test_the_demo_passes_on_a_host_that_cannot_confine_and_says_so(machine):
     done = machine.run("demo", command=WITH_NO_SANDBOX)
     assert done.returncode == 0, done.stdout
     assert b"no sandbox: it is bare" in done.stdout
+    assert b"Not shown, as this host has no sandbox" in done.stdout
+    assert b"refused its write" not in done.stdout
+
+
+@pytest.mark.skipif(bool(host.mechanism().lack), reason="it needs a sandbox")
+async def test_the_demo_fails_if_the_write_outside_is_not_refused(monkeypatch, capfd):
+    monkeypatch.setattr(demo, "_sandbox", lambda: False)
+    monkeypatch.setattr(demo, "SCENES", {"Write outside": demo._write_outside})
+    assert await demo.demo(None) == 1
+    assert "✗ expected: the command ran, and the system refused" in capfd.readouterr().out
+
+
+def test_ctrl_c_in_the_middle_of_the_demos_job_leaves_nothing(machine):
+    machine.install("sleep", "touch asleep; exec sleep 601")  # the demo goes on waiting for 600
+    machine.env["TMPDIR"] = str(machine.folder)
+    with machine.start("demo", command=only_scene("job")) as process:
+        while not any(machine.folder.glob("*/work/asleep")):
+            assert process.poll() is None
+            time.sleep(0.01)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 130
+    assert (files_made(machine), processes_at_home_in(machine.folder)) == ([], [])
 
 
 def test_the_demo_does_not_take_the_agents_word(machine):
