@@ -176,6 +176,14 @@ def without_clock_jumps(*, ticking: bool = False) -> Iterator[None]:
         adjust()
 
 
+def clock_jumps() -> bool:
+    """Whether the clock is a test's `MockClock` that jumps to the next timeout by itself."""
+    holds, _, threshold = _clock_holds.get(([], 0, 0))
+    if not holds:
+        threshold = getattr(trio.lowlevel.current_clock(), "autojump_threshold", math.inf)
+    return threshold < math.inf
+
+
 class QueueTime:
     """How long a task has waited for its turn at something scarce. Timeouts leave that time out."""
 

@@ -87,11 +87,14 @@ class Adapter(ABC):
     it with `all_but`, naming what `drive` sets for each turn."""
 
     shares_transport: bool = False
-    """Whether one transport can serve several conversations at once."""
+    """Whether one transport can serve several conversations at once. If so, the runs of this
+    backend beneath a `flow` share one, as they would under `warm`."""
 
     _is_wrapper: ClassVar[bool] = False
     _only_passes_on: ClassVar[bool] = False
     """Whether it is a wrapper that does nothing more once the inner backend has answered."""
+    _is_stateless: ClassVar[bool] = False
+    """Whether its options are all that it holds, so that any two of its class connect alike."""
 
     def __init_subclass__(cls, **arguments: Any) -> None:
         super().__init_subclass__(**arguments)
@@ -127,6 +130,17 @@ class Adapter(ABC):
     @property
     def _connects(self) -> bool:
         return getattr(self.connect, "__func__", None) is not Adapter.connect
+
+    def _connects_like(self, other: Adapter) -> bool:
+        """Whether, given the same options, one can use the other's transport."""
+        return other is self or (self._is_stateless and type(other) is type(self))
+
+    async def _read_at_launch(self, options: RunOptions) -> object:
+        """What a new transport would read once and keep, such as a login, in a form to compare.
+
+        Runs that did not ask to share a transport do so only where this is equal, and not None.
+        """
+        return ()
 
 
 def check_declarations(adapter: Adapter | type[Adapter]) -> None:

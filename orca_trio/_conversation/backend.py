@@ -29,10 +29,11 @@ from .options import (
     check_fork,
     parse_options,
 )
-from .pool import Pool
+from .pool import WarmSource
 from .records import Record, observing
 from .request import Request, resolve_options
 from .run import Run, owner_reason
+from .sharing import source_for
 from .signal import AbortSignal
 from .sources import BlockSource, SessionSource, Source, open_source
 from .turn import Turn
@@ -261,10 +262,11 @@ class Backend(Adapter):
         return Request(prompt, schema, given | handlers)
 
     def _new_run(self, request: Request, *, keep_events: bool) -> Run:
+        source = source_for(self, self._source)
         if (make_front := _make_front.get()) is None:
-            return Run(self, self._source, request, keep_events=keep_events)
+            return Run(self, source, request, keep_events=keep_events)
         with observing((front := make_front(self, request.signal)).observe):
-            return Run(front, self._source, request, keep_events=keep_events)
+            return Run(front, source, request, keep_events=keep_events)
 
     @trio.lowlevel.enable_ki_protection
     def _start(self, nursery: trio.Nursery, request: Request) -> Conversation[Any]:
@@ -290,7 +292,7 @@ class Backend(Adapter):
 
     @asynccontextmanager
     async def _open_session(self, given: dict[str, Any]) -> AsyncIterator[Session]:
-        parent = self._source
+        parent = source_for(self, self._source)
         parent.check_open()
         if isinstance(parent, SessionSource):  # code that opens one on "any backend" joins it
             await trio.lowlevel.checkpoint()
@@ -313,9 +315,11 @@ class Backend(Adapter):
             yield self
             return
         options = resolve_options(self._given)
-        async with open_source(lambda nursery: Pool(parent, limit, idle, nursery), options) as pool:
-            with when_short(pool.close_idle_links):
-                yield _Warm(self, pool)
+        async with open_source(
+            lambda nursery: WarmSource(parent, limit, idle, nursery), options
+        ) as source:
+            with when_short(source.pool.close_idle_links):
+                yield _Warm(self, source)
 
 
 class _OfInner:
@@ -443,9 +447,9 @@ class _Warm(Wrapper):
 
     _only_passes_on = True
 
-    def __init__(self, inner: Backend, pool: Pool) -> None:
+    def __init__(self, inner: Backend, source: WarmSource) -> None:
         super().__init__(inner)
-        self._source = pool
+        self._source = source
 
     def __repr__(self) -> str:
         return f"<warm {self.tag}>"

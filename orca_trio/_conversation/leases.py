@@ -26,6 +26,8 @@ from .state import RunState
 from .turn import Turn
 
 _MOST_NEW_TRANSPORTS = 3
+# Runs that each need a server of their own would otherwise start them one after another.
+_STALE_BEFORE_GOING_ALONE = 2
 
 
 @attrs.define
@@ -136,9 +138,11 @@ class Leases:
         end_attempt: Callable[[], Awaitable[None]],
     ) -> Result[Reply, AnyError]:
         """Call `drive` on a sound transport, and `end_attempt` after each that was stale."""
-        new_transports = 0
+        new_transports = were_stale = 0
         while True:
-            lease = await self._take(adapter, turn.options, nursery) if adapter._connects else None
+            lease, alone = None, were_stale >= _STALE_BEFORE_GOING_ALONE
+            if adapter._connects:
+                lease = await self._take(adapter, turn.options, nursery, alone=alone)
             is_new = lease is not None and lease.link.turns == 1
             new_transports += is_new
             try:
@@ -151,6 +155,7 @@ class Leases:
                     misuse = "StaleTransport is valid only on a transport, and before any event"
                     raise RuntimeError(misuse) from stale
                 lease.stale = True
+                were_stale += 1
                 if new_transports == _MOST_NEW_TRANSPORTS:
                     message = f"even a new transport is stale: {stale}"
                     raise BackendFailed(adapter.tag, message, "launch") from stale
@@ -166,9 +171,11 @@ class Leases:
         session_id = lease.session_id or self._state.session_id
         await self._source.release(lease.link, session_id, healthy=not troubled)
 
-    async def _take(self, adapter: Adapter, options: RunOptions, nursery: trio.Nursery) -> _Lease:
+    async def _take(
+        self, adapter: Adapter, options: RunOptions, nursery: trio.Nursery, *, alone: bool
+    ) -> _Lease:
         if self._lease is None:
-            link = await self._source.lease(adapter, options, nursery)
+            link = await self._source.lease(adapter, options, nursery, alone=alone)
             link.enter()
         else:
             link = self._lease.link

@@ -7,14 +7,18 @@ is waiting on the link at that moment, and is logged if there is nobody.
 An open link can also lose our trust, in two steps. A *retired* link is given to no further
 conversation, but those who hold it carry on, so one run's trouble harms no other. An *abandoned*
 link has stopped answering: it closes as soon as no turn is running on it.
+
+A link that has no nursery runs in Trio's system tasks, so that it can outlive the block in which it
+was opened. Those must not raise, so an interrupt that lands there is kept for the link's next user.
 """
 
 from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from contextvars import copy_context
 from typing import Any
 
 import trio
@@ -34,7 +38,7 @@ _RELEASE_GRACE_SECONDS = 5.0
 class Link:
     """Its task is shielded, so whoever opens a link must close it."""
 
-    def __init__(self, adapter: Adapter, options: RunOptions, nursery: trio.Nursery) -> None:
+    def __init__(self, adapter: Adapter, options: RunOptions, nursery: trio.Nursery | None) -> None:
         self.adapter = adapter
         self.transport: Any = None
         self.hooks = _NO_HOOKS
@@ -54,10 +58,13 @@ class Link:
         self._ready = trio.Event()
         self._error: Exception | None = None
         self._error_receivers = 0  # those who will raise `_error`, so that it need not be logged
+        self._interrupt: BaseException | None = None
         self._gone = AbortSignal()
         self._block_scope = trio.CancelScope(shield=True)
         self._open_scope = trio.CancelScope()
-        nursery.start_soon(self._hold, name=f"orca_trio transport ({adapter.tag})")
+        self._start(self._hold, "transport")
+        if nursery is None:
+            self._start(self._end_with_trio, "transport's keeper")
 
     @property
     def usable(self) -> bool:
@@ -76,7 +83,7 @@ class Link:
     def fits(self, adapter: Adapter, options: RunOptions) -> bool:
         """Whether connecting afresh with `options` would give the same, leaving `resume` aside."""
         fixed = adapter.fixed_at_launch
-        if adapter is not self.adapter or self.differences(options):
+        if not self.adapter._connects_like(adapter) or self.differences(options):
             return False
         # Equal options can mean something else by now: the host's environment may have changed,
         # and a path may lead to another directory, or to none.
@@ -107,6 +114,7 @@ class Link:
     async def wait_until_ready(self) -> None:
         """Raises what `connect` raised."""
         await self._ready.wait()
+        self.raise_interrupt()
         if self._error is not None and not self._connected:
             raise self._error
         if self._open_scope.cancel_called or self.closed.is_set():
@@ -123,6 +131,7 @@ class Link:
         finally:
             self._error_receivers -= 1
         if scope.cancelled_caught:
+            self.raise_interrupt()
             message = "the transport closed during the turn"
             raise self._error or BackendFailed(self.adapter.tag, message, "crashed")
 
@@ -153,11 +162,12 @@ class Link:
                 self._close_if_abandoned()
                 done.set()
 
-        self._nursery.start_soon(call_hook, name=f"orca_trio release ({self.adapter.tag})")
+        self._start(call_hook, "release")
         try:
             await done.wait()
         finally:
             waiting, hook_scope.deadline = False, grace_ends
+        self.raise_interrupt()
         if errors:
             raise errors[0]
 
@@ -183,12 +193,50 @@ class Link:
                 await self.closed.wait()
             raise
         self._error_receivers -= 1
+        self.raise_interrupt()
         if was_open and self._connected and self._error is not None:
             raise self._error
+
+    async def close_in_time(self) -> None:
+        """Like `close`, and raise `trio.TooSlowError` after `Timeouts.cleanup`."""
+        seconds = self._options.timeouts.cleanup
+        with trio.move_on_after(seconds):
+            return await self.close()
+        raise trio.TooSlowError(f"closing the transport took longer than {seconds:g} s")
+
+    def raise_interrupt(self) -> None:
+        """Raise, once, a `KeyboardInterrupt` or its like that no nursery was there to pass on."""
+        interrupt, self._interrupt = self._interrupt, None
+        if interrupt is not None:
+            raise interrupt
 
     def log(self, what: str, error: Exception) -> None:
         """Log a failure of this transport that there is nobody to raise to."""
         log_error(f"{self.adapter.tag}: {what}", error, self._options.secrets)
+
+    def _start(self, job: Callable[[], Awaitable[None]], role: str) -> None:
+        name = f"orca_trio {role} ({self.adapter.tag})"
+        if self._nursery is not None:
+            self._nursery.start_soon(job, name=name)
+        else:
+            context = copy_context()
+            trio.lowlevel.spawn_system_task(self._keep_interrupt, job, name=name, context=context)
+
+    async def _keep_interrupt(self, job: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await job()
+        except trio.Cancelled:
+            raise
+        except BaseException as interrupt:  # noqa: ASYNC103  # `raise_interrupt` raises it
+            self._interrupt = interrupt
+
+    async def _end_with_trio(self) -> None:
+        """Its block may never end, as in a generator that was dropped. Trio must be able to."""
+        try:
+            await self.closed.wait()
+        finally:
+            self.close_after(0)
+            self._block_scope.relative_deadline = self._options.timeouts.cleanup
 
     def _close_if_abandoned(self) -> None:
         if self._abandoned and not self._runs:

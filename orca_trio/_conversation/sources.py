@@ -1,7 +1,7 @@
 """Where a run gets its transport: a new one each time, or the one that its session keeps.
 
 Sources form a chain. A session takes its transport from the source of the backend that opened it,
-which is a pool or the cold source. A run enrols with the whole chain, so that the end of any block
+which is warm, shared or cold. A run enrols with the whole chain, so that the end of any block
 in it cancels the run.
 """
 
@@ -68,8 +68,13 @@ class Source:
         """Wait for a place. If there was one to take, returns how to give it back."""
         return None
 
-    async def lease(self, adapter: Adapter, options: RunOptions, nursery: trio.Nursery) -> Link:
-        """A link, perhaps still connecting. One that only this caller uses lives in `nursery`."""
+    async def lease(
+        self, adapter: Adapter, options: RunOptions, nursery: trio.Nursery, *, alone: bool = False
+    ) -> Link:
+        """A link, perhaps still connecting. One that only this caller uses lives in `nursery`.
+
+        With `alone`, it is none that is shared without the caller's having asked for that.
+        """
         return Link(adapter, options, nursery)
 
     async def release(self, link: Link, session_id: str | None, *, healthy: bool) -> None:
@@ -203,12 +208,14 @@ class SessionSource(BlockSource):
     async def admit(self) -> Callable[[], None] | None:
         return await self._parent.admit()
 
-    async def lease(self, adapter: Adapter, options: RunOptions, nursery: trio.Nursery) -> Link:
+    async def lease(
+        self, adapter: Adapter, options: RunOptions, nursery: trio.Nursery, *, alone: bool = False
+    ) -> Link:
         if self._link is not None and not self._can_keep(self._link, adapter, options):
             await self._close_links()
         if self._link is None:
             with self._outside_the_block():
-                self._link = await self._parent.lease(adapter, options, self._nursery)
+                self._link = await self._parent.lease(adapter, options, self._nursery, alone=alone)
         return self._link
 
     async def release(self, link: Link, session_id: str | None, *, healthy: bool) -> None:
@@ -220,7 +227,7 @@ class SessionSource(BlockSource):
             await self._parent.release(link, self._id_on_link, healthy=healthy)
 
     def _can_keep(self, link: Link, adapter: Adapter, options: RunOptions) -> bool:
-        if not link.usable or link.adapter is not adapter:
+        if not link.usable or not link.adapter._connects_like(adapter):
             return False
         if "resume" in adapter.supports:
             same_context = options.resume == self._id_on_link and not options.fork

@@ -21,6 +21,7 @@ import trio
 from .._conversation.backend import fronted_by
 from .._conversation.options import Options, parse_options
 from .._conversation.records import FlowEnded, FlowStarted, current_reporter
+from .._conversation.sharing import sharing
 from .._stores.store import StateStore, check_store
 from .._tasks import Block
 from .._values.ambient import StrPath, resolve_directory, with_options, working_in
@@ -89,6 +90,9 @@ def flow(
     around it. Once a budget is reached, running agents are cancelled, and later runs are
     `Cancelled` without starting. The block itself goes on. Usage is reported after it is spent, so
     each running agent can overshoot a little.
+
+    Codex and OpenCode runs and sessions beneath a flow share their servers, up to 16 on each, with
+    no limit on how many run. An idle server ends after two minutes, or with the flow.
 
     Args:
         job: Makes the flow durable, under this name in the repository of `cwd`. Its stages, loops,
@@ -165,7 +169,7 @@ async def _open(settings: _FlowSettings) -> AsyncIterator[Flow]:
         scope = await _enter_scope(stack, outer, settings)
         meter = or_throw(await as_result(_open_meter(outer, scope, settings.budget)))
         with inside(scope), _reporting_flow(settings.job, meter):
-            async with meter.in_force():
+            async with meter.in_force(), sharing():
                 yield Flow(meter)
             or_throw(await as_result(meter.save()))
 

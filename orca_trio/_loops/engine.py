@@ -45,7 +45,7 @@ from .._flows.results import (
 from .._flows.scopes import Scope, current_scope, inside
 from .._values.errors import AnyError, Result
 from .._values.outcomes import Cancelled, Usage
-from .plan import Cycle, LoopPlan, WarmForm, with_warm
+from .plan import Cycle, LoopPlan, with_warm
 from .rules import Measure, Reading, Rule
 from .stuck import StuckDetector
 
@@ -133,8 +133,7 @@ class Engine:
         feedback = self._reading.feedback
         return LoopOutcome(self._state, reason, self._iterations, self._usage, feedback=feedback)
 
-    async def _until_stopped(self, warm: WarmForm) -> StopReason:
-        self._plan = self._plan.warmed(warm)
+    async def _until_stopped(self) -> StopReason:
         try:
             return await self._within_guards()
         except Halt as halt:

@@ -8,26 +8,25 @@ from __future__ import annotations
 import functools
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypeVar
 
 import attrs
 import msgspec
+import trio
 
 from .._conversation.backend import Backend
 from .._conversation.options import TurnOptions, optional_count, parse_options
+from .._conversation.sharing import sharing
 from .._flows.meter import optional_bound
 from .._flows.results import as_result, call_or_halt, or_halt
 from .._values.ambient import StrPath, ambient_options, resolve_directory
-from .._values.errors import AnyError, BackendFailed, Err, Result
+from .._values.errors import AnyError, Err, Result
 from .._values.outcomes import Success, Usage
 from .._values.sandbox import Sandbox
 from .rules import Rule
 
 T = TypeVar("T")
 S_co = TypeVar("S_co", covariant=True)
-
-WarmForm: TypeAlias = Callable[[Backend], Backend]
-"""Gives the warm form of a backend."""
 
 
 @attrs.frozen
@@ -94,7 +93,7 @@ class AgentStep(msgspec.Struct, frozen=True):
 
     async def take(self, cycle: Cycle[Any]) -> Any:
         prompt = await self._prompt_for(cycle)
-        outcome = await self.backend.run(prompt, schema=self.schema, **self.options)
+        outcome = await Backend.run(self.backend, prompt, schema=self.schema, **self.options)
         success: Success[Any] = or_halt(outcome)
         if self.fold is None:
             return cycle.state
@@ -143,16 +142,6 @@ class LoopPlan:
             return False
         return _with_paths_from(resolve_directory(given.get("cwd")), sandbox)
 
-    def warmed(self, warm: WarmForm) -> LoopPlan:
-        """The same plan, with each agent step on the warm form of its backend."""
-        steps = (
-            msgspec.structs.replace(step, backend=warm(step.backend))
-            if isinstance(step, AgentStep)
-            else step
-            for step in self.steps
-        )
-        return attrs.evolve(self, steps=tuple(steps))
-
 
 def _with_paths_from(cwd: Path, sandbox: Sandbox) -> Sandbox:
     """The agent's sandbox, for gates, which run in the flow's directory wherever it works."""
@@ -170,30 +159,14 @@ def cwd_of(backend: Backend) -> StrPath | None:
 
 
 async def with_warm(
-    backends: Iterable[Backend], work: Callable[[WarmForm], Awaitable[T]]
+    backends: Iterable[Backend], work: Callable[[], Awaitable[T]]
 ) -> Result[T, AnyError]:
     """Keep the backends warm while `work` runs. It is an `Err` if that halts, or closing fails."""
     # They are told apart by identity: a user's backend may be a dataclass, and so have no hash.
-    cold = list({id(backend): backend for backend in backends}.values())
-    warm: dict[int, Backend] = {}
-
-    async def enter() -> Result[T, AnyError]:
-        if not cold:
-            return await as_result(work(lambda backend: warm[id(backend)]))
-        backend, result = cold.pop(), None
-        try:
-            async with backend.warm() as warm[id(backend)]:
-                result = await enter()
-        except Exception as error:
-            if result is None:  # the work raised it, not the closing
-                raise
-            return Err(_cleanup_failure(backend, error))
-        return result
-
-    return await enter()
-
-
-def _cleanup_failure(backend: Backend, cause: Exception) -> BackendFailed:
-    error = BackendFailed(backend.tag, f"closing the warm backend failed: {cause!r}", "cleanup")
-    error.__cause__ = cause
-    return error
+    kept = list({id(backend): backend for backend in backends}.values())
+    for backend in kept:
+        backend._source.check_open()
+    await trio.lowlevel.checkpoint()
+    async with sharing(kept) as commons:
+        result = await as_result(work())
+    return result if commons.failure is None else Err(commons.failure)

@@ -27,7 +27,7 @@ from .._workspace.origin import Origin
 from .builder import check_run_options, loop
 from .engine import LoopOutcome
 from .patches import BoundedPatch, listed
-from .plan import Cycle, WarmForm, cwd_of, with_warm
+from .plan import Cycle, cwd_of, with_warm
 from .review_base import ReviewedTree
 from .reviewers import TASK_PROMPT, Findings, Panel
 from .rules import Gates, Reading, Rule
@@ -125,9 +125,9 @@ async def review_and_fix(
     key = scope.key("review-work", name, ascii(str(tree.checkout.directory)))
     origin = tree.origin or Origin()
 
-    async def run(warm: WarmForm) -> LoopOutcome[Findings]:
+    async def run() -> LoopOutcome[Findings]:
         await origin.note_review(approved=False)
-        panel = Panel(list(map(warm, members)), concerns, task, checks.protect, cwd, notes)
+        panel = Panel(members, concerns, task, checks.protect, cwd, notes)
         rule = _NoFindings(panel, checks, tree, await tree.fix_base(), key)
         report = on_cycle and (lambda cycle: on_cycle(attrs.evolve(cycle, state=rule.findings)))
         result = await fixing.until(rule).run(None, store=store, signal=signal, on_cycle=report)

@@ -133,4 +133,5 @@ class Panel:
         options: TurnOptions = {"access": "read-only"}
         if self.cwd is not None and cwd_of(reviewer) is None:
             options["cwd"] = self.cwd
-        return or_halt(await reviewer.run(prompt, schema=Review, **options)).result.structured
+        outcome = await Backend.run(reviewer, prompt, schema=Review, **options)
+        return or_halt(outcome).result.structured

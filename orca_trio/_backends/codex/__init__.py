@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Unpack
 
+from ..._tasks import in_thread
 from ...adapter import (
     PROCESS_OPTIONS,
     Backend,
@@ -18,6 +19,7 @@ from ...adapter import (
 )
 from .environment import for_the_server
 from .process import AppServer
+from .settings import stamp_of_server
 from .translator import CodexTranslator
 
 __all__ = ["codex"]
@@ -31,8 +33,8 @@ def codex(**options: Unpack[Options]) -> Backend:
     It needs the `codex` CLI on `PATH`, or at `command`, and uses that CLI's own login and
     configuration. If the CLI is missing or too old, a run fails with `kind="launch"`.
 
-    It runs `codex app-server`. Under `warm`, one server holds any number of conversations at once,
-    in any directories. Codex's own sandbox enforces `access` and `sandbox`, and leaves commands
+    It runs `codex app-server`. Beneath a `flow` or under `warm`, conversations share a server, in
+    any directories. Codex's own sandbox enforces `access` and `sandbox`, and leaves commands
     no network unless you ask for it. Its cost is estimated from tokens, at list prices.
 
     Args:
@@ -70,6 +72,10 @@ class CodexBackend(TranslatingBackend):
     reports_cost = True
     counts_requests = True
     steers = True
+    _is_stateless = True
+
+    async def _read_at_launch(self, options: RunOptions) -> object:
+        return await in_thread(stamp_of_server, options.environ, abandon_on_cancel=True)
 
     @asynccontextmanager
     async def connect(self, options: RunOptions) -> AsyncIterator[AppServer]:

@@ -90,6 +90,12 @@ def codex_home(environ: Mapping[str, str]) -> Path:
     return Path(environ.get("CODEX_HOME") or home(environ) / ".codex")
 
 
+def stamp_of_server(environ: Mapping[str, str]) -> Stamp:
+    """Of the user's files that a server reads only as it starts, in whole or part. This blocks."""
+    names = ("auth.json", "config.toml", ".env")
+    return frozenset(stamp_files(*(codex_home(environ) / name for name in names)))
+
+
 def merged(tables: Iterable[object]) -> dict[str, Any]:
     """Tables laid over each other as Codex does it: by key at every depth, and the last wins."""
     result: dict[str, Any] = {}

@@ -32,10 +32,12 @@ def opencode(**options: Unpack[Options]) -> Backend:
     configuration. If the CLI is missing, a run fails with `kind="launch"`.
 
     It runs `opencode serve` on loopback, with a fresh password and a small plugin of ours. A server
-    takes seconds to start, so use `warm` for many runs: one server then holds them all, in any
-    directories. Where plugins are off, as with `--pure`, conversations that overlap get a server
-    each, and a run needs `sandbox=False` and cannot have `on_approval` or `Limits.requests`. Those
-    that have `mcp_servers` also get a server each while they overlap.
+    takes seconds to start, so put many runs beneath a `flow`, or use `warm`: they then share a
+    server, in any directories. Where plugins are off, as with `--pure`, conversations that overlap
+    get a server each, and a run needs `sandbox=False` and cannot have `on_approval` or
+    `Limits.requests`. Those that have `mcp_servers` also get a server each while they overlap. If
+    OpenCode's own configuration names MCP servers, only `warm` and loops share a server, and runs
+    in one directory then share those too.
 
     Without `trust_project`, OpenCode's formatters and language servers are off, even those that you
     have configured, since they run a project's code outside the sandbox.
@@ -74,6 +76,15 @@ class OpenCodeBackend(TranslatingBackend):
         *("access", "sandbox", "tools", "on_approval", "on_question"),
     )
     shares_transport = True
+    _is_stateless = True
+
+    async def _read_at_launch(self, options: RunOptions) -> object:
+        from .instances import look_at_directory
+
+        # A server notices changed files by itself. But it starts the MCP servers that they name
+        # once for each directory, so conversations there would see each other's state in those.
+        found = await look_at_directory(options)
+        return None if found.names_mcp_servers else ()
 
     def connect(self, options: RunOptions) -> AbstractAsyncContextManager[OpenCodeServer]:
         from .process import open_server

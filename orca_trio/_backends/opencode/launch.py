@@ -74,6 +74,7 @@ _INSTALLED = frozenset(
 )
 _COMMENT = re.compile(r"^\s*(//[^\n]*|/\*.*?\*/)", re.MULTILINE | re.DOTALL)
 _NAMES_A_PLUGIN = re.compile(r'"plugins?"\s*:\s*\[\s*[^\s\]]')
+_NAMES_A_SERVER = re.compile(r'"mcp"\s*:\s*\{\s*[^\s}]')
 _PLUGIN_PACKAGE = "@opencode-ai/plugin"
 _DEPENDENCY_KINDS = ("dependencies", "devDependencies", "peerDependencies", "optionalDependencies")
 _PACKAGE_REGISTRY = "npm_config_@opencode-ai:registry"
@@ -93,6 +94,8 @@ class Survey:
     """Of the files that it reads once for as long as it runs."""
     has_users_code: bool
     """Whether there are plugins or tools, which may import what npm installs."""
+    names_mcp_servers: bool
+    """Whether the configuration does."""
     installs_pending: bool
     """Whether npm has work to do in any of the configuration folders."""
     users_packages_pending: bool
@@ -175,6 +178,8 @@ def survey(cwd: Path, environ: Mapping[str, str], *, trust_project: bool = True)
     if ignores_project:  # the user wants not even its instructions
         taken = Project(left_out=taken.left_out)
     id_file = repository and project_id_file(repository)
+    paths = [Path(str(path)) for path, *_ in stamps]
+    configs = [environ.get(_INLINE_CONFIG, ""), *(_config_in(p, folders, files) for p in paths)]
     return Survey(
         str(directory),
         frozenset(
@@ -185,8 +190,9 @@ def survey(cwd: Path, environ: Mapping[str, str], *, trust_project: bool = True)
             }
         ),
         frozenset(stamp_files(*users_files)),
-        has_users_code=_names_a_plugin(environ.get(_INLINE_CONFIG, ""))
-        or any(_brings_code(Path(str(path)), folders, files) for path, *_ in stamps),
+        has_users_code=_any_has(_NAMES_A_PLUGIN, configs)
+        or any(_is_code(path, folders) for path in paths),
+        names_mcp_servers=_any_has(_NAMES_A_SERVER, configs),
         installs_pending=bool(pending),
         users_packages_pending=any(_declared(folder) - {_PLUGIN_PACKAGE} for folder in pending),
         project=taken,
@@ -298,18 +304,22 @@ def _users_inline_config(environ: Mapping[str, str]) -> dict[str, Any] | None:
     return config if readable else None
 
 
-def _brings_code(path: Path, folders: list[Path], files: list[Path]) -> bool:
-    """Whether a file is a plugin or a tool, or is configuration that names a plugin."""
-    if path.suffix in (".js", ".ts"):
-        return path.parent.name in _CODE_FOLDERS and path.parent.parent in folders
+def _is_code(path: Path, folders: list[Path]) -> bool:
+    """Whether a file is a plugin or a tool."""
+    is_script = path.suffix in (".js", ".ts")
+    return is_script and path.parent.name in _CODE_FOLDERS and path.parent.parent in folders
+
+
+def _config_in(path: Path, folders: list[Path], files: list[Path]) -> str:
+    """The text of a file, if it is configuration."""
     if path in files or (path.name in ("config.json", *CONFIG_FILES) and path.parent in folders):
         with suppress(OSError):
-            return path.is_file() and _names_a_plugin(path.read_text("utf-8", "replace"))
-    return False
+            return path.read_text("utf-8", "replace") if path.is_file() else ""
+    return ""
 
 
-def _names_a_plugin(config: str) -> bool:
-    return _NAMES_A_PLUGIN.search(_COMMENT.sub("", config)) is not None
+def _any_has(pattern: re.Pattern[str], configs: list[str]) -> bool:
+    return any(pattern.search(_COMMENT.sub("", config)) for config in configs)
 
 
 def _awaits_install(folder: Path) -> bool:
