@@ -108,8 +108,9 @@ async def test_nothing_is_capped_but_how_many_one_crash_can_fail():
         await settle()
         nursery.start_soon(functools.partial(fan_out, [one_cycle.run] * 10, limit=10))
         await settle()
-        assert [server.waiting for server in agent.servers] == [16, 14]
-        agent.servers[0].trouble.set()
+        other, full = sorted(agent.servers, key=lambda server: server.waiting)
+        assert (other.waiting, full.waiting) == (14, 16)
+        full.trouble.set()
         await settle()
         agent.go.set()
     assert [convo.outcome.type for convo in convos].count("success") == 4
