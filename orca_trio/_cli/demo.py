@@ -224,8 +224,8 @@ async def _run_job(agent: DemoAgent, build_command: str) -> Result[CommandOutput
     env |= {**agent.env, "PYTHONPATH": os.pathsep.join(imports)}
     argv = [sys.executable, "-P", "-X", "utf8", "-m", _JOB, build_command]
     result = await command().run(argv, cwd=agent.folder, env=env, timeout=_PATIENCE.total)
-    if isinstance(result.value, CommandOutput | CommandFailed):
-        await tell(result.value.stderr.rstrip())
+    if isinstance(output := result.ok() or result.err(), CommandOutput | CommandFailed):
+        await tell(output.stderr.rstrip())
     return result
 
 
