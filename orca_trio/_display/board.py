@@ -33,6 +33,7 @@ from .._conversation.records import (
     StageEnded,
     StopReason,
 )
+from .._values.errors import BackendFailed, OrcaError
 from .._values.events import (
     Event,
     Notice,
@@ -187,14 +188,15 @@ class Board:
                 self._on_run_end(conversation)
             case SectionStarted():
                 self._enter(record)
-            case StageEnded(ending):
-                self._leave(record.path[-1], _STAGE_MARKS[ending], ending)
+            case StageEnded(ending, error):
+                self._leave(record.path[-1], _STAGE_MARKS[ending], ending + _cause(error))
             case CycleEnded(None):
                 self._leave(record.path[-1], BAD, "did not finish")
             case CycleEnded(remaining):
                 self._leave(record.path[-1], CYCLE, f"ended, {remaining:g} left")
             case LoopStopped(name, reason, iterations):
-                self._on_loop_stop(name, reason, iterations, Whereabouts.of(record.job))
+                within = Whereabouts.of(record.job, record.path)
+                self._on_loop_stop(name, reason, iterations, within)
             case DoneAgain(name, reason):
                 line = f" {one_line(name)} is done again: {one_line(reason, 400)}"
                 self._tell(WARNING, line, Whereabouts.of(record.job).suffix)
@@ -327,6 +329,12 @@ def describe_outcome(outcome: Outcome[Any]) -> tuple[StyledPart, str]:
     return GOOD, "done"
 
 
+def _cause(error: object) -> str:
+    """Why a stage failed, unless a run or a loop has told that, or a traceback will."""
+    is_news = isinstance(error, str | OrcaError) and not isinstance(error, BackendFailed)
+    return f": {one_line(str(error), 400)}" if is_news else ""
+
+
 def _describe_call(call: ToolCall, cwd: Path) -> str:
     """The tool's name with its command or its paths, or else with its first argument."""
     paths = (path.relative_to(cwd) if path.is_relative_to(cwd) else path for path in call.paths)
@@ -338,4 +346,12 @@ def _describe_call(call: ToolCall, cwd: Path) -> str:
 def _spell(path: Sequence[Section], longest_name: int = 200) -> str:
     """Such as `build/repair/2`, for the second cycle of a loop in a stage."""
     parts = (part for each in path for part in (each.name, each.iteration) if part)
-    return "/".join(one_line(str(part), longest_name) for part in parts)
+    return "/".join(_both_ends(str(part), longest_name) for part in parts)
+
+
+def _both_ends(name: str, limit: int) -> str:
+    """A name on one short line. Paths, which often name stages, differ at the end."""
+    if len(name) <= limit:
+        return one_line(name, limit)
+    start = limit // 4
+    return one_line(name, start) + one_line(name[start - limit :], limit)

@@ -16,6 +16,8 @@ from rich.cells import cell_len
 
 from orca_trio import (
     BackendFailed,
+    Err,
+    NothingToCommit,
     ToolCall,
     Usage,
     fallback,
@@ -87,6 +89,24 @@ async def test_plain_lines_tell_stages_cycles_agents_and_totals(capsys):
     assert captured.out == ""
 
 
+async def test_a_failed_stage_says_why_unless_its_run_has(capsys):
+    async def refuse():
+        return Err(NothingToCommit())
+
+    with show_progress():
+        await stage("commit", refuse)
+        await stage("build", FakeBackend(BackendFailed("fake", "it fell over")).run, "go")
+    shown = capsys.readouterr().err
+    assert "✗ commit failed: nothing is staged to commit  " in shown
+    assert shown.count("it fell over") == 1
+
+
+async def test_stages_that_long_paths_name_can_be_told_apart(capsys):
+    with show_progress():
+        await stage(f"/home/{'very/' * 20}deep/billing", FakeBackend("done").run, "go")
+    assert "go  [/home/very…ry/very/very/very/deep/billing]" in capsys.readouterr().err
+
+
 async def test_a_frame_puts_agents_beneath_their_own_stage():
     board = Board()
     with observing(board):
@@ -119,7 +139,7 @@ async def test_plain_lines_name_the_job_and_the_stage_and_why_work_is_repeated(c
         "  fake #1 Bash make  [nightly: build/repair/1]",
         "✓ fake #1 done  [nightly: build/repair/1]",
         "↻ repair cycle 1 ended, 0 left  [nightly: build]",
-        "✓ repair stopped after 1 cycle: converged  [nightly]",
+        "✓ repair stopped after 1 cycle: converged  [nightly: build]",
         "✓ build done  [nightly]",
     ]
     assert hostile.isprintable()
