@@ -50,6 +50,8 @@ _MOST_STEPS = 20
 _MOST_DENIALS = 10
 _MOST_FILES = 20
 _MOST_STARTS = 5
+_MOST_SETBACKS = 30
+_MOST_REASON_LINES = 4
 _MOST_OUTPUT_LINES = 6
 _LONGEST_PIPED = 200
 _LONGEST_NAME = 60
@@ -90,7 +92,7 @@ def table(jobs: Sequence[tuple[JobFolder, JobSummary]], width: int | None) -> li
             page.heading(0, _mark(summary.status), row[0], row[4], "none")
             page.wrap(0, joined(row[1:4]), "dim", indent="  ")
         if summary.error:
-            page.cut(0, summary.error.partition("\n")[0], _mark(summary.status)[1], indent="  ")
+            page.cut(0, summary.error, _mark(summary.status)[1], indent="  ")
     return page.lines
 
 
@@ -123,6 +125,7 @@ def report(
         page.wrap(0, f"checkout: {_place(path)}", "cyan")
     if history.work or checkouts:
         page.lines.append([])
+    _add_setbacks(page, history, summary)
     page.heading(0, _mark(summary.status), summary.status, _spent(summary))
     ended = starts[-1].ended if starts and summary.status != "running" else None
     if ended and ended.traceback:
@@ -130,6 +133,31 @@ def report(
     if summary.error:
         page.wrap(0, summary.error, _mark(summary.status)[1], indent="  ")
     return page.lines
+
+
+def _add_setbacks(page: _Page, history: JobHistory, summary: JobSummary) -> None:
+    """List the stages that did not succeed, since a long tree has scrolled out of sight."""
+    stages = history.stages
+    setbacks = [each for each in stages if each.status not in ("done", "skipped", "running")]
+    is_just_above = setbacks == history.work[-1:]
+    if summary.status == "finished" or not setbacks or is_just_above:
+        return
+    page.wrap(0, f"Stages that did not succeed: {len(setbacks)} of {len(stages)}", "bold")
+    shown = setbacks if page.whole else setbacks[:_MOST_SETBACKS]
+    for stage in shown:
+        page.heading(0, _mark(stage.status), _title(stage), stage.status)
+        for reason in _reasons(stage):
+            for line in [*filter(str.strip, reason.split("\n"))][:_MOST_REASON_LINES]:
+                page.cut(0, line, _mark(stage.status)[1], indent="  ")
+    if len(shown) < len(setbacks):
+        page.wrap(0, f"… {len(setbacks) - len(shown)} more; --all shows them", "dim")
+    page.lines.append([])
+
+
+def _reasons(piece: Piece) -> list[str]:
+    """Its error, and then that of the work which it ended on, if that is another."""
+    beneath = _reasons(piece.children[-1]) if piece.children else []
+    return [*dict.fromkeys([piece.error, *beneath[-1:]])] if piece.error else []
 
 
 def _add_piece(page: _Page, piece: Piece, depth: int, start: int) -> None:

@@ -8,7 +8,7 @@ import pytest
 import trio
 from rich.cells import cell_len
 
-from orca_trio import BackendFailed, Notice, git, or_throw, stage
+from orca_trio import BackendFailed, CommandFailed, Err, Notice, Result, git, or_throw, stage
 from orca_trio._cli.dispatch import dispatch
 from orca_trio._flows.history.folders import all_job_folders
 from orca_trio.testing import FakeBackend
@@ -78,6 +78,45 @@ def test_show_prefers_the_current_repository_and_else_shows_all(jobs, repositori
     assert places_in(jobs("--json", "--repo", two, "show", "nightly")[1]) == [two]
     assert places_in(jobs("show", "nightly", "--json")[1]) == repositories
     assert "3 repositories have this job; --repo DIR" in jobs("show", "nightly")[1]
+
+
+async def test_show_ends_with_each_stage_that_failed_and_its_cause(tmp_path):
+    async def give_up() -> Result[None, str]:
+        await FakeBackend(CRASH).run("Fix it.")
+        return Err("gave up")
+
+    async def be_wordy() -> Result[None, str]:
+        return Err("one\n\ntwo\nthree\nfour\nfive")
+
+    async with job(tmp_path):
+        await stage("api", give_up)
+        for reply in (CRASH, "fine"):
+            await stage("blog", FakeBackend(reply).run, "Fix it.")
+        await stage("cli", be_wordy)
+    lines = page()
+    assert lines[lines.index("Stages that did not succeed: 2 of 3") + 1 :][:9] == [
+        *("✗ api  failed", "  gave up", f"  {CRASH}"),
+        *("✗ cli  failed", "  one", "  two", "  three", "  four", ""),
+    ]
+
+
+async def test_a_lone_failure_at_the_end_of_the_tree_is_not_listed_again(tmp_path):
+    async with job(tmp_path):
+        await stage("plan", FakeBackend("fine").run, "Plan.")
+        await stage("build", FakeBackend(CRASH).run, "Build.")
+    assert "did not succeed" not in "".join(page())
+
+
+def test_the_list_gives_the_cause_that_follows_a_failed_command(jobs, tmp_path):
+    async def fail() -> Result[None, CommandFailed]:
+        return Err(CommandFailed("git commit", 1, "", "the hook said no"))
+
+    async def work():
+        async with job(tmp_path):
+            await stage("commit", fail)
+
+    trio.run(work)
+    assert jobs()[1].endswith("`git commit` exited with 1 the hook said no\n")
 
 
 def test_forget_never_guesses(jobs, repositories):

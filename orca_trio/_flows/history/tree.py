@@ -85,6 +85,12 @@ class JobHistory:
         return self.starts[-1].children if self.starts else []
 
     @property
+    def stages(self) -> list[Piece]:
+        """The last try at each outermost stage that the latest start reached."""
+        latest = (piece for piece in self.work if piece.start == self.starts[-1].start)
+        return list({piece.name: piece for piece in latest if piece.kind == "stage"}.values())
+
+    @property
     def notes(self) -> list[str]:
         """Why the loops at the top of the tree ran again."""
         return [deed.text for start in self.starts[-1:] for deed in start.deeds]
