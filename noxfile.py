@@ -88,7 +88,9 @@ def wheel(session):
             session.error(f"{data.name} is not in the wheel")
     session.install("mypy")
     program = shutil.copy(Path(__file__).parent / "tests/typing_usage.py", ".")
-    session.run("mypy", "--strict", "--config-file=", program)
+    page = (Path(__file__).parent / "docs/nightly.md").read_text()
+    Path("nightly.py").write_text(page.split("```py\n")[1].split("```")[0])
+    session.run("mypy", "--strict", "--config-file=", program, "nightly.py")
 
 
 @nox.session
