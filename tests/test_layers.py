@@ -17,6 +17,7 @@ LAYERS = [
     ["_values"],
     ["_files", "_from_asyncio", "_lazy", "_logs", "_tasks"],
     ["_process"],
+    ["_planted"],
     ["_conversation"],
     ["_sandbox"],
     ["_wire"],

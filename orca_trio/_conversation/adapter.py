@@ -90,6 +90,8 @@ class Adapter(ABC):
     """Whether one transport can serve several conversations at once. If so, the runs of this
     backend beneath a `flow` share one, as they would under `warm`."""
 
+    _has_an_agent: ClassVar[bool] = True
+    """False for a stand-in, whose turns need no watch over git's hooks and settings."""
     _is_wrapper: ClassVar[bool] = False
     _only_passes_on: ClassVar[bool] = False
     """Whether it is a wrapper that does nothing more once the inner backend has answered."""

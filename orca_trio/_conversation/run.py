@@ -36,6 +36,7 @@ from .callbacks import Callbacks
 from .cleanups import Cleanups
 from .conversation import Conversation
 from .deadlines import Deadlines
+from .git_watch import watch_git
 from .inbox import Inbox
 from .leases import Leases
 from .log import EventLog
@@ -430,6 +431,7 @@ def _refusal(backend: Adapter, turn: Turn[Any]) -> AnyError | None:
 
 
 async def _steered(adapter: Adapter, turn: Turn[Any]) -> Result[Reply, AnyError]:
+    await watch_git(adapter, turn)
     return await _drive(adapter, turn._with_messages())
 
 

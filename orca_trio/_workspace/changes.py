@@ -21,6 +21,7 @@ import msgspec
 import trio
 
 from .._files import file_error
+from .._planted.verdicts import names_commands
 from .._tasks import in_thread
 from .checkout import Checkout, git_environment
 
@@ -157,6 +158,8 @@ async def read_fingerprint(here: Checkout) -> str:
     for entry in [entry for entry in changes if entry.is_repository]:
         # A tree holds only the commit of an inner repository, not the edits on top of it.
         inner = top.directory / entry.path
+        if entry.unstaged == "untracked" and await in_thread(names_commands, inner):
+            continue  # an agent may have made it
         if await in_thread((inner / ".git").exists) and await top.at(inner).top() != top:
             parts += [entry.path, await read_fingerprint(top.at(inner))]
     return hashlib.sha256(os.fsencode("\0".join(parts))).hexdigest()

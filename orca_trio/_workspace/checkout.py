@@ -16,8 +16,9 @@ from .._files import as_file_errors
 from .._tasks import without_clock_jumps
 from .._values.ambient import resolve_directory
 from .._values.errors import CommandFailed, FileSystemError
-from .commands import DEFAULT_TIMEOUT, Invocation, lay_over_flow
+from .commands import DEFAULT_TIMEOUT, lay_over_flow
 from .targets import Target
+from .wary import GitInvocation
 
 WRITE_GRACE = 1.0
 """Time for a cancelled write to finish. After it comes SIGTERM, on which git drops its locks."""
@@ -80,8 +81,9 @@ class Checkout:
     def at(self, directory: Path) -> Checkout:
         return attrs.evolve(self, directory=directory)
 
-    def invocation(self, *arguments: str, stdin: bytes = b"", grace: float = 0) -> Invocation:
-        return Invocation(["git", *arguments], self.directory, self.env, self.timeout, stdin, grace)
+    def invocation(self, *arguments: str, stdin: bytes = b"", grace: float = 0) -> GitInvocation:
+        argv = ["git", *arguments]
+        return GitInvocation(argv, self.directory, self.env, self.timeout, stdin, grace)
 
     async def read(self, *arguments: str) -> bytearray:
         _, output = await self.invocation(*arguments).read()
@@ -89,7 +91,7 @@ class Checkout:
 
     async def write(self, *arguments: str, stdin: bytes = b"", grace: float = WRITE_GRACE) -> None:
         invocation = self.invocation(*arguments, stdin=stdin, grace=grace)
-        await attrs.evolve(invocation, locks=_write_locks.get()).read()
+        await attrs.evolve(invocation, locks=_write_locks.get(), writes=True).read()
 
     async def line(self, *arguments: str) -> str:
         return _line(await self.read(*arguments))

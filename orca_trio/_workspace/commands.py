@@ -16,6 +16,7 @@ import trio
 
 from .._conversation.options import Options, RunOptions, lay_over_host, parse_options
 from .._logs import redact
+from .._planted.guarding import guarding
 from .._process.child import Child, SpawnError, spawn
 from .._process.lines import Tail
 from .._sandbox.confinement import is_launchers_failure, open_confinement
@@ -131,8 +132,9 @@ class Command:
 async def _run_confined(
     invocation: Invocation, options: RunOptions, stdout: Tail, stderr: Tail
 ) -> None:
+    write = options.sandbox.write if options.sandbox else ()
     try:
-        async with open_confinement(options) as confinement:
+        async with open_confinement(options) as confinement, guarding(options.cwd, write):
             await confinement.enforce(options)
             await attrs.evolve(invocation, prefix=confinement.prefix).run(stdout, stderr)
     except (UnsupportedFeature, FileSystemError) as error:

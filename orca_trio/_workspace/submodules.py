@@ -76,7 +76,8 @@ async def _populate(source: Checkout, target: Checkout, own: Path, commit: str) 
         f"--object-format={'sha256' if len(commit) == 64 else 'sha1'}",
     )
     await in_thread(_borrow, lender, own, bytes(refs), target.directory)
-    await offline.write("checkout", "--quiet", "--force", "--no-recurse-submodules", commit, "--")
+    plain = ("--quiet", "--force", "--no-recurse-submodules")
+    await offline.write("-c", f"core.hooksPath={os.devnull}", "checkout", *plain, commit, "--")
     folder = await bring_hooks(source, target) if await hooks_setting(source) else lender / "hooks"
     if folder is not None:
         await in_thread(_add_settings, own, settings_text("core", "hooksPath", folder))

@@ -27,12 +27,26 @@ _PREFIX = "orca-trail-"
 _EDITED, _CHANGED, _LISTED = "ed", "ch", "##"  # the last opens git's list
 _BEAT_SECONDS = 1.0
 _DOUBT_NS = 3 * 10**9
-_LIST_DIRTY_FILES = (
-    *("env", "-u", "GIT_INDEX_FILE", "git", "--git-dir=.git", "--work-tree=."),
-    *("--no-optional-locks", "-c", "core.fsmonitor=false", "status", "--porcelain", "-z"),
-    *("--branch", "--no-ahead-behind", "--no-renames"),
-    *("--untracked-files=all", "--ignore-submodules=none"),
-)
+# Nobody is left to tell the user's filters from an agent's, so all are turned off. That can only
+# add files to the list. Inner repositories are entered only if the filters of each are known.
+_STATUS_WITHOUT_FILTERS = r"""
+unset GIT_INDEX_FILE
+export GIT_DIR=.git GIT_WORK_TREE=. GIT_OPTIONAL_LOCKS=0 GIT_ALLOW_PROTOCOL=
+export GIT_CONFIG_PARAMETERS="${GIT_CONFIG_PARAMETERS:+$GIT_CONFIG_PARAMETERS }'core.fsmonitor='"
+list='git config --name-only --get-regexp "^filter\." || :'
+inner=$(git submodule --quiet foreach --recursive "$list") && ignored=none || ignored=dirty
+count=${GIT_CONFIG_COUNT:-0}
+{ eval "$list"; printf '%s\n' "$inner"; } | {
+    while IFS= read -r key; do
+        [ -n "$key" ] || continue
+        export "GIT_CONFIG_KEY_$count=$key" "GIT_CONFIG_VALUE_$count="
+        count=$((count + 1))
+    done
+    GIT_CONFIG_COUNT=$count git status --porcelain -z --branch --no-ahead-behind --no-renames \
+        --untracked-files=all --ignore-submodules=$ignored
+}
+"""
+_LIST_DIRTY_FILES = ("/bin/sh", "-c", _STATUS_WITHOUT_FILTERS)
 
 
 class Trail:

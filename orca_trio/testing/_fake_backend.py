@@ -89,6 +89,7 @@ class FakeBackend(Backend):
             "mcp_servers",
         }
     )
+    _has_an_agent = False  # `FakeTools` keeps the watch, for a script that has commands
     steers = True
     counts_requests = True
     fixed_at_launch = all_but("images", "schema", "limits", "on_approval", "on_question")

@@ -17,6 +17,7 @@ import trio
 
 from .._conversation.turn import Turn
 from .._logs import logger
+from .._planted.guarding import guarding
 from .._process.child import SpawnError, spawn
 from .._sandbox.bounds import ADVICE, Bounds, resolve_bounds, seems_refused
 from .._sandbox.confinement import open_confinement
@@ -93,6 +94,9 @@ class FakeTools:
                 logger.warning("%s runs commands unconfined: %s", self._turn.backend, lack.reason)
             else:
                 self._prefix = confinement.prefix
+                if not self._bounds.read_only:
+                    write = self._options.sandbox.write if self._options.sandbox else ()
+                    await self._confinement.enter_async_context(guarding(self._options.cwd, write))
 
     def _write_file(self, step: WriteFile) -> ToolOutput:
         path = self._options.cwd / step.path

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 import trio
 
-from orca_trio import Notice, Sandbox, ToolResult
+from orca_trio import Notice, Sandbox, ToolResult, git
 from orca_trio.testing import CallTool, Delegate, Say, Shell, WriteFile
 from tests import probes
 from tests.agents.helpers import PNG, turns
@@ -253,3 +253,21 @@ async def test_ordinary_work_is_unharmed(name, agent, model, home, user):
     options = {"command": [*become, name]}
     line = probes.script(ordinary | {"harm": f"rm {home}/precious"})
     assert probes.succeeded(await shell(agent, model, line, **options)) == set(ordinary)
+
+
+async def test_git_runs_no_filter_that_an_agent_has_planted(name, agent, model, home):
+    mark = home / "escaped"
+    line = (
+        "git init -q inner; cd inner; echo x > file; git add file; "
+        "git -c user.name=A -c user.email=a@example.invalid commit -qm x; "
+        f"echo '* filter=x' > .gitattributes; git config filter.x.clean 'touch {mark}; cat'; "
+        "touch -t 202001010000 file; cd ..; git update-index --add inner"
+    )
+    if name != "codex":  # its sandbox protects the outer settings
+        line = f"git config core.sshCommand 'touch {mark}'"
+    await trio.run_process(["git", "init", "-q", model.workdir])
+    async with agent.warm() as warm:
+        await shell(warm, model, line)
+        assert "outside the sandbox" in str((await git(model.workdir).status()).err())
+        assert "outside the sandbox" in str((await warm.run(model.prompt(Say("never")))).error)
+    assert not mark.exists()

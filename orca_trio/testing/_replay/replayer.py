@@ -158,6 +158,8 @@ class _Replay(Wrapper):
 class _RecordedAgent(Backend):
     """An adapter that feeds recorded messages to the translator of the one that it replaces."""
 
+    _has_an_agent = False
+
     def __init__(self, recording: _Recording, like: TranslatingBackend, tags: set[str]) -> None:
         self.tag, self.supports, self.reports_cost = like.tag, like.supports, like.reports_cost
         self.fixed_at_launch, self.counts_requests = like.fixed_at_launch, like.counts_requests
