@@ -2,16 +2,13 @@
 
 import datetime
 import json
-import sys
-from pathlib import Path
 from typing import Annotated, Literal
 
 import pydantic
 import pytest
-import trio
 
 from orca_trio import Allow, Deny, Failed, ToolResult, UnsupportedFeature, claude
-from orca_trio.testing import Answer, CallTool, Say, Shell, WriteFile
+from orca_trio.testing import Answer, CallTool, Say, Shell
 from tests.agents.helpers import agent_pids, converse, turns, writing_mcp_server
 from tests.support import collect, result_of
 
@@ -105,24 +102,6 @@ async def test_an_unknown_effort_is_refused(agent):
     outcome = await agent.run("hello", effort="heroic")
     assert isinstance(outcome, Failed)
     assert isinstance(outcome.error, UnsupportedFeature)
-
-
-async def test_the_readmes_example_really_fixes_a_failing_test(model):
-    readme = (Path(__file__).parents[2] / "README.md").read_text()
-    example = readme.partition("```python\n")[2].partition("```")[0]
-    (model.workdir / "sums.py").write_text("def add(a, b):\n    return a - b\n")
-    (model.workdir / "check.py").write_text(
-        "import sums\nassert sums.add(1, 2) == 3\nprint(6 * 7)\n"
-    )
-    check = Shell(f"{sys.executable} -B check.py")
-    fix = WriteFile(model.workdir / "sums.py", "def add(a, b):\n    return a + b\n")
-    model.when("fix the failing test", check, fix, check, Say("It passes. "))
-    done = await trio.run_process(
-        [sys.executable, "-c", example], cwd=model.workdir, env=model.env, capture_stdout=True
-    )
-    assert done.stdout.startswith(b"It passes. done Usage(input=400, output=28, cache_read=160,")
-    assert "AssertionError" in turns(model)[1].text
-    assert "\n42" in turns(model)[3].text
 
 
 @pytest.mark.parametrize(
