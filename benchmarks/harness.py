@@ -19,13 +19,18 @@ async def sample(function, *arguments, env=None):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-async def interleaved(contenders, rounds):
-    """The median of each figure that each contender gives, over alternating rounds."""
+async def alternate(contenders, rounds):
+    """The figures that each contender gives in each of several alternating rounds."""
     samples = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, measure in contenders.items():
             samples[name].append(await measure())
-    return {name: medians(rows) for name, rows in samples.items()}
+    return samples
+
+
+async def interleaved(contenders, rounds):
+    """The median of each figure that each contender gives, over alternating rounds."""
+    return {name: medians(rows) for name, rows in (await alternate(contenders, rounds)).items()}
 
 
 def medians(rows):

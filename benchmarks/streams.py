@@ -1,119 +1,75 @@
-"""The host's own cost of reading agents, beside claude-agent-sdk. The agent is a fake process."""
+"""The host's own cost of reading agents, beside claude-agent-sdk and agentabi.
+
+The agent is a fake process. `hosts.py` takes each sample.
+"""
 
 import functools
 import json
-import resource
 import shlex
+import statistics
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-import psutil
 import trio
 
 from benchmarks.contenders import CONTENDERS
-from benchmarks.harness import interleaved, sample, table
+from benchmarks.harness import ROOT, alternate, interleaved, medians, table
 
-PEER = "claude-agent-sdk"
-MIB = 2**20
-
-
-def prompt_for(*acts):
-    return f"go\nscript: {json.dumps(acts)}"
-
-
-async def burst(name, cli, count):
-    converse, texts = CONTENDERS[name](), []
-    began = time.process_time()
-    await converse(cli, prompt_for(("say", {"text": "token", "repeat": count})), texts.append)
-    cpu = time.process_time() - began
-    assert "".join(texts) == "token" * count
-    return {"CPU µs an event": cpu / count * 1e6}
-
-
-async def paced(name, cli, conversations=100, count=300, gap=0.01):
-    converse, delays, cpu = CONTENDERS[name](), [], []
-    start = time.monotonic() + 6  # by when every process is up
-
-    def on_text(text):
-        if text:
-            delays.append(time.monotonic() - float(text))
-            if len(delays) in (1, conversations * count):
-                cpu.append(time.process_time())
-
-    async with trio.open_nursery() as nursery:
-        for number in range(conversations):
-            ticks = {"start": start + gap * number / conversations, "count": count, "gap": gap}
-            nursery.start_soon(converse, cli, prompt_for(("ticks", ticks)), on_text)
-    p99 = sorted(delays)[len(delays) * 99 // 100]
-    return {"CPU µs an event": (cpu[1] - cpu[0]) / len(delays) * 1e6, "p99 ms": p99 * 1e3}
-
-
-async def idle(name, cli, conversations=100):
-    converse, started, figures = CONTENDERS[name](), trio.Semaphore(0), {}
-    prompt = prompt_for(("say", {"text": "hello"}), ("delay", {"seconds": 8}))
-    async with trio.open_nursery() as nursery:
-        for _ in range(conversations):
-            nursery.start_soon(converse, cli, prompt, lambda text: started.release())
-        for _ in range(conversations):
-            await started.acquire()
-        figures.update(_memory(psutil.Process()))
-    return figures
-
-
-def _memory(host):
-    helpers = [child for child in host.children() if "--verbose" not in child.cmdline()]
-    return {
-        "host RSS MB": host.memory_info().rss / MIB,
-        "helper processes": len(helpers),
-        "their own MB": sum(helper.memory_full_info().uss for helper in helpers) / MIB,
-    }
-
-
-async def long_line(name, cli, mebibytes):
-    converse, sizes = CONTENDERS[name](), []
-    event = {"type": "content_block_delta", "delta": {"type": "text_delta", "text": "@"}}
-    message = {"type": "stream_event", "event": event, "uuid": "u", "session_id": "s"}
-    opening, closing = (json.dumps(message) + "\n").split("@")
-    parts = [(opening, 1), ("x" * 1024, 1024 * mebibytes), (closing, 1)]
-    acts = [("write", {"data": data, "repeat": n, "stderr": False}) for data, n in parts]
-    before, began = psutil.Process().memory_info().rss, time.process_time()
-    await converse(cli, prompt_for(*acts), lambda text: sizes.append(len(text)))
-    cpu = time.process_time() - began
-    assert sizes == [mebibytes * MIB]
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
-    return {"CPU ms": cpu * 1e3, "peak, in lines": peak / sizes[0]}
-
-
-async def import_time(module):
-    began = time.perf_counter()
-    await trio.run_process([sys.executable, "-c", f"import trio, {module}"])
-    return {"whole process ms": (time.perf_counter() - began) * 1e3}
+SDK, AGENTABI, OURS = "claude-agent-sdk", "agentabi", "events()"
+FLOORS = ["bare Trio", "bare Trio, two tasks"]
+IMPORTS = {
+    SDK: "import trio; from claude_agent_sdk import query",
+    AGENTABI: "import asyncio; from agentabi import Session",
+    "orca_trio": "import trio; from orca_trio import claude",
+    "orca_trio, every name": "import trio; from orca_trio import *",
+}
 
 
 async def report():
-    async def compare(title, function, names, rounds, *arguments):
-        run = functools.partial(sample, f"streams.{function}")
-        contenders = {name: functools.partial(run, name, cli, *arguments) for name in names}
-        table(title, await interleaved(contenders, rounds), PEER)
-
+    three = [SDK, AGENTABI, OURS]
     with tempfile.TemporaryDirectory() as folder:
-        cli = _write_launcher(Path(folder))
-        pair = [PEER, "events()"]
-        await compare("200,000 deltas in a burst", "burst", CONTENDERS, 5, 200_000)
-        await compare("100 conversations at 100 events a second", "paced", [*pair, "bare Trio"], 5)
-        await compare("100 idle conversations", "idle", pair, 3)
+        compare = functools.partial(_compare, write_launcher(Path(folder)))
+        burst = await compare("200,000 deltas in a burst", "burst", CONTENDERS, 5, 200_000)
+        _print_ratios(burst, "event_batches()", AGENTABI)
+        title = "100 conversations at 100 events a second"
+        paced = await compare(title, "paced", [*three, *FLOORS], 5)
+        _print_ratios(paced, OURS, SDK)
+        _print_ratios(paced, OURS, AGENTABI)
+        await compare("100 idle conversations, with helper processes", "idle", three, 3)
         for size in (8, 64):
-            await compare(f"One {size} MiB line", "long_line", pair, 3, size)
-    modules = {PEER: "claude_agent_sdk", "orca_trio": "orca_trio"}
-    imports = {name: functools.partial(import_time, module) for name, module in modules.items()}
-    table("Import, with Trio", await interleaved(imports, 9), PEER)
+            await compare(f"One {size} MiB line", "long_line", three, 3, size)
+    imports = {name: functools.partial(_import_time, code) for name, code in IMPORTS.items()}
+    table("Import, with the event loop", await interleaved(imports, 9), SDK)
 
 
-def _write_launcher(folder):
+def write_launcher(folder):
     launcher = folder / "claude"
     argv = [sys.executable, "-I", "-S", str(Path(__file__).with_name("ticking_agent.py"))]
     launcher.write_text(f'#!/bin/sh\nexec {shlex.join(argv)} "$@"\n')
     launcher.chmod(0o755)
     return str(launcher)
+
+
+async def _compare(cli, title, measure, names, rounds, *numbers):
+    async def host(name):
+        argv = [sys.executable, "-m", "benchmarks.hosts", measure, name, cli, *map(str, numbers)]
+        return json.loads((await trio.run_process(argv, capture_stdout=True, cwd=ROOT)).stdout)
+
+    samples = await alternate({name: functools.partial(host, name) for name in names}, rounds)
+    table(title, {name: medians(rows) for name, rows in samples.items()}, SDK)
+    return samples
+
+
+def _print_ratios(samples, ours, peer, figure="CPU µs an event"):
+    rounds = zip(samples[ours], samples[peer], strict=True)
+    ratios = [theirs[figure] / mine[figure] for mine, theirs in rounds]
+    median, worst = statistics.median(ratios), min(ratios)
+    print(f"{ours} against {peer}, round by round: median {median:.2f}x, worst {worst:.2f}x")
+
+
+async def _import_time(code):
+    began = time.perf_counter()
+    await trio.run_process([sys.executable, "-c", code])
+    return {"whole process ms": (time.perf_counter() - began) * 1e3}
