@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from types import TracebackType
 from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar, TypeVarTuple
@@ -27,25 +27,40 @@ def require_trio() -> None:
         )
 
 
-@asynccontextmanager
-@trio.lowlevel.enable_ki_protection
-async def open_plain_nursery() -> AsyncIterator[trio.Nursery]:
+def open_plain_nursery() -> AbstractAsyncContextManager[trio.Nursery]:
     """Like `trio.open_nursery`, but a lone exception comes out as itself, not in a group."""
-    try:
-        async with trio.open_nursery(strict_exception_groups=True) as nursery:
-            yield nursery
-    except BaseExceptionGroup as group:
-        lone = _lone(group.exceptions)
-        if lone is None:
-            raise
-    else:
-        return
-    context = lone.__context__
-    try:
-        raise lone
-    finally:
-        lone.__context__ = context  # raising it again would make the group its context
-        del lone, context  # no reference cycle through this frame
+    return _PlainNursery()
+
+
+class _PlainNursery:
+    """A run keeps five of these open, and a generator would take several times the memory."""
+
+    __slots__ = ("_manager",)
+
+    @trio.lowlevel.enable_ki_protection
+    async def __aenter__(self) -> trio.Nursery:
+        self._manager = trio.open_nursery(strict_exception_groups=True)
+        return await self._manager.__aenter__()
+
+    @trio.lowlevel.enable_ki_protection
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool | None:
+        try:
+            return await self._manager.__aexit__(kind, error, traceback)  # noqa: ASYNC102
+        except BaseExceptionGroup as group:
+            lone = _lone(group.exceptions)
+            if lone is None:
+                raise
+        context = lone.__context__
+        try:
+            raise lone
+        finally:
+            lone.__context__ = context  # raising it again would give it another context
+            del lone, context, error, traceback  # no reference cycle through this frame
 
 
 def _lone(exceptions: Sequence[BaseException]) -> BaseException | None:
@@ -90,21 +105,66 @@ class Block(Generic[T_co]):
 
 
 async def in_thread(
-    function: Callable[[*Args], T_co], *args: *Args, abandon_on_cancel: bool = False
+    function: Callable[[*Args], T_co],
+    *args: *Args,
+    abandon_on_cancel: bool = False,
+    at_once: bool = False,
 ) -> T_co:
     """Call a blocking function in a worker thread, without waiting for a place among Trio's 40.
 
-    The application may have filled those places with threads that are waiting for a run.
+    The application may have filled those places with threads that are waiting for a run. Calls pass
+    a `_Turnstile` instead, unless they are to start `at_once`, as the application's own code is.
     """
     require_trio()
-    limiter = trio.CapacityLimiter(1)
     if abandon_on_cancel:  # it may block for ever, so nothing else is made to wait for it
         return await trio.to_thread.run_sync(
-            function, *args, abandon_on_cancel=True, limiter=limiter
+            function, *args, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1)
         )
+    # A test's clock stands still for a thread, so on it no call would ever lose its place.
+    limiter: Any = trio.CapacityLimiter(1) if at_once or _clock_is_mock() else _Turnstile.current()
     with without_clock_jumps():
         async with errand("thread"):
             return await trio.to_thread.run_sync(function, *args, limiter=limiter)
+
+
+class _Turnstile:
+    """A limiter for `trio.to_thread`, with which a crowd of brief calls shares a few threads.
+
+    More threads would be no faster, and each costs memory. A call that turns out not to be brief
+    loses its place and runs on, so one that is stuck, as on a dead drive, blocks no other.
+    """
+
+    PLACES = 4
+    BRIEF_SECONDS = 0.1
+    _of_this_loop: trio.lowlevel.RunVar[_Turnstile] = trio.lowlevel.RunVar("orca_trio.turnstile")
+
+    def __init__(self) -> None:
+        self._expiries: dict[object, float] = {}
+        self._head_of_queue = trio.StrictFIFOLock()
+        self._vacancy = trio.lowlevel.ParkingLot()
+
+    @classmethod
+    def current(cls) -> _Turnstile:
+        try:
+            return cls._of_this_loop.get()
+        except LookupError:
+            cls._of_this_loop.set(turnstile := cls())
+            return turnstile
+
+    @trio.lowlevel.enable_ki_protection
+    async def acquire_on_behalf_of(self, call: object) -> None:
+        async with self._head_of_queue:
+            if len(self._expiries) == self.PLACES:
+                oldest = next(iter(self._expiries))
+                with trio.move_on_at(self._expiries[oldest]):
+                    await self._vacancy.park()
+                if len(self._expiries) == self.PLACES:
+                    del self._expiries[oldest]
+            self._expiries[call] = trio.current_time() + self.BRIEF_SECONDS
+
+    def release_on_behalf_of(self, call: object) -> None:
+        if self._expiries.pop(call, None) is not None:
+            self._vacancy.unpark()
 
 
 class Errand(NamedTuple):
@@ -151,10 +211,10 @@ def without_clock_jumps(*, ticking: bool = False) -> Iterator[None]:
     not show in a test's times. If that hangs for a minute, the clock jumps after all. Any other
     clock is left alone.
     """
-    clock: Any = trio.lowlevel.current_clock()
-    if not hasattr(clock, "autojump_threshold"):
+    if not _clock_is_mock():
         yield
         return
+    clock: Any = trio.lowlevel.current_clock()
     if not _clock_holds.get(([], 0, 0))[0]:
         _clock_holds.set(([], clock.rate, clock.autojump_threshold))
     holds, rate, threshold = _clock_holds.get()
@@ -182,6 +242,10 @@ def clock_jumps() -> bool:
     if not holds:
         threshold = getattr(trio.lowlevel.current_clock(), "autojump_threshold", math.inf)
     return threshold < math.inf
+
+
+def _clock_is_mock() -> bool:
+    return hasattr(trio.lowlevel.current_clock(), "autojump_threshold")
 
 
 class QueueTime:

@@ -156,7 +156,7 @@ async def _try_tool(tool: Tool, call: Callable[[], Any]) -> UncutOutput:
 
 async def _run_tool(tool: Tool, call: Callable[[], Any]) -> UncutOutput:
     # In a list, because Trio refuses a thread that returns a coroutine, as a decorator's may.
-    [value] = [call()] if tool.is_async else await in_thread(lambda: [call()])
+    [value] = [call()] if tool.is_async else await in_thread(lambda: [call()], at_once=True)
     if inspect.isawaitable(value):
         value = await value
     output = output_of(value)
