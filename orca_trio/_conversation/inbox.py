@@ -53,6 +53,7 @@ class Inbox:
         self._steers = steers
         self._sent: list[_Sent] = []
         self._arrival = trio.Event()
+        self._until_a_message: trio.CancelScope | None = None
         # These are about the present attempt.
         self._unreceived: list[_Sent] = []
         self.in_prompt: list[_Sent] = []
@@ -89,6 +90,15 @@ class Inbox:
         self._sent.append(message := _Sent(text))
         self._unreceived.append(message)
         self._arrival.set()
+        if self._until_a_message is not None:
+            self._until_a_message.cancel()
+
+    def until_a_message(self) -> trio.CancelScope:
+        """A scope that is cancelled once there is something to receive. Use one at a time."""
+        self._until_a_message = scope = trio.CancelScope()
+        if self._unreceived:
+            scope.cancel()
+        return scope
 
     def clear(self) -> None:
         """Owe nothing. This is for a replay, whose messages come from its recording."""

@@ -13,6 +13,7 @@ import attrs
 
 from .._values.ambient import StrPath, absolute, ambient_options
 from .._values.arguments import require_count, require_positive
+from .._values.copies import one_copy
 from .._values.errors import BackendFailed
 from .._values.images import Image
 from .._values.mcp_servers import McpServer, parse_mcp_servers, present_servers, secrets_of
@@ -273,8 +274,12 @@ def check_option_names(where: str, names: Iterable[str]) -> None:
 
 def lay_over_host(env: Mapping[str, str | None], *, inherit: bool = True) -> dict[str, str]:
     """The host's environment with `env` on top, where None unsets. Git's locations are left out."""
-    merged = {**os.environ, **_GIT_LOCATIONS, **env} if inherit else env
+    merged = {**_host_variables(), **_GIT_LOCATIONS, **env} if inherit else env
     return {name: value for name, value in merged.items() if value is not None}
+
+
+def _host_variables() -> dict[str, str]:
+    return dict(one_copy(tuple(os.environ.items())))  # `os.environ` decodes them afresh each time
 
 
 def parse_options(given: Mapping[str, object], accepted: type[Any]) -> dict[str, Any]:

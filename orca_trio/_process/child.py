@@ -336,6 +336,7 @@ async def spawn(
             process = await _SPAWNS.run(_start, argv, cwd, env, pipes, family, inherited)
         except (OSError, ValueError, subprocess.SubprocessError) as error:
             raise _explain(error, argv[0], cwd) from error
+        del env  # this frame lasts as long as the child does
         allowance.opened()
         async with open_plain_nursery() as nursery:
             child = Child(process, pipes, family, nursery)
@@ -481,6 +482,6 @@ class _Workers:
 
 
 # More threads would be no faster, and each costs memory.
-_SPAWNS = _Workers("spawns", 8)
+_SPAWNS = _Workers("spawns", 4)
 _SCANS = _Workers("scans", 2)
 _RELEASES = _Workers("releases", 1)

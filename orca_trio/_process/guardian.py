@@ -27,9 +27,8 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib.abc import InspectLoader
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from . import descendants
 from .descendants import (
@@ -40,6 +39,9 @@ from .descendants import (
 )
 from .descriptors import using_reserve
 from .pipes import Descriptor, fork_guard, write_to_pipe
+
+if TYPE_CHECKING:
+    from importlib.abc import InspectLoader
 
 # SIGPIPE is ignored because the host may die while it is being answered.
 _SCRIPT = """exec 2>/dev/null; trap '' PIPE

@@ -12,6 +12,7 @@ from os.path import lexists, realpath
 import attrs
 
 from .._conversation.options import RunOptions
+from .._values.copies import one_copy
 from .._values.errors import FileSystemError, UnsupportedFeature
 from .._values.requests import ToolKind
 from .._values.sandbox import Sandbox
@@ -148,7 +149,7 @@ def resolve_bounds(options: RunOptions, private_temp: str, *, has_shell: bool) -
     if both := {cwd, *write}.intersection(hide):
         raise UnsupportedFeature("sandbox", f"{min(both)} cannot be both hidden and worked in")
     credentials = (path for path in places.credentials(environ) if path not in (cwd, *write))
-    hidden = tuple(dict.fromkeys((*hide, *credentials)))
+    hidden = one_copy(tuple(dict.fromkeys((*hide, *credentials))))
     bounds = Bounds(
         cwd=cwd,
         read_only=read_only,

@@ -9,6 +9,7 @@ The folder lies outside all that commands can change, or one could rewrite the s
 
 from __future__ import annotations
 
+import hashlib
 import marshal
 import os
 import shutil
@@ -16,10 +17,9 @@ import tempfile
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import cache
-from importlib.abc import InspectLoader
 from pathlib import Path
 from types import CodeType
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import attrs
 import trio
@@ -34,6 +34,9 @@ from .._values import secrecy
 from .._values.errors import FileSystemError, UnsupportedFeature
 from . import host, linux, macos, places
 from .bounds import Bounds, resolve_bounds, with_locks
+
+if TYPE_CHECKING:
+    from importlib.abc import InspectLoader
 
 T = TypeVar("T")
 
@@ -67,7 +70,7 @@ class Confinement:
         self.list_secrets = (host.PYTHON, "-IS", str(folder / "bin/secrets"))
         """A command line that prints which of its variables a command must not have. It is for a
         shell that has set more of them since it was confined."""
-        self._plan: dict[str, Any] | None = None
+        self._digest_of_plan: bytes | None = None
 
     async def enforce(
         self,
@@ -139,14 +142,14 @@ class Confinement:
     def _save_plan(self, bounds: Bounds, options: RunOptions) -> dict[str, Any]:
         file = self.folder / "plan"
         if not bounds.has_shell:
-            self._plan = None
+            self._digest_of_plan = None
             file.unlink(missing_ok=True)
             return {}
         plan = {"bash": _real_bash(options), **_plan(bounds, str(self.folder / "spare"))}
-        if plan != self._plan:
+        if (digest := hashlib.sha256(ascii(plan).encode()).digest()) != self._digest_of_plan:
             (new := file.with_suffix(".new")).write_bytes(marshal.dumps((_launcher_code(), plan)))
             new.replace(file)
-            self._plan = plan
+            self._digest_of_plan = digest
         return plan
 
     async def _require_masks(self, bounds: Bounds, masked: list[str]) -> None:

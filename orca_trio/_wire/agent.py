@@ -21,7 +21,6 @@ is also ended, since it may hold a lock that the new process needs.
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, ClassVar, Self, TypeVar
@@ -134,8 +133,8 @@ class AgentProcess(Transport):
         self._framer = LineFramer(options.limits.line_bytes)
         self._decoder = MessageDecoder(self.message_type)
         self._stderr = Tail(_STDERR_BYTES)
-        self._strays: deque[str] = deque(maxlen=_STRAY_LINES_KEPT)
-        self._unreported: deque[str] = deque(maxlen=_STRAY_LINES_KEPT)
+        self._strays: tuple[str, ...] = ()
+        self._unreported: tuple[str, ...] = ()
         self._notices_left = _STRAY_NOTICES_PER_TURN
 
     # What a subclass overrides
@@ -156,7 +155,7 @@ class AgentProcess(Transport):
 
     def receive_stray(self, text: str) -> None:
         """Handle a line that is not protocol. By default, it becomes a `Notice`."""
-        self._strays.append(text)
+        self._strays = (*self._strays, text)[-_STRAY_LINES_KEPT:]
         self._notices_left -= 1
         if self._notices_left < 0:
             return
@@ -165,7 +164,7 @@ class AgentProcess(Transport):
         if len(self.feeds) == 1:  # among several, it might be about another's business
             self.feeds[0].notice(text)
         elif not self.feeds:
-            self._unreported.append(text)
+            self._unreported = (*self._unreported, text)[-_STRAY_LINES_KEPT:]
 
     def receive_stderr(self, data: bytes) -> None:
         """Keep the end of stderr for errors. Extend it to read the agent's log. Never block."""
@@ -232,8 +231,7 @@ class AgentProcess(Transport):
                 open_plain_nursery() as self.nursery,
             ):
                 logger.debug("%s: process %d started", self.program.tag, self._child.pid)
-                self.nursery.start_soon(self._report_exit, self._child)
-                self.nursery.start_soon(self._report_hang_up, self._child)
+                self.nursery.start_soon(self._report_the_end, self._child)
                 try:
                     yield self
                 finally:
@@ -361,8 +359,9 @@ class AgentProcess(Transport):
         turn.on_cleanup(lambda: self._leave(followed))
         self._apply_limits()
         self._notices_left = _STRAY_NOTICES_PER_TURN
-        while self._unreported:
-            feed.notice(self._unreported.popleft())
+        unreported, self._unreported = self._unreported, ()
+        for text in unreported:
+            feed.notice(text)
         if self._error is not None:
             feed.fail(self._error)
         return feed
@@ -604,20 +603,22 @@ class AgentProcess(Transport):
                 self.receive_all(messages)
 
     @trio.lowlevel.enable_ki_protection
-    async def _report_exit(self, child: Child) -> None:
-        exit_code = await child.wait()
+    async def _report_the_end(self, child: Child) -> None:
+        if await child.hangs_up():
+            self._report_hang_up()
+        self._report_exit(await child.wait())
+
+    def _report_exit(self, exit_code: int) -> None:
         self._deliver(self._framer.finish())
         output = end_of("\n".join([*self._strays, self._stderr.quotable()]).strip(), _STDERR_BYTES)
         error = self.diagnose(exit_code, output)
         self.fail(attrs.evolve(error, exit_code=exit_code, stderr=output or None))
 
-    @trio.lowlevel.enable_ki_protection
-    async def _report_hang_up(self, child: Child) -> None:
-        if await child.hangs_up():
-            self._deliver(self._framer.finish())
-            message = f"{self.program.tag} closed its output before it answered"
-            stderr = self._stderr.quotable().strip() or None
-            self.fail(BackendFailed(self.program.tag, message, "crashed", stderr=stderr))
+    def _report_hang_up(self) -> None:
+        self._deliver(self._framer.finish())
+        message = f"{self.program.tag} closed its output before it answered"
+        stderr = self._stderr.quotable().strip() or None
+        self.fail(BackendFailed(self.program.tag, message, "crashed", stderr=stderr))
 
 
 def _can_repeat(turn: Turn[Any]) -> bool:

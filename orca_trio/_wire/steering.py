@@ -46,6 +46,11 @@ class Courier:
 
     async def result(self) -> Result[Reply, AnyError]:
         """The feed's result, with messages delivered until there is one."""
+        with self._feed.turn._inbox.until_a_message():  # most turns get none, and need no task
+            return await self._feed.result()
+        return await self._result_while_delivering()
+
+    async def _result_while_delivering(self) -> Result[Reply, AnyError]:
         turn = self._feed.turn
         turn.on_cleanup(lambda: self._finish(_PATIENCE_WHEN_STOPPING_SECONDS))
         turn.nursery.start_soon(self._serve, name=f"orca_trio courier ({turn.backend})")

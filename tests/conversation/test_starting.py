@@ -80,6 +80,15 @@ async def test_the_nearest_option_wins_and_env_merges_by_key(monkeypatch):
     assert (bare.environ, str(bare.cwd)) == ({"A": "far", "B": "far"}, os.getcwd())
 
 
+async def test_runs_share_the_text_of_the_hosts_variables_and_still_see_a_change(monkeypatch):
+    fake = FakeBackend(lambda call: "ok")
+    for value in ("before", "before", "after"):
+        monkeypatch.setenv("HOST", value)
+        result_of(await fake.run("go"))
+        assert fake.calls[-1].options.environ["HOST"] == value
+    assert fake.calls[0].options.environ["HOST"] is fake.calls[1].options.environ["HOST"]
+
+
 @pytest.mark.parametrize("option", [{"access": "read-only"}, {"cwd": "."}, {"resume": "s1"}])
 async def test_an_option_that_cannot_be_honoured_is_refused(option):
     async with Echo().session(**option) as session:

@@ -123,3 +123,17 @@ async def test_a_replay_refuses_a_message_that_was_not_recorded(tmp_path, autoju
         convo = (await replay(tmp_path / "run.json", Listener())).start_soon(nursery, "task")
         await convo.send("b")
     assert "did not accept the message 'b'" in convo.outcome.error.message
+
+
+async def test_a_turn_has_no_task_for_delivery_until_it_is_sent_something(autojump_clock):
+    async with Listener().autonomous("go") as convo:
+        await trio.sleep(5)
+        assert "courier" not in task_names(trio.lowlevel.current_task())
+        await convo.send("more")
+        await trio.sleep(1)
+        assert "courier" in task_names(trio.lowlevel.current_task())
+
+
+def task_names(task):
+    children = (child for nursery in task.child_nurseries for child in nursery.child_tasks)
+    return " ".join([task.name.rpartition(".")[2], *map(task_names, children)])
