@@ -7,7 +7,18 @@ from importlib.metadata import version
 
 import trio
 
-from benchmarks import git, loops, machine, real, sandbox, stores, streams, translators, wide
+from benchmarks import (
+    git,
+    loops,
+    machine,
+    real,
+    sandbox,
+    sharing,
+    stores,
+    streams,
+    translators,
+    wide,
+)
 from benchmarks.harness import table
 
 
@@ -21,6 +32,7 @@ def figures(title, measure):
 SECTIONS = {
     "streams": functools.partial(trio.run, streams.report),
     "real": functools.partial(trio.run, real.report),
+    "sharing": functools.partial(trio.run, sharing.report),
     "translators": functools.partial(trio.run, translators.report),
     "wide": functools.partial(trio.run, wide.report),
     "sandbox": figures("Confinement", functools.partial(trio.run, sandbox.measure)),

@@ -20,6 +20,7 @@ from .adapter import Adapter, StaleTransport
 from .deadlines import Deadlines
 from .link import Link
 from .options import RunOptions
+from .places import Claim
 from .sink import EventSink
 from .sources import BlockSource, Source
 from .state import RunState
@@ -65,25 +66,32 @@ class Leases:
         self._deadlines = deadlines
         self._sink = sink
         self._lease: _Lease | None = None
-        self._places: dict[Source, Callable[[], None] | None] = {}
+        self._places: dict[Source, Claim] = {}
 
     @property
     def held(self) -> bool:
         """Whether there is a lease to release."""
         return self._lease is not None
 
-    async def admit(self) -> None:
-        """Wait for a place at the present source."""
-        self._places[self._source] = await self._source.admit()
+    @property
+    def claim(self) -> Claim | None:
+        """The run's claim to a place at the present source, if that has a limit."""
+        return self._places.get(self._source)
+
+    def enrol(self) -> None:
+        """Make the run known to the present source, and join its queue."""
+        self._source.enrol(self._state)
+        if (claim := self._source.claim()) is not None:
+            self._places[self._source] = claim
 
     def leave_places(self) -> None:
         """The run has cleaned up."""
         while self._places:
-            if leave := self._places.popitem()[1]:
-                leave()
+            self._places.popitem()[1].leave()
 
     def withdraw(self) -> None:
         """The run has its outcome."""
+        self.leave_places()
         self._give_back()
         self._own.withdraw(self._state)
 
@@ -99,16 +107,19 @@ class Leases:
         self._give_back()
         if isinstance(source, BlockSource) and not self._own.draws_on(source):
             source.check_available()
-            source.enrol(self._state)
             self._source = source
-            with self._deadlines.suspended():
-                await self.admit()
+            self.enrol()
+            if (claim := self.claim) is not None:
+                claim.adopt_task()
+                with self._deadlines.suspended():
+                    await claim.wait(self._state.stopping)
+                await trio.lowlevel.checkpoint_if_cancelled()
 
     def _give_back(self) -> None:
         if (borrowed := self._source) is not self._own:
             self._source = self._own
-            if leave := self._places.pop(borrowed, None):
-                leave()
+            if claim := self._places.pop(borrowed, None):
+                claim.leave()
             borrowed.withdraw(self._state)
 
     def note_timeout(self) -> None:

@@ -23,7 +23,7 @@ from .._tasks import open_plain_nursery
 from .adapter import Adapter, StaleTransport
 from .link import Link
 from .options import RunOptions
-from .places import Places
+from .places import Claim, Places
 from .sources import BlockSource, Source
 
 # The CLIs keep a little of every conversation, so a process is not used for ever.
@@ -218,8 +218,8 @@ class WarmSource(BlockSource):
         self.pool = Pool(nursery, idle, most_links=limit)
         self._places = Places(limit)
 
-    async def admit(self) -> Callable[[], None]:
-        return await self._places.take()
+    def claim(self) -> Claim:
+        return self._places.claim()
 
     async def lease(
         self, adapter: Adapter, options: RunOptions, nursery: trio.Nursery, *, alone: bool = False

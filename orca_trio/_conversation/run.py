@@ -1,9 +1,9 @@
 """One run, from its request to its outcome.
 
-A run has two tasks. The *supervisor* belongs to the run's owner: it keeps the timeouts, turns the
-owner's cancellation into a request to cancel, and publishes the outcome once every other task has
-ended. The *driver* is shielded, so that every way of stopping a run reaches it the same way,
-through the state. It waits for a place, has the backend answer, checks the answer and cleans up.
+A run has two tasks. The *supervisor* belongs to the run's owner: it waits for a place, keeps the
+timeouts, turns the owner's cancellation into a request to cancel, and publishes the outcome once
+every other task has ended. The *driver* is shielded, so that every way of stopping a run reaches it
+the same way, through the state. It has the backend answer, checks the answer and cleans up.
 
 A turn goes down through the backend's wrappers, if it has any, to the adapter. There an *attempt*
 begins: a transport is leased and `drive` is called. There is usually one attempt. A stale
@@ -102,7 +102,7 @@ class Run:
     def announce(self) -> None:
         """Tell everybody who may cancel or refuse the run, before it has done anything."""
         state, request = self._state, self._request
-        self._source.enrol(state)
+        self._leases.enrol()
         if (signal := request.signal) is not None:
             self._stop_listening = signal._listen(lambda: state.request_cancel(signal.reason))
         if names := unhonoured(request.given, self._backend.supports):
@@ -120,6 +120,8 @@ class Run:
         """See the run through to its outcome."""
         try:
             await trio.lowlevel.checkpoint_if_cancelled()
+            if (claim := self._leases.claim) is not None:  # first, so that a queued run is small
+                await claim.wait(self._state.stopping)
             async with open_plain_nursery() as self._nursery:
                 await self._keep_timeouts(self._nursery)
         except BaseException as error:
@@ -198,7 +200,8 @@ class Run:
 
     async def _converse(self, nursery: trio.Nursery) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
-        await self._leases.admit()
+        if (claim := self._leases.claim) is not None:
+            claim.adopt_task()
         self._deadlines.start()
         callbacks = Callbacks(self._request, self._state, self._deadlines, nursery)
         self._our_denials = callbacks.denials

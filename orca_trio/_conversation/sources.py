@@ -22,6 +22,7 @@ from .._values.outcomes import Success
 from .adapter import Adapter, unsupported
 from .link import Link
 from .options import Options, RunOptions
+from .places import Claim
 from .state import RunState
 
 _BlockSourceT = TypeVar("_BlockSourceT", bound="BlockSource")
@@ -64,8 +65,8 @@ class Source:
         """The context to resume does not exist. Forget it, if no finished turn is lost by that."""
         return False
 
-    async def admit(self) -> Callable[[], None] | None:
-        """Wait for a place. If there was one to take, returns how to give it back."""
+    def claim(self) -> Claim | None:
+        """Join the queue for a place, if there is a limit."""
         return None
 
     async def lease(
@@ -205,8 +206,8 @@ class SessionSource(BlockSource):
         self._id = None
         return True
 
-    async def admit(self) -> Callable[[], None] | None:
-        return await self._parent.admit()
+    def claim(self) -> Claim | None:
+        return self._parent.claim()
 
     async def lease(
         self, adapter: Adapter, options: RunOptions, nursery: trio.Nursery, *, alone: bool = False

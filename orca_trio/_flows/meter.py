@@ -96,6 +96,9 @@ class Spent:
         return self.known_cost * (self.usage.total / self.priced_tokens)
 
 
+_NOTHING = Spent()
+
+
 class Meter:
     """An observer of records. Each takes it constant time, however many runs there are."""
 
@@ -109,6 +112,7 @@ class Meter:
         self._ran_out = trio.Event()
         self._ended = earlier or Spent()
         self._epoch = self._ended.epoch
+        # Only those that have used something, so that a long queue does not slow `spent` down.
         self._running: dict[Conversation[Any], Spent] = {}
         self._phases: dict[Conversation[Any], _RunPhase] = {}
         self._running_tokens = 0
@@ -162,7 +166,6 @@ class Meter:
 
     def _on_start(self, started: RunStarted) -> None:
         conversation = started.conversation
-        self._running[conversation] = Spent()
         self._phases[conversation] = "working"
         if self._budget.cost_budget is not None and not started.backend.reports_cost:
             started.refuse(_unenforceable(f"the {conversation.backend} backend reports no cost"))
@@ -182,7 +185,7 @@ class Meter:
     def _on_end(self, conversation: Conversation[Any]) -> None:
         self._count(conversation)
         del self._phases[conversation]
-        last = self._running.pop(conversation)
+        last = self._running.pop(conversation, _NOTHING)
         self._running_tokens -= last.usage.total
         self._running_cost -= last.known_cost
         self._ended += last
@@ -192,7 +195,7 @@ class Meter:
 
     def _count(self, conversation: Conversation[Any]) -> bool:
         """Bring the totals up to date with this run's usage, and tell whether it had changed."""
-        before, usage = self._running[conversation], conversation.usage
+        before, usage = self._running.get(conversation, _NOTHING), conversation.usage
         if usage is None or usage is before.usage:
             return False
         self._running[conversation] = after = before.updated(usage)
@@ -219,7 +222,7 @@ class Meter:
                 self._stop_all()
 
     def _stop_all(self) -> None:
-        for conversation in list(self._running):
+        for conversation in list(self._phases):
             self._stop_unless_ending(conversation)
 
     def _stop_unless_ending(self, conversation: Conversation[Any]) -> None:
