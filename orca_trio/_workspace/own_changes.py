@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from .._tasks import in_thread
 from .._values.errors import CommandFailed, NothingToCommit
+from .blobs import FILES_AT_ONCE, HeadFile, files_in_head, write_blobs
 from .changes import (
     EMPTY_TREE,
     StatusEntry,
@@ -128,8 +129,11 @@ async def _sort_out(top: Checkout, origin: Origin) -> OwnChanges:
     start, status = origin.start, await read_tree_status(top, with_ignored=True)
     changes = await in_thread(_changed_since, top.directory, start, status.entries)
     changes.ignored = await origin.ignored_work(top, status.ignored)
-    for path in [path for path in changes.written if path in start.users]:
-        await _untangle(top, start, path, changes)
+    both = [path for path in changes.written if path in start.users]
+    for first in range(0, len(both), FILES_AT_ONCE):
+        in_head = await files_in_head(top, paths := both[first : first + FILES_AT_ONCE])
+        for path in paths:
+            await _untangle(top, start, path, in_head.get(path), changes)
     changes.users = {entry.path for entry in status.entries} - {*changes.deleted, *changes.written}
     return changes
 
@@ -167,14 +171,16 @@ def _moved_from_user(root: Path, start: Start, written: Iterable[str]) -> list[s
     return [path for path in written if gone and version_of(root / path) in gone]
 
 
-async def _untangle(top: Checkout, start: Start, path: str, changes: OwnChanges) -> None:
+async def _untangle(
+    top: Checkout, start: Start, path: str, old: HeadFile | None, changes: OwnChanges
+) -> None:
     """Decide on a file of the user's that has changed: it is written, shared or tangled."""
     users, file = start.users[path], top.directory / path
     facts = await in_thread(facts_of, file)
     if users.version == ABSENT or facts is None or not stat.S_ISREG(facts.st_mode):
         return  # it has no lines of the user's
     present, own = await in_thread(text_of, file), None
-    old_mode, committed = await _in_head(top, path, like=present or b"")
+    old_mode, committed = (old.mode, await old.content(top, present or b"")) if old else ("", b"")
     if present is not None and users.lines is not None:
         own = await in_thread(without_users_lines, committed, users.lines, present)
     present_mode = "100755" if is_executable(facts) else "100644"
@@ -191,29 +197,6 @@ async def _untangle(top: Checkout, start: Start, path: str, changes: OwnChanges)
     else:
         changes.written.remove(path)
         changes.shared[path] = mode, own
-
-
-async def _in_head(top: Checkout, path: str, like: bytes) -> tuple[str, bytes]:
-    """The mode of a file and its content as checked out, both empty if it is new.
-
-    The content has the line ends of `like`, if git takes them for the same.
-    """
-    head = await resolve_base(top, None)
-    entry = await top.line("--literal-pathspecs", "ls-tree", head, "--", path)
-    if not entry.startswith("100"):
-        return "", b""
-    mode, _, blob, _ = entry.split(maxsplit=3)
-    content = bytes(await top.read("cat-file", "--filters", f"{head}:{path}"))
-    if (b"\r\n" in like) != (b"\r\n" in content):
-        ends = (b"\n", b"\r\n") if b"\r\n" in like else (b"\r\n", b"\n")
-        if await _hash(top, path, converted := content.replace(*ends)) == blob:
-            return mode, converted
-    return mode, content
-
-
-async def _hash(top: Checkout, path: str, content: bytes, *options: str) -> str:
-    hashing = top.invocation("hash-object", *options, "--stdin", f"--path={path}", stdin=content)
-    return (await hashing.read())[1].decode().strip()
 
 
 def _hides_earlier_work(start: Start, path: str, committed: bytes) -> bool:
@@ -267,10 +250,15 @@ async def _staged(
     async with scratch_index(top, keep_objects=keep_objects) as scratch:
         await scratch.write("read-tree", "--reset", await resolve_base(top, None))
         await stage_files(scratch, changes.deleted, [p for p in changes.written if p not in inner])
-        for path, (mode, content) in changes.shared.items():
-            blob = await _hash(scratch, path, content, "-w")
-            await scratch.write("update-index", "--cacheinfo", mode, blob, path)
+        if changes.shared:
+            await _stage_contents(scratch, changes.shared)
         yield scratch
+
+
+async def _stage_contents(scratch: Checkout, files: dict[str, tuple[str, bytes]]) -> None:
+    blobs = await write_blobs(scratch, {path: content for path, (_, content) in files.items()})
+    records = "".join(f"{mode} {blobs[path]}\t{path}\0" for path, (mode, _) in files.items())
+    await scratch.write("update-index", "-z", "--index-info", stdin=os.fsencode(records))
 
 
 async def _catch_up(top: Checkout, origin: Origin, changes: OwnChanges, before: str) -> None:

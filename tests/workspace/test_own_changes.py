@@ -10,7 +10,7 @@ import pytest
 import trio
 
 from orca_trio import CommandFailed, Git, NothingToCommit, Ok, ToolCall, flow, fs, git, or_throw
-from orca_trio._workspace import marks
+from orca_trio._workspace import marks, own_changes
 from orca_trio._workspace.lines import sum_lines, without_users_lines
 from orca_trio._workspace.origin import origin_of
 from orca_trio.testing import FakeBackend, Shell, WriteFile
@@ -184,6 +184,34 @@ async def test_an_ignored_file_that_an_agent_wrote_holds_up_the_commit(repo):
         or_throw(await commit())
     async with flow(store=store), git().worktree("task"):
         assert "work.log" in str(error_of(await commit(), CommandFailed))
+
+
+async def test_many_files_that_both_changed_and_some_that_git_converts(repo, monkeypatch):
+    monkeypatch.setattr(own_changes, "FILES_AT_ONCE", 3)
+    names = ["plain", " a\tb\n", '"é*', "coded", "marked", "crlf", "last"]
+    Path(".gitattributes").write_text("coded filter=rot13\nmarked ident\ncrlf text eol=crlf\n")
+    for direction in ("clean", "smudge"):
+        sh("config", f"filter.rot13.{direction}", "tr a-z n-za-m")
+
+    def write(first):
+        for number, name in enumerate(names):
+            text = f"{first}\n$Id$\n{number}\n{LETTERS}"
+            Path(name).write_text(text, newline="\r\n" if name == "crlf" else "\n")
+
+    write("job")
+    sh("add", ".")
+    expected = sh("write-tree")
+    write("old")
+    shell("git add . && git commit -m Old && rm marked && git checkout marked")
+    for name in names:
+        with open(name, "a", newline="\r\n" if name == "crlf" else "\n") as file:
+            file.write("mine\n")
+    async with flow():
+        for name in names:
+            Path(name).write_bytes(Path(name).read_bytes().replace(b"old", b"job", 1))
+        or_throw(await commit())
+    assert sh("rev-parse", "HEAD^{tree}") == expected
+    assert all(b"mine" in Path(name).read_bytes() for name in names)
 
 
 @pytest.mark.parametrize(("autocrlf", "end"), [("true", "\n"), ("true", "\r\n"), ("input", "\r\n")])
