@@ -117,20 +117,27 @@ class Protection:
 
     async def _versions(self, known: Iterable[str]) -> dict[str, str]:
         """The protected files. Those that are `known` count even if git has come to ignore them."""
-        files = {self._directory / path for path in known}
+        files: list[str] = []
         with without_clock_jumps():
             for pattern in self._patterns:
-                files.update(await _files_for(pattern))
-            return await in_thread(
-                lambda: {os.path.relpath(file, self._directory): _version(file) for file in files}
-            )
+                files += await _files_for(pattern)
+            return await in_thread(_versions_in, str(self._directory), known, files)
 
 
 def _real(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 
-def _version(file: Path) -> str:
+def _versions_in(directory: str, known: Iterable[str], files: Iterable[str]) -> dict[str, str]:
+    """Paths are strings here, since making a `Path` costs more than reading a small file."""
+    paths, inside = set(known), os.path.join(directory, "")
+    for file in map(os.path.normpath, files):
+        is_inside = file.startswith(inside)
+        paths.add(file.removeprefix(inside) if is_inside else os.path.relpath(file, directory))
+    return {path: _version(inside + path) for path in paths}
+
+
+def _version(file: str) -> str:
     return version_of(file) + (" executable" if is_executable(facts_of(file)) else "")
 
 
@@ -152,7 +159,7 @@ def _complaint(start: dict[str, str], changed: dict[str, str]) -> str:
     )
 
 
-async def _files_for(pattern: str) -> list[Path]:
+async def _files_for(pattern: str) -> list[str]:
     """The files at or beneath a path, or beneath all that a glob matches."""
     parts = PurePosixPath(pattern).parts
     fixed = next((at for at, part in enumerate(parts) if _WILDCARD.search(part)), len(parts))
@@ -160,12 +167,13 @@ async def _files_for(pattern: str) -> list[Path]:
     # A name such as `pages/[id]` is no glob if there is such a path.
     if fixed == len(parts) or await in_thread(os.path.lexists, named):
         if not await in_thread(os.path.isdir, named):
-            return [_real(named.parent) / named.name, _real(named)]  # a link, and what it leads to
+            # A link, and what it leads to.
+            return [str(_real(named.parent) / named.name), str(_real(named))]
         return await _files_in(_real(named))
     folder = _real(resolve_directory(Path(*parts[:fixed])))
     glob = ("**", *parts) if len(parts) == 1 else parts[fixed:]
     files, depth = await _files_in(folder), len(folder.parts)
-    return await in_thread(lambda: [file for file in files if _matches(glob, file.parts[depth:])])
+    return await in_thread(lambda: [f for f in files if _matches(glob, f.split("/")[depth:])])
 
 
 def _matches(glob: Sequence[str], parts: Sequence[str]) -> bool:
@@ -177,15 +185,15 @@ def _matches(glob: Sequence[str], parts: Sequence[str]) -> bool:
     return fnmatchcase(parts[0], glob[0]) and _matches(glob[1:], parts[1:])
 
 
-async def _files_in(folder: Path) -> list[Path]:
+async def _files_in(folder: Path) -> list[str]:
     """What git does not ignore in a folder, or all of it if it is ignored or git cannot say."""
     names = await attempt(_names_from_git(folder))
     if not isinstance(names, Ok) or names.ok_value is None:
         return await in_thread(lambda: list(_walk(folder)))
     wanted = (name for name in names.ok_value if _NEVER_PROTECTED.isdisjoint(name.split("/")))
-    files = await in_thread(lambda: [folder / name for name in wanted])
+    files = await in_thread(lambda: [os.path.join(folder, name) for name in wanted])
     # Git lists an inner repository as one entry.
-    inner = await in_thread(lambda: [each for each in files if os.path.exists(each / ".git")])
+    inner = await in_thread(lambda: [Path(f) for f in files if os.path.exists(f"{f}/.git")])
     for repository in inner:
         if repository != folder and not repository.is_symlink():
             files += await _files_in(repository)
@@ -202,8 +210,8 @@ async def _names_from_git(folder: Path) -> list[str] | None:
     return os.fsdecode(bytes(output)).split("\0")[:-1]
 
 
-def _walk(folder: Path) -> Iterator[Path]:
+def _walk(folder: Path) -> Iterator[str]:
     for parent, folders, files in os.walk(folder):
         folders[:] = set(folders) - _NEVER_PROTECTED
         links = [name for name in folders if os.path.islink(Path(parent, name))]
-        yield from (Path(parent, name) for name in (*files, *links))
+        yield from (os.path.join(parent, name) for name in (*files, *links))
