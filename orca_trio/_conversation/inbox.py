@@ -107,7 +107,7 @@ class Inbox:
     def begin_attempt(self, resume: str | None) -> tuple[str, ...]:
         """The messages that must go with a prompt to that session, or to a new one if None."""
         self.in_prompt = [m for m in self._sent if resume is None or resume not in m.contexts]
-        self._taken = [message for message in self._sent if message not in self.in_prompt]
+        self._taken = [m for m in self._sent if resume is not None and resume in m.contexts]
         self._unreceived, self._untaken = [], []
         return tuple(message.text for message in self.in_prompt)
 

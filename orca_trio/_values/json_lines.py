@@ -104,7 +104,8 @@ def _particulars(outcome: Outcome[Any]) -> dict[str, Any]:
 def _with_separators_escaped(data: bytes) -> bytes:
     if not data.isascii():
         for separator, escape in _LINE_SEPARATORS.items():
-            data = data.replace(separator, escape)
+            if separator[0] in data and separator[-1] in data:  # one byte is far quicker to find
+                data = data.replace(separator, escape)
     return data
 
 
@@ -114,7 +115,7 @@ def _encode(value: object) -> bytes:
     except Exception:  # a user's own class may raise anything as it is read
         return ENCODER.encode(_writable(value, ()))
     # A `msgspec.Raw` is copied as it was written, which may be on several lines.
-    return data.translate(None, b"\r\n")
+    return data.replace(b"\r", b"").replace(b"\n", b"")
 
 
 def _writable(value: Any, holders: tuple[int, ...]) -> Any:

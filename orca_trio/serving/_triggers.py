@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import math
 import re
@@ -15,6 +16,7 @@ from .._values.arguments import require_string
 
 _DEEPEST = 200  # far below Python's own limit, so that whatever is saved can be loaded
 _LONGEST_NAME = 100
+_SCALARS = frozenset({str, int, bool, type(None)})
 _UNUSUAL = re.compile(r"[^A-Za-z0-9_.:+@=,#*/ -]")
 
 
@@ -22,19 +24,23 @@ def _plain_copy(value: object, depth: int = 0) -> Any:
     """The value as JSON would give it back."""
     if depth > _DEEPEST:
         raise TypeError(f"the payload holds itself, or is nested over {_DEEPEST} deep")
-    if dataclasses.is_dataclass(kind := type(value)):
+    if (kind := type(value)) in _SCALARS:
+        return value
+    if kind in (dict, list):
+        pass  # the next two checks cost more than all the rest
+    elif dataclasses.is_dataclass(kind):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
     elif attrs.has(kind):
         value = {field.name: getattr(value, field.name) for field in attrs.fields(kind)}
     match value:
-        case None | int() | str():
+        case dict() if all(map(isinstance, value, itertools.repeat(str))):
+            return {key: _plain_copy(each, depth + 1) for key, each in value.items()}
+        case list() | tuple():
+            return [_plain_copy(each, depth + 1) for each in value]
+        case int() | str():
             return value
         case float() if math.isfinite(value):
             return value
-        case list() | tuple():
-            return [_plain_copy(each, depth + 1) for each in value]
-        case dict() if all(isinstance(key, str) for key in value):
-            return {key: _plain_copy(each, depth + 1) for key, each in value.items()}
     raise TypeError(
         f"the payload cannot be saved with this {type(value).__name__}; it may hold strings, finite"
         " numbers, None, lists, tuples, dicts with string keys, dataclasses and attrs classes"
