@@ -150,6 +150,17 @@ class LoopStopped(msgspec.Struct, frozen=True):
     """Unless it converged: the error, the exception or the `LoopOutcome`."""
 
 
+class CallEnded(msgspec.Struct, frozen=True):
+    """A call of the workspace has given its result. Its start is not reported."""
+
+    name: str
+    """Such as `git push`."""
+    directory: Path
+    error: object
+    may_be_a_question: bool = False
+    """Whether its `Err` can be a mere answer, as that of a command which runs the tests."""
+
+
 def status_after(error: object) -> Literal["failed", "cancelled"]:
     """What to call work that did not succeed, given the error that its record carries."""
     match error:
@@ -173,6 +184,7 @@ Happening: TypeAlias = (
     | StageEnded
     | CycleEnded
     | LoopStopped
+    | CallEnded
     | DoneAgain
     | FilesChanged
     | FlowStarted

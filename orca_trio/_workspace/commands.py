@@ -35,6 +35,7 @@ from .._values.errors import (
 )
 from .._values.redaction import CUT_NOTE
 from .._values.sandbox import Sandbox
+from .reporting import reported
 
 T = TypeVar("T")
 E = TypeVar("E", bound=Exception)
@@ -115,18 +116,20 @@ class Command:
         invocation = Invocation(_argv(argv), options.cwd, options.environ, timeout, _input(stdin))
         if (refused := await refuse_windows()) is not None:
             return refused
-        stdout, stderr = Tail(max_output), Tail(max_output)
-        started = trio.current_time()
-        try:
-            if options.sandbox:
-                await _run_confined(invocation, options, stdout, stderr)
-            else:
-                await invocation.run(stdout, stderr)
-        except CommandFailed as error:
-            return Err(error)
-        duration = trio.current_time() - started
-        truncated = bool(stdout.dropped or stderr.dropped)
-        return Ok(CommandOutput(marked_text(stdout), marked_text(stderr), duration, truncated))
+        running = attempt(_output_of(invocation, options, max_output), CommandFailed)
+        return await reported("command", options.cwd, running, may_be_a_question=True)
+
+
+async def _output_of(invocation: Invocation, options: RunOptions, max_output: int) -> CommandOutput:
+    stdout, stderr = Tail(max_output), Tail(max_output)
+    started = trio.current_time()
+    if options.sandbox:
+        await _run_confined(invocation, options, stdout, stderr)
+    else:
+        await invocation.run(stdout, stderr)
+    duration = trio.current_time() - started
+    truncated = bool(stdout.dropped or stderr.dropped)
+    return CommandOutput(marked_text(stdout), marked_text(stderr), duration, truncated)
 
 
 async def _run_confined(

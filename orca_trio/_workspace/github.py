@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Awaitable
 from typing import TypeVar
 
 import attrs
@@ -13,6 +14,7 @@ from .._values.arguments import require_count, require_string, require_text
 from .._values.errors import AnyError, CommandFailed, Result
 from .checkout import GIT_ENVIRONMENT, Checkout
 from .commands import DEFAULT_TIMEOUT, Invocation, attempt, lay_over_flow
+from .reporting import reported
 from .targets import Target, target_of
 
 T = TypeVar("T")
@@ -104,7 +106,7 @@ class GitHub:
         require_text("title", title)
         require_string("body", body)
         options = [f"--title={title}", *(["--draft"] if draft else [])]
-        return await attempt(self._ensure_pull_request(head, base, options, body))
+        return await self._change("pr create", self._ensure_pull_request(head, base, options, body))
 
     async def read_issue(self, number: int) -> Result[Issue, AnyError]:
         """Fetch the issue `number`, with its labels and the text of its comments.
@@ -129,7 +131,10 @@ class GitHub:
         """
         require_text("body", body)
         arguments = ("issue", "comment", _number(number), "--body-file=-")
-        return await attempt(_text(self._invocation(*arguments, body=body)))
+        return await self._change("issue comment", _text(self._invocation(*arguments, body=body)))
+
+    async def _change(self, verb: str, steps: Awaitable[T]) -> Result[T, AnyError]:
+        return await reported(f"gh {verb}", self._invocation().cwd, attempt(steps))
 
     async def _ensure_pull_request(
         self, head: str | None, base: str | None, options: list[str], body: str

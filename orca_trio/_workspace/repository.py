@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
+from typing import TypeVar, TypeVarTuple
 
 from .._values.ambient import StrPath
 from .._values.arguments import require_text, string_list
@@ -13,8 +14,12 @@ from .changes import StatusEntry, read_diff, read_fingerprint, read_status
 from .checkout import Checkout
 from .commands import attempt
 from .own_changes import commit_own_changes
+from .reporting import reported
 from .targets import Target, target_of
 from .worktrees import Worktree, open_worktree
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 
 class Git:
@@ -91,7 +96,7 @@ class Git:
             TypeError: If `paths` is one path and not a list.
             ValueError: If a path is empty or holds a null character.
         """
-        return await attempt(writes.add(self._here(), string_list("paths", paths)))
+        return await self._change("add", writes.add, string_list("paths", paths))
 
     async def commit(self, message: str) -> Result[str, AnyError]:
         """Commit what is staged. The repository's hooks run.
@@ -103,7 +108,7 @@ class Git:
             The new commit's hash, or `Err(NothingToCommit())` if nothing is staged.
         """
         require_text("message", message)
-        return await attempt(writes.commit(self._here(), message))
+        return await self._change("commit", writes.commit, message)
 
     async def commit_changes(self, message: str) -> Result[str, AnyError]:
         """Commit all that has changed since the flow or the worktree began, and nothing else.
@@ -128,7 +133,7 @@ class Git:
                 commit = or_throw(await git().commit_changes("Fix the parser"))
         """
         require_text("message", message)
-        return await attempt(commit_own_changes(self._here(), message))
+        return await self._change("commit", commit_own_changes, message)
 
     async def branch(self, name: str) -> Result[None, AnyError]:
         """Create a branch at HEAD, without switching to it.
@@ -137,7 +142,7 @@ class Git:
             `Ok(None)`, or an `Err` of `BranchAlreadyExists` if `name` is taken.
         """
         require_text("name", name)
-        return await attempt(writes.branch(self._here(), name))
+        return await self._change("branch", writes.branch, name)
 
     async def checkout(self, ref: str) -> Result[None, AnyError]:
         """Switch to the branch or commit `ref`.
@@ -146,7 +151,7 @@ class Git:
             `Ok(None)`, or an `Err` if that would overwrite local changes or ignored files.
         """
         require_text("ref", ref)
-        return await attempt(writes.checkout(self._here(), ref))
+        return await self._change("checkout", writes.checkout, ref)
 
     async def fast_forward(self, ref: str) -> Result[None, AnyError]:
         """Move the current branch ahead to `ref`, such as the branch of a worktree.
@@ -155,7 +160,7 @@ class Git:
             `Ok(None)`, or an `Err` if the two have diverged: it never makes a merge commit.
         """
         require_text("ref", ref)
-        return await attempt(writes.fast_forward(self._here(), ref))
+        return await self._change("merge", writes.fast_forward, ref)
 
     async def push(
         self, remote: str = "origin", branch: str | None = None
@@ -172,7 +177,7 @@ class Git:
         require_text("remote", remote)
         if branch is not None:
             require_text("branch", branch)
-        return await attempt(writes.push(self._here(), remote, branch))
+        return await self._change("push", writes.push, remote, branch)
 
     def worktree(
         self, branch: str | None = None, *, base: str = "HEAD"
@@ -208,6 +213,12 @@ class Git:
             require_text("branch", branch)
         require_text("base", base)
         return open_worktree(self._here(), branch, base)
+
+    async def _change(
+        self, verb: str, steps: Callable[[Checkout, *Args], Awaitable[T]], *arguments: *Args
+    ) -> Result[T, AnyError]:
+        here = self._here()
+        return await reported(f"git {verb}", here.directory, attempt(steps(here, *arguments)))
 
     def _here(self) -> Checkout:
         return Checkout.of(target_of(self._made_with))

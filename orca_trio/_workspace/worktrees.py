@@ -28,6 +28,7 @@ from .hooks import including
 from .linked import CHECKOUTS_FOLDER, branch_in, make_folder
 from .origin import beginning_in_worktree
 from .ownership import JobWorktrees, identify_block
+from .reporting import reported
 from .unsaved import edit_observer
 
 _NOWHERE = Path(os.devnull, "the worktree could not be made")  # nothing can be created here
@@ -56,7 +57,8 @@ async def open_worktree(
 ) -> AsyncIterator[Result[Worktree, AnyError]]:
     """The block behind `Git.worktree`."""
     async with contextlib.AsyncExitStack() as stack:
-        made = await attempt(_enter(stack, here, branch, base))
+        entering = attempt(_enter(stack, here, branch, base))
+        made = await reported("git worktree", here.directory, entering)
         if isinstance(made, Err):
             # A block that overlooks the Err must not set an agent loose in the original.
             stack.enter_context(working_in(_NOWHERE))

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import trio
 
-from .._conversation.records import Record, observing
+from .._conversation.records import CallEnded, Record, observing
 from .._flows.flows import flow
 from .._flows.history.entries import read_summary
 from .._flows.history.excerpts import explain
@@ -91,7 +91,9 @@ class JobAttempt:
 
     def _observe(self, record: Record) -> None:
         # A task that the handler started in an outer nursery may report after `serve` has ended.
-        if self._is_handling and isinstance(news := news_of(record), WorkEnded):
+        if self._is_handling and isinstance(call := record.what, CallEnded):
+            self._has_setbacks |= call.error is not None and not record.path
+        elif self._is_handling and isinstance(news := news_of(record), WorkEnded):
             if news.status in ("failed", "cancelled"):
                 self._has_setbacks = True
             elif news.status == "done" and news.kind in ("stage", "cycle"):

@@ -15,7 +15,9 @@ from orca_trio import (
     Usage,
     UsageUpdate,
     UserMessage,
+    command,
     flow,
+    git,
     loop,
     stage,
     times,
@@ -250,6 +252,38 @@ async def test_the_status_comes_from_the_outermost_work(
             await work()
     assert shown()["status"] == status
     assert error in shown()["error"] if error else shown()["error"] is None
+
+
+@pytest.mark.parametrize(
+    ("calls", "error"),
+    [
+        ("push true", "nowhere"),
+        ("true false", "false"),
+        ("false run", None),
+        ("commit", None),
+        ("checkout branch checkout", None),
+        ("coping", None),
+    ],
+)
+async def test_an_err_of_the_workspace_fails_the_job_unless_it_is_made_good(calls, error, tmp_path):
+    async def coping() -> None:
+        await git().push("nowhere")
+
+    known = {
+        "push": lambda: git().push("nowhere"),
+        "true": lambda: command().run(["true"]),
+        "false": lambda: command().run(["false"]),
+        "run": lambda: FakeBackend("fixed").run("Fix it."),
+        "commit": lambda: git().commit("Nothing"),
+        "checkout": lambda: git().checkout("new"),
+        "branch": lambda: git().branch("new"),
+        "coping": lambda: stage("coping", coping),
+    }
+    async with job(make_project(tmp_path)):
+        for name in calls.split():
+            await known[name]()
+    assert shown()["status"] == ("failed" if error else "finished")
+    assert error is None or error in shown()["error"]
 
 
 async def test_the_cycle_of_a_races_loser_is_cancelled_and_has_not_failed(tmp_path):

@@ -16,6 +16,7 @@ from pathlib import Path
 import attrs
 
 from ..._conversation.records import (
+    CallEnded,
     DoneAgain,
     FilesChanged,
     LoopStopped,
@@ -114,6 +115,9 @@ class Chronicle:
         if isinstance(record.what, RunEvents):
             self._take_events(self._runs[record.run_id], record.what.events)
             return
+        if isinstance(call := record.what, CallEnded) and self._around(record.path) == self._own_id:
+            reason = None if call.error is None else self.excerpts.both_ends(explain(call.error))
+            self._verdict.note_call(call, reason)
         match news_of(record):
             case WorkStarted(kind="flow") | WorkEnded(kind="flow"):
                 pass
