@@ -29,6 +29,7 @@ from .._workspace.commands import DEFAULT_TIMEOUT, attempt
 from .._workspace.marks import facts_of, is_executable
 from .._workspace.origin import Origin, origin_of
 from .._workspace.survey import ABSENT, root_around, version_of
+from .ignoring import IgnoreRules
 from .patches import listed
 
 # Running the tests writes to these, whether or not there is a git to ignore them.
@@ -55,6 +56,7 @@ class _ProtectedFiles(msgspec.Struct):
     changed: dict[str, str] = {}
     """The versions that the last measure objected to."""
     converged: bool = False
+    ignore_rules: list[str] | None = None
 
 
 class Protection:
@@ -65,6 +67,7 @@ class Protection:
     def __init__(self, patterns: tuple[str, ...]) -> None:
         scope = current_scope()
         self._patterns = patterns
+        self._rules = IgnoreRules()
         self._directory = _real(resolve_directory())
         self._store, self._key = scope.store, scope.key("protected", ascii(str(self._directory)))
 
@@ -72,13 +75,22 @@ class Protection:
     async def begin(cls, patterns: tuple[str, ...], afresh: bool) -> Protection:
         """Settle what the files must be like. `afresh` is as for `Rule._begin`."""
         self, origin = cls(patterns), origin_of() or Origin()
-        files = _ProtectedFiles(patterns, origin.round, await self._versions(()))
-        if text := self._store and or_halt(await self._store.load_note(self._key, str)):
-            earlier = msgspec.convert(json.loads(text), _ProtectedFiles)
-            if earlier.patterns == patterns:
-                await in_thread(self._carry_over, earlier, files, origin, afresh)
+        earlier = await self._load()
+        if earlier and earlier.ignore_rules is not None and not (earlier.converged or afresh):
+            self._rules = IgnoreRules(set(earlier.ignore_rules), is_learning=False)
+        objected_to = () if earlier is None or earlier.converged else earlier.changed
+        files = _ProtectedFiles(patterns, origin.round, await self._versions(objected_to))
+        files.ignore_rules, self._rules.is_learning = sorted(self._rules.known), False
+        if earlier is not None:
+            await in_thread(self._carry_over, earlier, files, origin, afresh)
         await self._save(files)
         return self
+
+    async def _load(self) -> _ProtectedFiles | None:
+        """What an earlier run with the same patterns has saved."""
+        text = self._store and or_halt(await self._store.load_note(self._key, str))
+        earlier = msgspec.convert(json.loads(text), _ProtectedFiles) if text else None
+        return earlier if earlier and earlier.patterns == self._patterns else None
 
     async def end(self) -> None:
         """Say that the loop has converged."""
@@ -120,7 +132,7 @@ class Protection:
         files: list[str] = []
         with without_clock_jumps():
             for pattern in self._patterns:
-                files += await _files_for(pattern)
+                files += await _files_for(pattern, self._rules)
             return await in_thread(_versions_in, str(self._directory), known, files)
 
 
@@ -159,7 +171,7 @@ def _complaint(start: dict[str, str], changed: dict[str, str]) -> str:
     )
 
 
-async def _files_for(pattern: str) -> list[str]:
+async def _files_for(pattern: str, rules: IgnoreRules) -> list[str]:
     """The files at or beneath a path, or beneath all that a glob matches."""
     parts = PurePosixPath(pattern).parts
     fixed = next((at for at, part in enumerate(parts) if _WILDCARD.search(part)), len(parts))
@@ -169,10 +181,10 @@ async def _files_for(pattern: str) -> list[str]:
         if not await in_thread(os.path.isdir, named):
             # A link, and what it leads to.
             return [str(_real(named.parent) / named.name), str(_real(named))]
-        return await _files_in(_real(named))
+        return await _files_in(_real(named), rules)
     folder = _real(resolve_directory(Path(*parts[:fixed])))
     glob = ("**", *parts) if len(parts) == 1 else parts[fixed:]
-    files, depth = await _files_in(folder), len(folder.parts)
+    files, depth = await _files_in(folder, rules), len(folder.parts)
     return await in_thread(lambda: [f for f in files if _matches(glob, f.split("/")[depth:])])
 
 
@@ -185,9 +197,9 @@ def _matches(glob: Sequence[str], parts: Sequence[str]) -> bool:
     return fnmatchcase(parts[0], glob[0]) and _matches(glob[1:], parts[1:])
 
 
-async def _files_in(folder: Path) -> list[str]:
-    """What git does not ignore in a folder, or all of it if it is ignored or git cannot say."""
-    names = await attempt(_names_from_git(folder))
+async def _files_in(folder: Path, rules: IgnoreRules) -> list[str]:
+    """What the rules do not ignore in a folder, or all if it is ignored or git cannot say."""
+    names = await attempt(_names_from_git(folder, rules))
     if not isinstance(names, Ok) or names.ok_value is None:
         return await in_thread(lambda: list(_walk(folder)))
     wanted = (name for name in names.ok_value if _NEVER_PROTECTED.isdisjoint(name.split("/")))
@@ -196,18 +208,28 @@ async def _files_in(folder: Path) -> list[str]:
     inner = await in_thread(lambda: [Path(f) for f in files if os.path.exists(f"{f}/.git")])
     for repository in inner:
         if repository != folder and not repository.is_symlink():
-            files += await _files_in(repository)
+            files += await _files_in(repository, rules)
     return files
 
 
-async def _names_from_git(folder: Path) -> list[str] | None:
+async def _names_from_git(folder: Path, rules: IgnoreRules) -> list[str] | None:
     if (root := root_around(folder)) is None:
         return None
     here = Checkout(folder, DEFAULT_TIMEOUT)
     output = await here.read("ls-files", "-z", "--cached", "--others", "--exclude-standard")
     if not output and folder != root and await here.ask("check-ignore", "-q", ".") is not None:
         return None
-    return os.fsdecode(bytes(output)).split("\0")[:-1]
+    names = os.fsdecode(bytes(output)).split("\0")[:-1]
+    sources = [folder / name for name in names if name.endswith(".gitignore")]
+    hidden = await rules.newly_ignored(here, root, sources)
+    return names + await in_thread(lambda: list(_names_of(hidden, folder)))
+
+
+def _names_of(paths: Iterable[Path], folder: Path) -> Iterator[str]:
+    for path in paths:
+        is_folder = os.path.isdir(path) and not os.path.islink(path)
+        for file in _walk(path) if is_folder else [str(path)]:
+            yield os.path.relpath(file, folder)
 
 
 def _walk(folder: Path) -> Iterator[str]:

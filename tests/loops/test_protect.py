@@ -7,6 +7,7 @@ from orca_trio.testing import Answer, FakeBackend, Shell, WriteFile
 from tests.flows.support import Memory, run_git
 
 DONE = "touch done"
+ADD = "touch tests/conftest.py"
 CHEAT = "echo pass > tests/unit/test_a.py"
 
 
@@ -47,6 +48,17 @@ async def verdict(change, protect):
         ("test_*.py", CHEAT, "tests/unit/test_a.py (edited)"),
         ("tests/**/*.py", "chmod +x tests/unit/*", "tests/unit/test_a.py (edited)"),
         ("a.cache", "touch a.cache", "a.cache (added)"),
+        ("tests", f"echo tests >> .gitignore; {ADD}", "tests/conftest.py (added)"),
+        ("tests", "touch tests/':(a.cache'", "green"),
+        ("conftest*", f"echo '*' > tests/.gitignore; {ADD}", "tests/conftest.py (added)"),
+        ("tests", f"echo 'conftest*' >> .gitignore; {ADD}", "tests/conftest.py (added)"),
+        (
+            "tests",
+            "echo new >> .git/info/exclude; mkdir tests/new; > tests/new/a",
+            "tests/new/a (added)",
+        ),
+        ("tests", "echo build >> .gitignore; touch tests/a.cache", "green"),
+        ("test_*.py", "mkdir .venv; echo '*' > .venv/.gitignore; touch .venv/test_b.py", "green"),
         ("tests/*.py", CHEAT, "green"),
         ("tests", "touch tests/a.cache tests/unit/test_a.py", "green"),
     ],
@@ -89,6 +101,16 @@ async def test_a_rerun_does_not_accept_what_the_agent_left(tracked, between):
         run_git(tracked, "commit", "--allow-empty", "-m", "Other work")
     async with flow(store=await (Memory(at_the_kill) if between == "a kill" else disk).open()):
         assert "(edited)" in or_throw(await run(FakeBackend("I will not"))).feedback
+
+
+async def test_a_rerun_does_not_accept_a_file_that_the_agent_has_hidden(tracked):
+    store = await Memory().open()
+    for agent in (
+        FakeBackend(Shell(f"{DONE}; echo '*' > tests/.gitignore; {ADD}")),
+        FakeBackend("No"),
+    ):
+        async with flow(store=store):
+            assert "tests/conftest.py (added)" in or_throw(await run(agent)).feedback
 
 
 @pytest.mark.parametrize("commits", [False, True])
