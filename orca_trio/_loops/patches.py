@@ -15,6 +15,9 @@ _MOST_LISTED = 50
 
 _FILE_START = re.compile(r"^(?=diff --git )", re.MULTILINE)
 _RENAMED = re.compile(r'^rename (?:from|to) "?(.*?)"?$', re.MULTILINE)
+_SUBMODULE_MOVED = re.compile(r"@@\n(?:-Subproject commit (\w+)\n)?\+Subproject commit \w+\n\Z")
+_FIRST_LINE_PATHS = re.compile(r'(?<=--git) "?a/| "?b/')
+_HEADER_PATHS = re.compile(r'^(?:--- "?a/|\+\+\+ "?b/|rename (?:from|to) "?)', re.MULTILINE)
 
 
 class BoundedPatch(msgspec.Struct, frozen=True):
@@ -48,6 +51,26 @@ def bound_patch(diff: str) -> BoundedPatch:
     digest = hashlib.sha256(diff.encode(errors="replace")).hexdigest()
     files = frozenset(name for section in sections for name in _names(section))
     return BoundedPatch("".join(shown), digest, files, listed(missing))
+
+
+def moved_submodules(diff: str) -> dict[str, str | None]:
+    """By path, the earlier commit of each submodule that a patch names. A new one has None."""
+    sections = _FILE_START.split(diff) if "Subproject commit" in diff else ()
+    found = ((section, _SUBMODULE_MOVED.search(section)) for section in sections)
+    return {_names(section)[-1]: move[1] for section, move in found if move}
+
+
+def beneath(folder: str, diff: str) -> str:
+    """The same patch, with its paths put into a folder."""
+
+    def moved(section: str) -> str:
+        header, *hunks = section.partition("\n@@")
+        first, newline, rest = header.partition("\n")
+        first = _FIRST_LINE_PATHS.sub(lambda found: f"{found[0]}{folder}/", first, count=2)
+        rest = _HEADER_PATHS.sub(lambda found: f"{found[0]}{folder}/", rest)
+        return "".join((first, newline, rest, *hunks))
+
+    return "".join(map(moved, _FILE_START.split(diff)))
 
 
 def _names(section: str) -> list[str]:

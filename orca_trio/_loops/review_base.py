@@ -21,6 +21,7 @@ from .._workspace.commands import attempt
 from .._workspace.origin import Origin, origin_of
 from .._workspace.own_changes import read_own_diff
 from .._workspace.targets import Target
+from .inner_diffs import inner_diffs
 from .patches import BoundedPatch, bound_patch
 
 _MOST_MOVES = 1000
@@ -69,7 +70,15 @@ class ReviewedTree:
             diff = or_halt(await attempt(read_own_diff(self.checkout, base)))
         else:
             diff = or_halt(await git(self._cwd).diff(base))
+        if (
+            getattr(git(self._cwd).__class__, "diff", None) is Git.diff
+        ):  # a fake's patch is not of the real tree
+            diff += or_halt(await attempt(self._inner_diffs(diff)))
         return await in_thread(bound_patch, diff)
+
+    async def _inner_diffs(self, diff: str) -> str:
+        # `commit_changes` commits nothing that is uncommitted inside a submodule.
+        return await inner_diffs(await self.checkout.top(), diff, with_dirty=not self._own_only)
 
     async def _choose_base(self) -> str:
         if self._ref is not None:

@@ -49,6 +49,20 @@ async def test_parallel_read_only_reviews_go_to_the_fixer_until_none_remain(chan
     assert [cycle.state for cycle in cycles] == [()]
 
 
+@pytest.mark.parametrize("then", ["true", "git add .; git commit -m Bug"])
+async def test_changes_inside_a_submodule_are_reviewed(project, then):
+    (inner := project / "the lib").mkdir()
+    make_project(inner)
+    run_git(project, "add", "the lib")
+    run_git(project, "commit", "-m", "Add a library")
+    await trio.run_process(f"echo BUG > new.py; {then}", shell=True, cwd=inner)
+    panel, fixer = reviewer(), FakeBackend(WriteFile("the lib/new.py", "FINE\n"))
+    outcome = or_throw(await review_and_fix(fixer, panel, concerns=["bugs"]))
+    assert (outcome.stop_reason, outcome.iterations) == ("converged", 1)
+    assert "diff --git a/the lib/new.py b/the lib/new.py" in panel.calls[0].prompt
+    assert "+++ b/the lib/new.py" in panel.calls[0].prompt
+
+
 async def test_an_empty_diff_needs_no_agent(project):
     outcome = or_throw(await review_and_fix(FakeBackend()))
     assert (outcome.converged, outcome.feedback) == (True, "Not reviewed: the diff is empty.")
