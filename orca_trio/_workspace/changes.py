@@ -32,6 +32,7 @@ _SCRATCH_SETTINGS = (
     "core.abbrev=12",
     "core.bigFileThreshold=512m",
     "core.hooksPath=/dev/null",
+    "core.ignoreStat=false",
     "core.looseCompression=0",
     "core.safecrlf=false",
     "core.splitIndex=false",
@@ -136,33 +137,84 @@ def _relative(path: str, prefix: str) -> str:
 
 async def read_diff(here: Checkout, base: str | None) -> str:
     """The patch behind `Git.diff`."""
-    top = await here.top()
-    async with _staged(top, await read_status(top)) as scratch:
-        return await read_staged_diff(scratch, base)
+    top = attrs.evolve(await here.top(), env=git_environment(*_SCRATCH_SETTINGS))
+    start = await resolve_base(top, base)
+    untracked = await top.read("ls-files", "--others", "--exclude-standard", "-z")
+    if not untracked:
+        return await _read_patch(top, start)
+    async with _with_copy_of_index(top) as scratch:
+        entries = await in_thread(_placeholders, untracked, start)
+        await _update_index(scratch, entries, "--index-info")
+        return await _read_patch(scratch, start)
+
+
+def _placeholders(untracked: bytearray, any_hash: str) -> list[bytes]:
+    """Entries that no file matches, so that git reads the files themselves and stores nothing."""
+    start = f"100644 {any_hash} 0\t".encode()
+    # A name that ends in a slash is an inner repository.
+    return [start + path for path in untracked.split(b"\0")[:-1] if not path.endswith(b"/")]
 
 
 async def read_staged_diff(top: Checkout, base: str | None) -> str:
     """The patch from a commit to the index."""
-    start = await resolve_base(top, base)
+    return await _read_patch(top, await resolve_base(top, base), "--cached")
+
+
+async def _read_patch(top: Checkout, start: str, *options: str) -> str:
     # Unlike `git diff`, this reads none of the settings for prefixes, context or drivers.
-    patch = await top.read("diff-index", "--cached", "--patch", "-M", start, "--")
+    patch = await top.read(
+        "diff-index", *options, "--patch", "-M", "--ignore-submodules=dirty", start, "--"
+    )
     return patch.decode(errors="replace")
 
 
 async def read_fingerprint(here: Checkout) -> str:
     """The string behind `Git.fingerprint`."""
-    top = await here.top()
-    changes = await read_status(top)
-    async with _staged(top, changes) as scratch:
-        parts = [await top.find_commit("HEAD") or "", await scratch.line("write-tree")]
-    for entry in [entry for entry in changes if entry.is_repository]:
-        # A tree holds only the commit of an inner repository, not the edits on top of it.
+    top = attrs.evolve(await here.top(), env=git_environment(*_SCRATCH_SETTINGS))
+    status = await read_tree_status(top)
+    parts = [status.head or "", await _list_differences(top, status)]
+    repositories = [entry for entry in status.entries if entry.is_repository]
+    for entry in sorted(repositories, key=lambda entry: entry.path):
+        # That list has only the commit of an inner repository, not the edits on top of it.
         inner = top.directory / entry.path
         if entry.unstaged == "untracked" and await in_thread(names_commands, inner):
             continue  # an agent may have made it
         if await in_thread((inner / ".git").exists) and await top.at(inner).top() != top:
             parts += [entry.path, await read_fingerprint(top.at(inner))]
     return hashlib.sha256(os.fsencode("\0".join(parts))).hexdigest()
+
+
+async def _list_differences(top: Checkout, status: TreeStatus) -> str:
+    """The path, mode and hash of each file that differs from HEAD, whether staged or not."""
+    if not status.entries:
+        return ""
+    deleted, written = await in_thread(_unstaged_paths, status.entries)
+    async with _with_copy_of_index(top) as scratch:
+        # Deletions come first, as a file may have taken the place of a folder, or the reverse.
+        await _update_index(scratch, deleted, "--force-remove", "--stdin")
+        options = ("--add", "--remove", "--replace", "--info-only", "--stdin")
+        await _update_index(scratch, written, *options)
+        return await scratch.line(
+            *("diff-index", "--cached", "--raw", "-z", "--no-renames", "--no-abbrev"),
+            *("--ignore-submodules=none", status.head or await resolve_base(top, EMPTY_TREE), "--"),
+        )
+
+
+def _unstaged_paths(entries: Sequence[StatusEntry]) -> tuple[list[bytes], list[bytes]]:
+    """Those of deleted files, and those of the others."""
+    deleted: list[bytes] = []
+    written: list[bytes] = []
+    for entry in entries:
+        # Git refuses to stage an inner repository that has no commit.
+        if entry.unstaged and not (entry.is_repository and entry.unstaged == "untracked"):
+            (deleted if entry.unstaged == "deleted" else written).append(os.fsencode(entry.path))
+    return deleted, written
+
+
+async def _update_index(scratch: Checkout, records: list[bytes], *options: str) -> None:
+    if records:
+        listing = b"\0".join([*records, b""])
+        await scratch.invocation("update-index", "-z", *options, stdin=listing).read()
 
 
 async def resolve_base(top: Checkout, base: str | None) -> str:
@@ -174,36 +226,23 @@ async def resolve_base(top: Checkout, base: str | None) -> str:
 
 
 @contextlib.asynccontextmanager
-async def _staged(top: Checkout, changes: Sequence[StatusEntry]) -> AsyncIterator[Checkout]:
-    """The same working tree, with all of it staged in a temporary index and object folder."""
-    async with scratch_index(top) as scratch:
-        if changes:
-            await scratch.read("add", "--all", "--sparse", "--", ".", *_exclusions(changes))
+async def scratch_index(top: Checkout, *, keep_objects: bool = False) -> AsyncIterator[Checkout]:
+    """The same working tree with a copy of its index. New objects go with the copy, unless kept."""
+    settings = ("core.splitIndex=false",) if keep_objects else _SCRATCH_SETTINGS
+    async with _with_copy_of_index(attrs.evolve(top, env=git_environment(*settings))) as scratch:
+        if not keep_objects:
+            own = Path(scratch.env["GIT_INDEX_FILE"]).with_name("objects")
+            await in_thread(_make_object_folder, own, await top.locate("--git-path", "objects"))
+            scratch = attrs.evolve(scratch, env={**scratch.env, "GIT_OBJECT_DIRECTORY": str(own)})
         yield scratch
 
 
 @contextlib.asynccontextmanager
-async def scratch_index(top: Checkout, *, keep_objects: bool = False) -> AsyncIterator[Checkout]:
-    """The same working tree with a copy of its index. New objects go with the copy, unless kept."""
+async def _with_copy_of_index(top: Checkout) -> AsyncIterator[Checkout]:
     index = await top.locate("--git-path", "index")
-    objects = await top.locate("--git-path", "objects")
     async with _scratch_folder() as folder:
-        await in_thread(_copy_index, folder, index, objects)
-        if keep_objects:
-            env = git_environment("core.splitIndex=false")
-        else:
-            env = git_environment(*_SCRATCH_SETTINGS)
-            env["GIT_OBJECT_DIRECTORY"] = f"{folder}/objects"
-        yield attrs.evolve(top, env={**env, "GIT_INDEX_FILE": f"{folder}/index"})
-
-
-def _exclusions(changes: Sequence[StatusEntry]) -> list[str]:
-    # Git refuses to stage an inner repository that has no commit.
-    return [
-        f":(exclude,literal){entry.path}"
-        for entry in changes
-        if entry.is_repository and entry.unstaged == "untracked"
-    ]
+        await in_thread(_copy_index, index, folder / "index")
+        yield attrs.evolve(top, env={**top.env, "GIT_INDEX_FILE": f"{folder}/index"})
 
 
 @contextlib.asynccontextmanager
@@ -219,12 +258,14 @@ async def _scratch_folder() -> AsyncIterator[Path]:
         raise file_error(error.filename or "the temporary folder", error) from error
 
 
-def _copy_index(folder: Path, index: Path, objects: Path) -> None:
-    """Give `folder` a copy of the index, and an object folder that falls back on the real one."""
-    (folder / "objects/info").mkdir(parents=True)
-    (folder / "objects/info/alternates").write_bytes(os.fsencode(objects) + b"\n")
+def _make_object_folder(folder: Path, fallback: Path) -> None:
+    (folder / "info").mkdir(parents=True)
+    (folder / "info/alternates").write_bytes(os.fsencode(fallback) + b"\n")
+
+
+def _copy_index(index: Path, copy: Path) -> None:
     with contextlib.suppress(FileNotFoundError):  # nothing was ever staged
         # Git rereads files that are as new as the index, so the copy must not look newer.
         written = index.stat()
-        shutil.copyfile(index, folder / "index")
-        os.utime(folder / "index", ns=(written.st_atime_ns, written.st_mtime_ns))
+        shutil.copyfile(index, copy)
+        os.utime(copy, ns=(written.st_atime_ns, written.st_mtime_ns))
