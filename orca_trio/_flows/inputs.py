@@ -105,12 +105,12 @@ class Inputs:
     @property
     def exact(self) -> str:
         """The digest."""
-        return digest(*_total(self._sums))
+        return self.digests()[0]
 
-    @property
-    def without_numbers(self) -> str:
-        """A digest that stays the same if only numbers change."""
-        return _total(self._sums).shape
+    def digests(self) -> tuple[str, str]:
+        """The exact digest, and one that stays the same if only numbers change."""
+        total = _total(self._sums)
+        return digest(*total), total.shape
 
     @property
     def sessions(self) -> list[Session]:
@@ -288,12 +288,20 @@ def _what_backend_says(backend: Backend) -> dict[str, object]:
 
 def _parameters_of(function: Any) -> Iterator[str]:
     """The name of each positional argument, and then no name, without end."""
+    if is_plain_function(function):
+        code = function.__code__
+        return itertools.chain(code.co_varnames[: code.co_argcount], itertools.repeat(""))
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):  # some built-in functions do not say
         return itertools.repeat("")
     names = (each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD)
     return itertools.chain(names, itertools.repeat(""))
+
+
+def is_plain_function(function: object) -> bool:
+    """Whether nothing overrides its signature, so that the slow `inspect` has no more to tell."""
+    return type(function) is types.FunctionType and not function.__dict__
 
 
 def _is_a_means(kind: type) -> bool:

@@ -274,6 +274,8 @@ class _SavedMeter(Meter):
             nursery.cancel_scope.cancel()
 
     async def save(self) -> None:
+        if not self._saving.locked() and self.spent == self._saved:
+            return
         with trio.CancelScope(shield=True):
             async with self._saving:
                 if (spent := self.spent) != self._saved:

@@ -27,6 +27,7 @@ from .._values.errors import AnyError, Err, Ok, Result
 from .._values.outcomes import BackendResult, Cancelled, Failed, Outcome, Success
 from .._values.shapes import shape_of
 from .._workspace.commands import attempt
+from .inputs import is_plain_function
 
 T = TypeVar("T")
 
@@ -151,17 +152,30 @@ def return_annotation(fn: Callable[..., object]) -> Any:
     if getattr(fn, "__func__", None) is Backend.run:  # generic in its schema
         schema = keywords.get("schema")
         return Success[Any if schema is None or isinstance(schema, Mapping) else schema]  # type: ignore[misc]
-    annotation = inspect.signature(fn).return_annotation
+    if is_plain_function(fn):
+        annotation = fn.__annotations__.get("return", inspect.Signature.empty)
+    else:
+        annotation = inspect.signature(fn).return_annotation
+    if type(annotation) is type and annotation is not inspect.Signature.empty:
+        return annotation
     advice = "pass the type as returns="
     if annotation is inspect.Signature.empty:
         raise TypeError(f"a saved stage needs a type: annotate what {fn!r} returns, or {advice}")
     # Only this annotation is resolved: the parameters' may name what only a type checker imports.
+    annotation = _reference(annotation) if isinstance(annotation, str) else annotation
     holder = types.SimpleNamespace(__annotations__={"return": annotation})
     try:
         namespace = getattr(inspect.unwrap(fn), "__globals__", {})
-        return typing.get_type_hints(holder, namespace, include_extras=True)["return"]
+        # With locals of its own, a reference is looked up afresh, whoever has used it before.
+        return typing.get_type_hints(holder, namespace, {}, include_extras=True)["return"]
     except NameError as error:
         raise TypeError(f"cannot resolve what {fn!r} returns ({error}); {advice}") from None
+
+
+@functools.lru_cache(maxsize=256)
+def _reference(text: str) -> typing.ForwardRef:
+    """Compiling an annotation costs more than evaluating it."""
+    return typing.ForwardRef(text)
 
 
 def _members(annotation: Any) -> list[Any]:

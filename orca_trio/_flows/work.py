@@ -89,8 +89,8 @@ class Work:
         self.store, self.tracking, self._outer = store, tracking, outer
         self._directory = Path(os.path.realpath(directory))
         context = (outer.token if outer else "", store._path_to(self._directory))
-        self.inputs = digest(context, inputs.exact)
-        self._request = digest(context, inputs.without_numbers)
+        exact, without_numbers = inputs.digests()
+        self.inputs, self._request = digest(context, exact), digest(context, without_numbers)
         self.token: str = self._request
         self.is_repeat = False
         """Whether it takes the place of saved work, and has yet to leave a mark for that."""

@@ -93,7 +93,7 @@ class Ledger:
         records = {f"states/{digest}": state}
         for key, value in head.notes.items():
             if key not in notes:
-                records[_note_key(key)] = _text(_Note(key, value))
+                records[note_key(key)] = _text(_Note(key, value))
         if len(head.recent) >= PAGE_LENGTH:
             records[f"history/{head.pages}"] = _text(head.recent)
             head.pages, head.recent = head.pages + 1, []
@@ -134,7 +134,7 @@ class Ledger:
     def note(self, key: str) -> Saved | None:
         if (value := self._head().notes.get(key)) is not None:
             return Saved(_text(value), self.path)
-        if (saved := self._read(_note_key(key))) is None:
+        if (saved := self._read(note_key(key))) is None:
             return None
         return Saved(_text(_parse(saved, _Note).value), saved.path)
 
@@ -146,11 +146,17 @@ class Ledger:
                 head.notes[key] = msgspec.Raw(value)
                 records[HEAD] = _text(head)
             else:
-                records[_note_key(key)] = _text(_Note(key, msgspec.Raw(value)))
+                records[note_key(key)] = _text(_Note(key, msgspec.Raw(value)))
         self._write(records)
 
+    def list_notes(self) -> set[str] | None:
+        """The `note_key` of every note, if the storage can tell."""
+        with as_file_errors(self.path):
+            keys = self._storage._keys_in("notes")
+        return None if keys is None else {*keys, *map(note_key, self._head().notes)}
+
     def locate_note(self, key: str) -> str:
-        return self._storage.locate(_note_key(key))
+        return self._storage.locate(note_key(key))
 
     def _head(self) -> _Head:
         return self._require(HEAD, _Head)
@@ -192,6 +198,7 @@ def digest_of(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def _note_key(key: str) -> str:
+def note_key(key: str) -> str:
+    """The key of the record that holds a note."""
     # Any text can be a key, but not any text can be a file name.
     return f"notes/{digest_of(key)}"

@@ -48,6 +48,7 @@ class WriterLock:
             self._file = io.FileIO(path, "a")
             _held.add(self._file)
         try:
+            self._identity = os.fstat(self._file.fileno())
             self._acquire()
         except BaseException:
             self._close()
@@ -62,7 +63,7 @@ class WriterLock:
         """Whether its file is still at its path. In a fork, this raises `FileSystemError`."""
         if self.is_lost_to_a_fork:
             raise self._error("the store belongs to the process that opened it, not to its forks")
-        return is_at(self._path, os.fstat(self._file.fileno()))
+        return is_at(self._path, self._identity)
 
     @property
     def is_lost_to_a_fork(self) -> bool:
@@ -96,7 +97,7 @@ class WriterLock:
 def is_at(path: Path, file: os.stat_result) -> bool:
     """Whether `path` still names the file that it once did."""
     try:
-        return os.path.samestat(path.stat(), file)
+        return os.path.samestat(os.stat(path), file)
     except FileNotFoundError:
         return False
 

@@ -47,7 +47,7 @@ class SqliteStorage(StateStorage):
     """The storage behind `open_sqlite_store`. It holds the writer's lock until it is closed."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self._log = path, Path(f"{path}-wal")
         self._names = [path.name + end for end in ("", "-wal", "-shm", "-lock")]
         if path.exists() and not path.is_file():
             raise self._error("not a file; name the database itself, such as state.db")
@@ -89,6 +89,14 @@ class SqliteStorage(StateStorage):
     def locate(self, key: str) -> str:
         return str(self._path)
 
+    def _keys_in(self, folder: str) -> list[str]:
+        self._keep_in_place()
+        with self._reporting():
+            rows = self._database.execute(
+                "SELECT key FROM records WHERE key GLOB ?", [f"{folder}/*"]
+            )
+            return [key for (key,) in rows.fetchall()]
+
     def _connect(self) -> None:
         """Use the file that is at the path. A failure leaves any earlier connection in use."""
         identity = self._path.stat()
@@ -101,9 +109,8 @@ class SqliteStorage(StateStorage):
             on_failure.callback(database.close)
             self._verify(database, identity.st_size)
             database.execute("PRAGMA synchronous = FULL")
-            log = self._companion("-wal")
             logged = _pragma(database, "journal_mode") == "wal"
-            self._log_identity = log.stat() if logged else None
+            self._log_identity = self._log.stat() if logged else None
             on_failure.pop_all()
         self._database, self._identity = database, identity
 
@@ -124,8 +131,7 @@ class SqliteStorage(StateStorage):
             raise self._error(_FOREIGN)
         # SQLite notices missing pages, but pads a partial one with zeros. With a log pending,
         # that is only a copy that a full disk cut short, and the log will complete it.
-        log = self._companion("-wal")
-        pending = log.exists() and log.stat().st_size > 0
+        pending = self._log.exists() and self._log.stat().st_size > 0
         if size % _pragma(database, "page_size") and not pending:
             raise self._error(f"the file is truncated; {RESTORE}")
 
@@ -143,7 +149,7 @@ class SqliteStorage(StateStorage):
 
     def _has_its_data_in_place(self) -> bool:
         log = self._log_identity
-        has_log = log is None or is_at(self._companion("-wal"), log)
+        has_log = log is None or is_at(self._log, log)
         return has_log and is_at(self._path, self._identity)
 
     def _put_back(self) -> None:

@@ -35,3 +35,7 @@ class StateStorage(abc.ABC):
     def locate(self, key: str) -> str:
         """Say where a person would look for this record. Errors about it have that as `path`."""
         return f"{type(self).__name__}:{key}"
+
+    def _keys_in(self, folder: str) -> list[str] | None:
+        """The keys in a folder, or None unless `write` is the only way for it to get more."""
+        return None

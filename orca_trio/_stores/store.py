@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -17,7 +18,7 @@ from .._tasks import errand, in_thread, require_trio, without_clock_jumps
 from .._values.errors import AnyError, Err, FileSystemError, Ok, Result, or_throw
 from .._values.shapes import shape_of
 from .fidelity import UNDECLARED, faithful_json
-from .ledger import Ledger, Saved, digest_of
+from .ledger import Ledger, Saved, digest_of, note_key
 from .storage import StateStorage
 from .strays import stray_keys
 
@@ -46,6 +47,10 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
         self._turn = trio.CapacityLimiter(1)
         self._closed = False
         self._released = False
+        self._possible_notes: set[str] = set()
+        """The records of the notes that were listed, or whose saving has been asked for."""
+        self._knows_all_notes: bool | None = None
+        """None until the storage has been asked to list them."""
 
     def __repr__(self) -> str:
         return f"<{'closed ' if self._closed else ''}StateStore at {self._ledger.path!r}>"
@@ -227,7 +232,19 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
         return await self._run(read)
 
     async def _load_notes(self, types: Mapping[str, Any]) -> Result[list[Any], AnyError]:
-        """Several notes in one turn, each as its type, or None."""
+        """Several notes in one turn, each as its type, or None.
+
+        New work finds none of its notes. That takes no thread, and so is no checkpoint, once the
+        storage has listed what it holds.
+        """
+        if self._knows_all_notes is None:
+            if isinstance(listed := await self._run(self._ledger.list_notes), Err):
+                return listed
+            self._possible_notes.update(listed.ok_value or ())
+            self._knows_all_notes = listed.ok_value is not None
+        can_tell = self._knows_all_notes and not self._closed
+        if can_tell and self._possible_notes.isdisjoint(map(note_key, types)):
+            return Ok([None] * len(types))
 
         def read(key: str) -> object:
             saved = self._ledger.note(key)
@@ -245,7 +262,7 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
 
     def _to_json(self, key: str, value: object, kind: Any) -> Result[msgspec.Raw, AnyError]:
         """A user's value, to go inside the note `key`, if it would load back as this type."""
-        return _result_of(lambda: msgspec.Raw(self._encode_note(key, value, kind)))
+        return _result_of(lambda: msgspec.Raw(self._encode(value, kind, f"the note {key!r}")))
 
     def _from_json(self, key: str, text: msgspec.Raw, kind: Any) -> Result[Any, AnyError]:
         """Undo `_to_json`."""
@@ -254,8 +271,7 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
 
     def _path_to(self, place: Path) -> str:
         """A name for a real path that stays the same if it is moved together with the store."""
-        own = self._ledger.path
-        return os.path.relpath(place, own) if os.path.isabs(own) else str(place)
+        return _way_between(self._ledger.path, place)
 
     async def _checkpoint(
         self, state: S, notes_for: Callable[[str], Mapping[str, object]]
@@ -297,6 +313,7 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
 
     def _encode_note(self, key: str, value: object, note_type: Any = UNDECLARED) -> str:
         _check_key(key)
+        self._possible_notes.add(note_key(key))  # every way of saving a note passes here first
         return self._encode(value, note_type, f"the note {key!r}")
 
     def _encode(self, value: object, annotation: Any, subject: str) -> str:
@@ -321,6 +338,11 @@ def check_store(store: object) -> None:
             f"store must be a StateStore, not {type(store).__name__};"
             " use or_throw(await open_sqlite_store(...))"
         )
+
+
+@functools.lru_cache(maxsize=256)
+def _way_between(store: str, place: Path) -> str:
+    return os.path.relpath(place, store) if os.path.isabs(store) else str(place)
 
 
 def _open_ledger(connect: Callable[[], StateStorage]) -> Ledger:
