@@ -4,9 +4,10 @@ Each tree has one watch. It looks at the tree as work begins and ends, and credi
 since its last look to all the work that is going on there. Only a file that an agent named in an
 edit is credited more exactly, and outside a repository, only such files are seen at all.
 
-A look starts git, which costs far more than a quick stage. So after its first looks, a watch spends
-at most a tenth of its time on them. Work that ends between two looks refers to a *batch*, in which
-the next look saves all that it finds.
+A look starts git, which costs far more than a quick stage. So all the work that is waiting for a
+look shares the next to begin, and after its first looks, a watch spends at most a tenth of its time
+on them. Work that ends between two looks refers to a *batch*, in which the next look saves all that
+it finds.
 
 A change is gone if its file is missing or has its old content again, and a commit is gone if HEAD
 does not contain it. Further edits do not count, nor does what the job's own later work has undone:
@@ -108,6 +109,9 @@ class TreeWatch:
         self._turn = trio.Lock()
         self._state: TreeState | None = None
         self._looks, self._next_look = 0, 0.0
+        self._looks_begun = 0
+        self._latest_look = 0
+        """Which of those was the last to finish."""
         self._working: set[Footprint] = set()
         self._batch: str | None = None
         self._authors: dict[str, Footprint] = {}
@@ -184,13 +188,16 @@ class TreeWatch:
             return True
         if not self._is_due():
             return False
+        begun_before = self._looks_begun
         with without_clock_jumps():
             async with self._turn:
+                if self._latest_look > begun_before:  # it has seen all that this one would
+                    return True
                 if not self._is_due():
                     return False
-                started = time.monotonic()
+                started, self._looks_begun = time.monotonic(), self._looks_begun + 1
                 await self._look()
-                self._looks += 1
+                self._looks, self._latest_look = self._looks + 1, self._looks_begun
                 self._next_look = (now := time.monotonic()) + _REST_PER_LOOK * (now - started)
         return True
 

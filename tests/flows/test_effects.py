@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import trio
 
 from orca_trio import FilesChanged, Ok, command, fan_out, flow, stage
 from orca_trio._flows import effects
@@ -182,3 +183,58 @@ async def test_quick_stages_share_their_looks_and_lose_nothing(project, monkeypa
     sh("rm 'file 40'")
     assert await many() == list(range(2, 60))
     assert await many() == []
+
+
+async def test_stages_side_by_side_share_a_look_that_begins_after_they_ask(project, monkeypatch):
+    async def many():
+        async def work(number) -> None:
+            written.append(number)
+            Path(f"file {number}").write_text("x")
+
+        written = []
+        async with flow(job="job"), trio.open_nursery() as nursery:
+            for number in range(12):
+                nursery.start_soon(stage, str(number), work, number)
+        return written
+
+    async def counted(*arguments):
+        looks.append(1)
+        return await take_survey(*arguments)
+
+    looks, take_survey = [], effects.take_survey
+    monkeypatch.setattr(effects, "take_survey", counted)
+    last = (await many())[-1]
+    assert len(looks) <= 6
+    assert await many() == []
+    sh(f"rm 'file {last}'")
+    assert last in await many()
+
+
+async def test_a_look_that_is_under_way_does_not_serve_a_stage_that_ends_meanwhile(
+    project, monkeypatch
+):
+    async def quick() -> None:
+        await has_begun.wait()
+        is_ending.set()
+
+    async def late() -> None:
+        has_begun.set()
+        await has_looked.wait()
+        Path("late").write_text("x")
+        has_written.set()
+
+    async def held_up(*arguments):
+        state = await take_survey(*arguments)
+        if is_ending.is_set():
+            has_looked.set()
+            await has_written.wait()
+        return state
+
+    has_begun, is_ending, has_looked, has_written = (trio.Event() for _ in range(4))
+    take_survey, records = effects.take_survey, []
+    monkeypatch.setattr(effects, "take_survey", held_up)
+    async with flow(job="job", on_event=records.append), trio.open_nursery() as nursery:
+        nursery.start_soon(stage, "quick", quick)
+        nursery.start_soon(stage, "late", late)
+    changes = [each for each in records if isinstance(each.what, FilesChanged)]
+    assert [each.what.paths for each in changes if each.path == ("late",)] == [["late"]]

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from functools import partial
+from functools import partial, wraps
 
 import attrs
 import pytest
@@ -204,3 +204,25 @@ async def test_an_error_that_a_saved_stage_raises_stays_an_exception():
     async with await Memory().open() as store, flow(store=store):
         with pytest.raises(FileSystemError, match="is gone"):
             await stage("fail", fail)
+
+
+async def test_an_annotation_is_looked_up_in_its_own_module_each_time(store):
+    source = "async def work() -> 'Kind': return Kind()"
+    for _ in range(2):
+        async with flow(store=store):
+            for kind in (int, str, list):
+                exec(source, module := {"Kind": kind})
+                assert await stage(kind.__name__, module["work"]) == kind()
+
+
+async def test_a_decorated_function_has_the_type_and_the_guards_of_what_it_wraps(store):
+    async def work(timeout: float) -> float:
+        return timeout
+
+    @wraps(work)
+    async def decorated(*arguments):
+        return await work(*arguments)
+
+    for timeout in (1.5, 2.5):
+        async with flow(store=store):
+            assert await stage("work", decorated, timeout) == 1.5

@@ -68,6 +68,50 @@ async def test_diff_has_every_kind_of_change_and_writes_nothing(repo):
     assert contents_of(repo / ".git") == before
 
 
+@pytest.mark.parametrize("setting", ["core.autocrlf", "core.ignoreStat"])
+async def test_reads_are_the_same_once_all_is_staged(repo, setting):
+    sh("config", setting, "true")
+    (repo / "src/app.py").rename(repo / "moved.py")
+    (repo / "src").rmdir()
+    (repo / "src").symlink_to("elsewhere")
+    (repo / "deep/er").mkdir(parents=True)
+    (repo / "deep/er/line\nbreak").write_bytes(b"one\r\ntwo\r\n")
+    (repo / "binary").write_bytes(b"\0\1")
+    (repo / "empty").touch()
+    os.utime(repo / "empty", (0, 0))
+    write_script(repo / "script", "true")
+    patch, fingerprint = or_throw(await git().diff()), or_throw(await git().fingerprint())
+    sh("add", "--all")
+    assert patch.splitlines() == sh("-c", "core.abbrev=12", "diff", "--cached").splitlines()
+    assert "rename to moved.py" in patch
+    assert [await git().diff(), await git().fingerprint()] == [Ok(patch), Ok(fingerprint)]
+
+
+async def test_reads_run_no_hook(repo):
+    write_script(repo / ".git/hooks/post-index-change", "touch ran")
+    (repo / "new").touch()
+    or_throw(await git().diff())
+    or_throw(await git().fingerprint())
+    assert not (repo / "ran").exists()
+
+
+async def test_an_empty_repository_may_take_the_place_of_a_file(repo):
+    clean = or_throw(await git().fingerprint())
+    (repo / "src/app.py").unlink()
+    sh("init", "src/app.py")
+    assert "-two" in or_throw(await git().diff())
+    assert or_throw(await git().fingerprint()) != clean
+
+
+async def test_fingerprint_follows_the_executable_bit(repo):
+    (repo / "new").touch()
+    seen = {or_throw(await git().fingerprint())}
+    for name in ("new", "src/app.py"):
+        (repo / name).chmod(0o755)
+        seen.add(or_throw(await git().fingerprint()))
+    assert len(seen) == 3
+
+
 async def test_diff_against_a_base(repo):
     (repo / "src/app.py").write_text("three\n")
     sh("commit", "-am", "Edit")
