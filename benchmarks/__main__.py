@@ -9,6 +9,7 @@ import trio
 
 from benchmarks import (
     git,
+    jobs,
     loops,
     machine,
     real,
@@ -36,9 +37,9 @@ SECTIONS = {
     "translators": functools.partial(trio.run, translators.report),
     "wide": functools.partial(trio.run, wide.report),
     "sandbox": figures("Confinement", functools.partial(trio.run, sandbox.measure)),
-    "git": figures("Git on 50,000 files", functools.partial(trio.run, git.measure)),
+    "git": functools.partial(trio.run, git.report),
     "stores": figures("Stores", functools.partial(trio.run, stores.measure)),
-    "jobs": figures("A job of a million events", functools.partial(trio.run, stores.measure_job)),
+    "jobs": functools.partial(trio.run, jobs.report),
     "loops": figures("Loops and fan-out", functools.partial(trio.run, loops.measure)),
     "machine": figures("The stateful test", machine.measure),
 }
