@@ -15,6 +15,7 @@ cold draws on the commons around it. That must show in nothing but speed, so:
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
@@ -128,5 +129,10 @@ async def _setting_to_share(adapter: Adapter, options: RunOptions) -> object:
         return None
     if (found := await adapter._read_at_launch(options)) is None:
         return None
-    # A launcher or an argument of the caller's may mean something else in another directory.
-    return found, options.cwd if options.command or options.extra_args else None
+    return found, options.cwd if _may_depend_on_cwd(options) else None
+
+
+def _may_depend_on_cwd(options: RunOptions) -> bool:
+    """Whether the same command line could start something else in another directory."""
+    search_path = os.get_exec_path(options.environ)
+    return bool(options.command or options.extra_args) or not all(map(os.path.isabs, search_path))

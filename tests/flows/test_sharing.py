@@ -163,6 +163,7 @@ async def test_what_would_start_another_server_does(monkeypatch, tmp_path):
         return len(agent.servers) > before
 
     agent = LoggedIn()
+    monkeypatch.setenv("PATH", "/bin")
     async with flow():
         assert await starts_a_server()
         assert not await starts_a_server(cwd=tmp_path)
@@ -172,9 +173,10 @@ async def test_what_would_start_another_server_does(monkeypatch, tmp_path):
         assert await starts_a_server()
         async with flow(env={"TOKEN": "inner"}):
             assert await starts_a_server()
-        assert await starts_a_server(extra_args=["--config=./here"])
-        assert not await starts_a_server(extra_args=["--config=./here"])
-        assert await starts_a_server(extra_args=["--config=./here"], cwd=tmp_path)
+        for relative in ({"extra_args": ["--config=./here"]}, {"env": {"PATH": "bin:/bin"}}):
+            assert await starts_a_server(**relative)
+            assert not await starts_a_server(**relative)
+            assert await starts_a_server(**relative, cwd=tmp_path)
 
 
 async def test_runs_that_cannot_share_after_all_do_not_wait_for_each_others_servers():
