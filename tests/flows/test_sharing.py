@@ -32,9 +32,7 @@ class Server(Transport):
 
 class Shared(Backend):
     tag = "shared"
-    supports = frozenset(
-        {"cwd", "env", "extra_args", "keep_daemons", "resume", "model", "mcp_servers", "sandbox"}
-    )
+    supports = frozenset({"cwd", "env", "extra_args", "keep_daemons", "resume", "model"})
     fixed_at_launch = all_but("cwd", "resume", "model")
     shares_transport = True
     raises = None
