@@ -156,12 +156,12 @@ class EventStream:
         bodies: list[Line] = []
         for line in lines:
             if line.startswith(b"data:"):
-                self._data.append(line[5:])  # JSON minds neither the space before nor a CR after
-                self._size += len(line)
+                self._data.append(line[5:])  # JSON minds no white space before or after
+                self._size += len(line) - 1
                 if self._size > self._limit:
                     self.overflow = LineTooLong(self._limit)
                     break
-            elif self._data and (not line or line == b"\r"):
-                bodies.append(b"\n".join(self._data))
+            elif self._data and line in (b"\n", b"\r\n"):
+                bodies.append(b"".join(self._data))
                 self._data, self._size = [], 0
         return bodies

@@ -43,11 +43,12 @@ class ClaudeStreamEvent(msgspec.Struct, gc=False, omit_defaults=True):
 class ClaudeMessage(msgspec.Struct, gc=False, omit_defaults=True):
     """The fields that we read, from every kind of line. Any of them may be missing or odd."""
 
+    # These four are in the order of a token's line, in which msgspec finds them soonest.
     type: Any = None
     event: ClaudeStreamEvent | None = None
+    session_id: Any = None
     parent_tool_use_id: str | None = None
     subtype: Any = None
-    session_id: Any = None
     message: Any = None
     state: Any = None
     command_uuid: Any = None
