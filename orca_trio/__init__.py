@@ -16,7 +16,6 @@ from ._conversation.backend import Backend, Session
 from ._conversation.conversation import Conversation
 from ._conversation.options import Access, Limits, Options, SessionOptions, Timeouts, TurnOptions
 from ._conversation.records import DoneAgain, FilesChanged, StopReason
-from ._conversation.recovery import fallback, retry
 from ._conversation.signal import AbortController, AbortSignal
 from ._values.ambient import StrPath
 from ._values.errors import (
@@ -54,7 +53,6 @@ from ._values.events import (
     UserMessage,
 )
 from ._values.images import Image
-from ._values.json_lines import to_json
 from ._values.outcomes import BackendResult, Cancelled, Failed, Outcome, Success, Usage
 from ._values.requests import (
     Allow,
@@ -76,6 +74,7 @@ if _typing.TYPE_CHECKING:
     from ._backends.opencode import opencode
     from ._backends.pi import pi
     from ._backends.selection import select_backend
+    from ._conversation.recovery import fallback, retry
     from ._display import show_progress
     from ._flows import Flow, fan_out, flow, stage
     from ._flows.watching import FlowRecord, WorkEnded, WorkStarted
@@ -92,6 +91,7 @@ if _typing.TYPE_CHECKING:
         until_gates_green,
     )
     from ._stores import StateStorage, StateStore, open_snapshot_store, open_sqlite_store
+    from ._values.json_lines import to_json
     from ._workspace import (
         Command,
         CommandOutput,
@@ -117,6 +117,7 @@ else:
             "._backends.codex": "codex",
             "._backends.opencode": "opencode",
             "._backends.pi": "pi",
+            "._conversation.recovery": "fallback retry",
             "._display": "show_progress",
             "._flows": "Flow fan_out flow stage",
             "._flows.watching": "FlowRecord WorkEnded WorkStarted",
@@ -125,6 +126,7 @@ else:
                 "Cycle Finding Loop LoopOutcome Rule loop review_and_fix times until_gates_green"
             ),
             "._stores": "StateStorage StateStore open_snapshot_store open_sqlite_store",
+            "._values.json_lines": "to_json",
             "._workspace": (
                 "Command CommandOutput FileSystem Git GitHub Issue PullRequest StatusEntry "
                 "Worktree command fs gh git"

@@ -133,9 +133,12 @@ class Child:
         assert self._process.returncode is not None
         return self._process.returncode
 
-    async def hangs_up(self) -> bool:
-        """Wait until stdout closes, and tell whether the child has stayed alive all the same."""
-        await self._stdout.closed.wait()
+    def call_when_stdout_closes(self, callback: Callable[[], object] | None) -> None:
+        """It closes by the time that the child has exited. None takes the callback back."""
+        self._stdout.on_close = callback
+
+    async def outlives_stdout(self) -> bool:
+        """Once stdout has closed, whether the child stays alive all the same."""
         with trio.move_on_after(_HANG_UP_GRACE_SECONDS):
             await self._exited.wait()
         return self.running

@@ -143,7 +143,7 @@ class _Pipe:
             reading, writing = map(Descriptor, os.pipe())
         self._ours, self.theirs = (reading, writing) if we_read else (writing, reading)
         os.set_blocking(self._ours.number, False)
-        self.closed = trio.Event()
+        self.on_close: Callable[[], object] | None = None
 
     def close(self) -> None:
         """Close both ends, and end the task that serves this pipe."""
@@ -151,7 +151,8 @@ class _Pipe:
         if self._ours.number >= 0:
             trio.lowlevel.notify_closing(self._ours.number)
             self._ours.close()
-            self.closed.set()
+            if self.on_close is not None:
+                self.on_close()
 
 
 class Output(_Pipe):

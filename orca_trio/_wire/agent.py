@@ -34,7 +34,7 @@ from .._conversation.deadlines import outlast
 from .._conversation.options import Limits, RunOptions, lay_over_host
 from .._conversation.turn import Turn
 from .._logs import logger
-from .._process.child import EOF_GRACE_SECONDS, Child, SpawnError, spawn
+from .._process.child import EOF_GRACE_SECONDS, SpawnError, spawn
 from .._process.descendants import CONVERSATION_VARIABLE, MARKS_VARIABLE
 from .._process.lines import Line, LineFramer, LineTooLong, Tail
 from .._tasks import open_plain_nursery
@@ -231,10 +231,13 @@ class AgentProcess(Transport):
                 open_plain_nursery() as self.nursery,
             ):
                 logger.debug("%s: process %d started", self.program.tag, self._child.pid)
-                self.nursery.start_soon(self._report_the_end, self._child)
+                self._child.call_when_stdout_closes(
+                    lambda: self.nursery.start_soon(self._report_the_end)
+                )
                 try:
                     yield self
                 finally:
+                    self._child.call_when_stdout_closes(None)
                     self.fail(BackendFailed(self.program.tag, "the process was stopped", "crashed"))
                 self.nursery.cancel_scope.cancel()
         except SpawnError as error:
@@ -603,10 +606,10 @@ class AgentProcess(Transport):
                 self.receive_all(messages)
 
     @trio.lowlevel.enable_ki_protection
-    async def _report_the_end(self, child: Child) -> None:
-        if await child.hangs_up():
+    async def _report_the_end(self) -> None:
+        if await self._child.outlives_stdout():
             self._report_hang_up()
-        self._report_exit(await child.wait())
+        self._report_exit(await self._child.wait())
 
     def _report_exit(self, exit_code: int) -> None:
         self._deliver(self._framer.finish())
