@@ -14,8 +14,9 @@ import orca_trio.adapter
 
 PACKAGE = Path(orca_trio.__file__).parent
 LAYERS = [
+    ["_lazy"],
     ["_values"],
-    ["_files", "_from_asyncio", "_lazy", "_logs", "_tasks"],
+    ["_files", "_from_asyncio", "_logs", "_tasks"],
     ["_process"],
     ["_planted"],
     ["_conversation"],
@@ -203,9 +204,11 @@ def test_the_package_loads_nothing_that_most_programs_do_not_need():
 
 
 def test_a_program_loads_only_the_backend_that_it_names():
-    parts = {".".join(name.split(".")[1:3]) for name in loaded_by("from orca_trio import claude")}
+    loaded = loaded_by("from orca_trio import claude")
+    parts = {".".join(name.split(".")[1:3]) for name in loaded}
     assert {part for part in parts if part.startswith("_backends.")} == {"_backends.claude"}
     assert parts & {"_flows", "_loops", "_stores", "_workspace", "_display"} == set()
+    assert "orca_trio._values.reading.readers" not in loaded
 
 
 def test_each_export_is_what_a_type_checker_takes_it_for():

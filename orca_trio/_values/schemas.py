@@ -9,10 +9,10 @@ from typing import Any
 import attrs
 import msgspec
 
+from . import reading
 from .errors import Err, Ok, Result, StructuredOutputValidationFailed
 from .json_schemas import DEFINITIONS, map_references
 from .outcomes import Reply
-from .reading.readers import MAX_ISSUES
 from .shapes import UNREADABLE, encode_json, shape_of
 
 _Check = Callable[[str], Result[Any, tuple[str, ...]]]
@@ -60,7 +60,7 @@ class Schema:
         checked = self._check(self._without_envelope(answer_json(raw)))
         if isinstance(checked, Ok):
             return checked
-        return Err(StructuredOutputValidationFailed(checked.err_value[:MAX_ISSUES], raw))
+        return Err(StructuredOutputValidationFailed(checked.err_value[: reading.MAX_ISSUES], raw))
 
     def is_slow_to_validate(self, reply: Reply) -> bool:
         """Whether `validate` would hold up the event loop."""

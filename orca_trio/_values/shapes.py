@@ -8,11 +8,10 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from . import reading
 from .errors import Err, Ok, Result
 from .json_schemas import map_schemas, with_items
-from .reading.annotations import reader_for
 from .reading.encoding import DECODER, ENCODER
-from .reading.readers import Definitions, Misfit, Reader
 
 T = TypeVar("T")
 
@@ -35,8 +34,8 @@ class Shape(Generic[T]):
         self._decode = (_msgspec_decoder(annotation) if saved else None) or self._decoder()
 
     @functools.cached_property
-    def _reader(self) -> Reader:
-        return reader_for(self._annotation)
+    def _reader(self) -> reading.Reader:
+        return reading.reader_for(self._annotation)
 
     def _decoder(self) -> Callable[[bytes | str], Any]:
         read = self._reader.read
@@ -45,7 +44,7 @@ class Shape(Generic[T]):
     @functools.cached_property
     def json_schema(self) -> dict[str, Any]:
         """The JSON Schema, with its root spelled out. Raises TypeError if JSON cannot say it."""
-        definitions = Definitions()
+        definitions = reading.Definitions()
         schema = _with_root_inlined(self._reader.describe(definitions), definitions.schemas)
         return dict(map_schemas(schema, with_items))
 
@@ -53,7 +52,7 @@ class Shape(Generic[T]):
         """Build the value from JSON text, or say what is wrong, as `$.path: problem`."""
         try:
             return Ok(self._decode(data))
-        except (Misfit, *UNREADABLE) as error:
+        except (reading.Misfit, *UNREADABLE) as error:
             return Err(_issues(error))
         except Exception as error:  # the type's own checks may raise anything, as `assert` does
             return Err((f"$: {type(error).__name__}: {error}",))
@@ -86,7 +85,7 @@ def encodable(text: str) -> str:
 
 
 def _msgspec_decoder(annotation: Any) -> Callable[[bytes | str], Any] | None:
-    reader = functools.cache(reader_for)
+    reader = functools.cache(reading.reader_for)
     try:
         decoder = msgspec.json.Decoder(annotation, dec_hook=lambda cls, d: reader(cls).read(d))
     except TypeError:
@@ -107,6 +106,6 @@ def _with_root_inlined(schema: dict[str, Any], definitions: dict[str, Any]) -> d
 def _issues(error: BaseException) -> tuple[str, ...]:
     problem, found, place = str(error).rpartition(" - at `")
     problem, path = (problem, place.rstrip("`")) if found else (place, "$")
-    misfit = error if isinstance(error, Misfit) else error.__cause__
-    inside = misfit.issues if isinstance(misfit, Misfit) else [("", problem)]
+    misfit = error if isinstance(error, reading.Misfit) else error.__cause__
+    inside = misfit.issues if isinstance(misfit, reading.Misfit) else [("", problem)]
     return tuple(f"{path}{step}: {why}" for step, why in inside)

@@ -12,9 +12,9 @@ from typing import Any
 
 import attrs
 
+from . import reading
 from .errors import Err, Ok, Result
 from .images import Image
-from .reading.fields import REQUIRED, Field, Layout
 from .shapes import Shape, encode_json
 
 MAX_OUTPUT_BYTES = 400_000
@@ -143,7 +143,7 @@ def _definition(function: Callable[..., Any]) -> Callable[..., Any]:
     return function.func if isinstance(function, functools.partial) else function
 
 
-def _parameters(name: str, function: Callable[..., Any]) -> Layout:
+def _parameters(name: str, function: Callable[..., Any]) -> reading.Layout:
     hints = typing.get_type_hints(_definition(function), include_extras=True)
     # What the program bound with `partial` is not the agent's to change.
     bound = function.keywords if isinstance(function, functools.partial) else {}
@@ -152,13 +152,13 @@ def _parameters(name: str, function: Callable[..., Any]) -> Layout:
         for parameter in inspect.signature(function).parameters.values()
         if parameter.name not in bound
     ]
-    return Layout(fields, dict, closed=True)
+    return reading.Layout(fields, dict, closed=True)
 
 
-def _field(tool: str, parameter: inspect.Parameter, hints: Mapping[str, Any]) -> Field:
+def _field(tool: str, parameter: inspect.Parameter, hints: Mapping[str, Any]) -> reading.Field:
     if parameter.kind not in _BY_KEYWORD:
         raise TypeError(f"tool {tool}: `{parameter}` cannot be passed by name")
     if parameter.name not in hints:
         raise TypeError(f"tool {tool}: parameter `{parameter.name}` needs a type annotation")
-    default = REQUIRED if parameter.default is parameter.empty else parameter.default
-    return Field(parameter.name, hints[parameter.name], default)
+    default = reading.REQUIRED if parameter.default is parameter.empty else parameter.default
+    return reading.Field(parameter.name, hints[parameter.name], default)

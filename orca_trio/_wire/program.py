@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import pkgutil
 import shutil
 import signal
 from collections.abc import Sequence
@@ -60,6 +59,8 @@ def shipped_text(package: str, name: str) -> str:
     Raises:
         FileSystemError: If it cannot be read.
     """
+    import pkgutil  # only some backends ship a file
+
     try:
         return (pkgutil.get_data(package, name) or b"").decode()
     except OSError as error:
