@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from types import TracebackType
-from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar, TypeVarTuple
+from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar, TypeVarTuple, cast
 
 import trio
 
@@ -120,11 +120,17 @@ async def in_thread(
         return await trio.to_thread.run_sync(
             function, *args, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1)
         )
-    # A test's clock stands still for a thread, so on it no call would ever lose its place.
-    limiter: Any = trio.CapacityLimiter(1) if at_once or _clock_is_mock() else _Turnstile.current()
+    limiter = trio.CapacityLimiter(1) if at_once else limiter_for_brief_calls()
     with without_clock_jumps():
         async with errand("thread"):
             return await trio.to_thread.run_sync(function, *args, limiter=limiter)
+
+
+def limiter_for_brief_calls() -> trio.CapacityLimiter:
+    """What to give `trio.to_thread`, which needs only the two methods of a `_Turnstile`."""
+    if _clock_is_mock():  # it stands still for a thread, so no call would ever lose its place
+        return trio.CapacityLimiter(1)
+    return cast("trio.CapacityLimiter", _Turnstile.current())
 
 
 class _Turnstile:

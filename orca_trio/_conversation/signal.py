@@ -24,7 +24,7 @@ class AbortSignal:
     """
 
     def __init__(self) -> None:
-        self._event = trio.Event()
+        self._aborted = False
         self._reason: str | None = None
         self._listeners: dict[object, Callable[[], object]] = {}
 
@@ -34,7 +34,7 @@ class AbortSignal:
     @property
     def aborted(self) -> bool:
         """Whether it has aborted."""
-        return self._event.is_set()
+        return self._aborted
 
     @property
     def reason(self) -> str | None:
@@ -43,7 +43,8 @@ class AbortSignal:
 
     async def wait(self) -> None:
         """Return once it has aborted."""
-        await self._event.wait()
+        with self.scope():
+            await trio.sleep_forever()
 
     @contextmanager
     @trio.lowlevel.enable_ki_protection
@@ -73,8 +74,7 @@ class AbortSignal:
     def _abort(self, reason: str | None) -> None:
         if self.aborted:
             return
-        self._reason = reason
-        self._event.set()
+        self._aborted, self._reason = True, reason
         listeners, self._listeners = self._listeners, {}
         for listener in listeners.values():
             listener()

@@ -22,7 +22,7 @@ from typing import TypeAlias, TypeVar, TypeVarTuple
 
 import trio
 
-from .._tasks import in_thread, open_plain_nursery
+from .._tasks import in_thread, limiter_for_brief_calls, open_plain_nursery
 from .._values.errors import UnsupportedFeature
 from . import guardian
 from .descendants import (
@@ -336,7 +336,9 @@ async def spawn(
             await allowance.acquire()
             stack.push_async_callback(_stop_guarding, family)
             pipes = _open_pipes(stack, on_stdout, on_stderr)
-            process = await _SPAWNS.run(_start, argv, cwd, env, pipes, family, inherited)
+            process = await _off_the_loop(
+                limiter_for_brief_calls(), _start, argv, cwd, env, pipes, family, inherited
+            )
         except (OSError, ValueError, subprocess.SubprocessError) as error:
             raise _explain(error, argv[0], cwd) from error
         del env  # this frame lasts as long as the child does
@@ -478,13 +480,18 @@ class _Workers:
             limiter = self._limiter.get()
         except LookupError:
             self._limiter.set(limiter := trio.CapacityLimiter(self._threads))
-        with suppress(RuntimeError):
-            return await trio.to_thread.run_sync(function, *args, limiter=limiter)
-        # The host can start no more threads. Holding up its loop is better than leaking a process.
-        return function(*args)
+        return await _off_the_loop(limiter, function, *args)
+
+
+async def _off_the_loop(
+    limiter: trio.CapacityLimiter, function: Callable[[*Args], T], *args: *Args
+) -> T:
+    with suppress(RuntimeError):
+        return await trio.to_thread.run_sync(function, *args, limiter=limiter)
+    # The host can start no more threads. Holding up its loop is better than leaking a process.
+    return function(*args)
 
 
 # More threads would be no faster, and each costs memory.
-_SPAWNS = _Workers("spawns", 4)
 _SCANS = _Workers("scans", 2)
 _RELEASES = _Workers("releases", 1)
