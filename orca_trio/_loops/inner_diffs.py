@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from .._tasks import in_thread
-from .._workspace.changes import read_diff, read_status
+from .._workspace.changes import read_status
 from .._workspace.checkout import Checkout
+from .._workspace.diffs import read_diff
 from .._workspace.submodules import is_populated
 from .patches import beneath, moved_submodules
 

@@ -22,16 +22,16 @@ from .blobs import FILES_AT_ONCE, HeadFile, files_in_head, write_blobs
 from .changes import (
     EMPTY_TREE,
     StatusEntry,
-    read_staged_diff,
     read_status,
     read_tree_status,
     resolve_base,
-    scratch_index,
 )
 from .checkout import Checkout, writing_to
+from .diffs import read_staged_diff
 from .lines import is_overwritten, without_users_lines
 from .marks import facts_of, is_executable, mark_files, text_of
 from .origin import Origin, Start, origin_of
+from .scratch import scratch_index
 from .survey import ABSENT, version_of
 from .writes import commit_index, has_staged_changes, stage_files, with_folders
 

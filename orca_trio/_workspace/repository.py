@@ -10,9 +10,11 @@ from .._values.ambient import StrPath
 from .._values.arguments import require_text, string_list
 from .._values.errors import AnyError, Result
 from . import writes
-from .changes import StatusEntry, read_diff, read_fingerprint, read_status
+from .changes import StatusEntry, read_status
 from .checkout import Checkout
 from .commands import attempt
+from .diffs import read_diff
+from .fingerprints import read_fingerprint
 from .own_changes import commit_own_changes
 from .reporting import reported
 from .targets import Target, target_of

@@ -87,6 +87,28 @@ async def test_reads_are_the_same_once_all_is_staged(repo, setting):
     assert [await git().diff(), await git().fingerprint()] == [Ok(patch), Ok(fingerprint)]
 
 
+async def test_new_files_have_their_places_among_the_edited_ones(repo):
+    for name in ("a b", 'src/"quoted"', "src/app.py", "src/app.py b", "src.txt", "src0", "z\tz"):
+        (repo / name).write_text("diff --git a/a b/a\nno line end")
+    patch = or_throw(await git("src").diff())
+    sh("add", "--all")
+    assert patch.splitlines() == sh("-c", "core.abbrev=12", "diff", "--cached").splitlines()
+
+
+async def test_a_file_committed_with_its_line_ends_keeps_them_in_a_fingerprint(repo):
+    (file := repo / "dos").write_bytes(b"one\r\n")
+    sh("add", "dos")
+    sh("commit", "-m", "Keep the line ends")
+    sh("config", "core.autocrlf", "input")
+    clean = await git().fingerprint()
+    file.write_bytes(b"another\r\n")
+    edited = await git().fingerprint()
+    sh("add", "dos")
+    assert await git().fingerprint() == edited != clean
+    file.write_bytes(b"one\r\n")
+    assert await git().fingerprint() == clean
+
+
 async def test_reads_run_no_hook(repo):
     write_script(repo / ".git/hooks/post-index-change", "touch ran")
     (repo / "new").touch()
@@ -134,6 +156,9 @@ async def test_a_large_diff_is_whole_or_an_error(repo, monkeypatch):
     (repo / "big").write_text("line\n" * 400_000)
     assert or_throw(await git().diff()).count("+line\n") == 400_000
     monkeypatch.setattr(commands, "WHOLE_OUTPUT_BYTES", 100_000)
+    assert "larger than" in error_of(await git().diff(), CommandFailed).stderr
+    for half in ("big", "src/app.py"):
+        (repo / half).write_text("line\n" * 10_000)
     assert "larger than" in error_of(await git().diff(), CommandFailed).stderr
 
 
