@@ -28,6 +28,10 @@ async def test_the_cap_is_exact_for_subagents_and_structured_answers(model):
     prompt = model.prompt(Answer({"approved": True, "reasons": []}))
     outcome = await claude(**model.options).run(prompt, schema=Verdict, limits=Limits(requests=1))
     assert result_of(outcome).structured.approved
+    prompt = model.prompt(Say("Mere prose."), Say("More."))
+    outcome = await claude(**model.options).run(prompt, schema=Verdict, limits=Limits(requests=1))
+    failure_of(outcome, "limit")
+    assert tokens(outcome.usage) == tokens_of(1)
 
 
 async def test_a_blocked_prompt_fails_and_a_degraded_start_is_told(model):

@@ -134,6 +134,8 @@ def handshake(options: RunOptions, bounds: Bounds) -> dict[str, Any]:
     if added := [text for text in (options.system_prompt, bounds.instructions) if text is not None]:
         request["appendSystemPrompt"] = "\n\n".join(added)
     if options.schema is not None:
+        # Given prose, Claude asks again by itself, which `Limits.requests` may not allow.
+        hooks[messages.AFTER_THE_ANSWER] = [{"hookCallbackIds": [messages.AFTER_THE_ANSWER]}]
         request["jsonSchema"] = loosened(options.schema.json_schema)
     return request
 

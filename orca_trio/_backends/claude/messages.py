@@ -23,6 +23,7 @@ BEFORE_A_TOOL = "PreToolUse"
 BEFORE_A_SKILLS_COMMAND = "PreSkillShellCommand"
 BEFORE_A_SUBAGENT = "SubagentStart"
 AFTER_THE_TOOLS = "PostToolBatch"
+AFTER_THE_ANSWER = "Stop"
 INSTEAD_OF_A_WORKTREE = "WorktreeCreate"
 
 

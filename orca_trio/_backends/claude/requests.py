@@ -44,6 +44,7 @@ from ...adapter import (
     string,
 )
 from .messages import (
+    AFTER_THE_ANSWER,
     AFTER_THE_TOOLS,
     BEFORE_A_SKILLS_COMMAND,
     BEFORE_A_SUBAGENT,
@@ -134,7 +135,7 @@ class TurnRequests:
 
     async def _on_hook(self, hook: dict[str, Any]) -> dict[str, Any]:
         event = hook.get("hook_event_name")
-        if event in (AFTER_THE_TOOLS, BEFORE_A_SUBAGENT):
+        if event in (AFTER_THE_TOOLS, AFTER_THE_ANSWER, BEFORE_A_SUBAGENT):
             return await self._before_a_model_request(hook)
         if event == INSTEAD_OF_A_WORKTREE:
             self._agents_apart.add(str(hook.get("name")).removeprefix("agent-"))
@@ -145,6 +146,8 @@ class TurnRequests:
     async def _before_a_model_request(self, hook: dict[str, Any]) -> dict[str, Any]:
         translator, event = self._feed.translator, hook.get("hook_event_name")
         must_stop = string(hook.get("agent_id")) in translator.told_to_stop
+        if event == AFTER_THE_ANSWER:
+            return _blocking(event, _OUT_OF_REQUESTS) if must_stop else {}
         if event == AFTER_THE_TOOLS:
             if not (must_stop or hook.get("agent_id") or translator.ends_the_turn(hook)):
                 await self._messages.hand_over()
@@ -293,7 +296,7 @@ def _blocking(event: object, reason: str) -> dict[str, Any]:
         return _hook_output(
             BEFORE_A_TOOL, permissionDecision="deny", permissionDecisionReason=reason
         )
-    if event == AFTER_THE_TOOLS:
+    if event in (AFTER_THE_TOOLS, AFTER_THE_ANSWER):
         return {"continue": False, "stopReason": reason}
     return {"decision": "block", "reason": reason}
 

@@ -38,6 +38,7 @@ from ...adapter import (
 )
 from . import reports
 from .messages import (
+    AFTER_THE_ANSWER,
     AFTER_THE_TOOLS,
     BEFORE_A_SUBAGENT,
     REFUSED,
@@ -104,6 +105,8 @@ class ClaudeTranslator(Translator):
         self._acting_tools: dict[str, str] = {}
         """By call, the names of the tools that a run's access may have taken away."""
         self._last_structured_answer: Any = None
+        self._has_answered = False
+        """Whether the answer tool has accepted an answer."""
         self._text = ""
         self._earlier_parts = ""
         """Of an answer that was cut off. Claude asks for the rest, and returns only that."""
@@ -284,9 +287,13 @@ class ClaudeTranslator(Translator):
             self.begin_request()
 
     def _on_hook(self, hook: object) -> None:
-        if dig(hook, "hook_event_name") not in (AFTER_THE_TOOLS, BEFORE_A_SUBAGENT):
+        event = dig(hook, "hook_event_name")
+        if event == AFTER_THE_ANSWER and not (self._has_answered or self.has_spare_request):
+            self.told_to_stop.add(string(dig(hook, "agent_id")))
+        if event not in (AFTER_THE_TOOLS, BEFORE_A_SUBAGENT):
             return
         if self.ends_the_turn(hook):
+            self._has_answered = True
             return
         self.announce_usage()  # a quick tool can end before the response that called it
         agents = self._promised if self.has_spare_request else self.told_to_stop
