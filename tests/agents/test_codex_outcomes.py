@@ -1,5 +1,6 @@
 """What Codex does not say by itself: a long wait, hidden reasoning, a blocked prompt."""
 
+import psutil
 import pytest
 import trio
 
@@ -29,9 +30,23 @@ async def test_ten_minutes_of_hidden_reasoning_are_no_timeout(model, clock):
         await trio.sleep(0.5)  # no event marks the start of the reasoning
         for _ in range(6):
             clock.jump(110)
-            await trio.sleep(0.01)
+            await trio.sleep(0.2)  # Codex is asked whether it is still there
         enough.set()
         assert result_of(await convo.await_result()).output == "42"
+
+
+async def test_a_codex_that_freezes_in_hidden_reasoning_is_idle(model, clock):
+    async with codex(**model.options).autonomous(model.prompt(ThinkSilently(3600))) as convo:
+        await until(lambda: turns(model))
+        await trio.sleep(0.5)
+        for child in psutil.Process().children(recursive=True):
+            if "app-server" in child.cmdline():
+                child.suspend()
+        clock.jump(160)
+        await trio.sleep(0.1)
+        clock.jump(300)
+        with trio.fail_after(30):
+            assert "idle" in failure_of(await convo.await_result(), "timeout").message
 
 
 async def test_failures_that_look_like_work_or_like_success():

@@ -7,6 +7,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import attrs
@@ -19,6 +20,7 @@ from ...adapter import (
     Feed,
     JsonRpcProcess,
     Ok,
+    OrcaError,
     Program,
     Reply,
     Result,
@@ -184,12 +186,16 @@ def _streaming_thread(message: dict[str, Any]) -> str | None:
     return None
 
 
-async def _vouch_for_silent_work(feed: Feed[CodexTranslator]) -> None:
-    """Hold off the idle timeout while a model reasons unseen, which may take many minutes."""
+async def _vouch_for_silent_work(feed: Feed[CodexTranslator], server: AppServer) -> None:
+    """Hold off the idle timeout while a model reasons unseen, for as long as Codex answers."""
+    due = trio.current_time()
     while True:
-        await trio.sleep(feed.turn.options.timeouts.idle / 2)
+        await trio.sleep_until(due + feed.turn.options.timeouts.idle / 2)
+        due = trio.current_time()
         if feed.translator.works_silently:
             feed.turn.note_progress()
+            with suppress(OrcaError):  # the turn hears by itself if Codex is lost
+                await server.ping()
 
 
 async def _leave_to_codex(_: Sequence[str]) -> None:
@@ -222,7 +228,7 @@ class AppServer(Router):
         await load_prices()
         feed = await self._start_turn(turn, thread, request)
         async with open_plain_nursery() as nursery:
-            nursery.start_soon(_vouch_for_silent_work, feed)
+            nursery.start_soon(_vouch_for_silent_work, feed, self)
             deliver = functools.partial(self._deliver_message, thread, feed)
             result = await self.steer(feed, deliver, _leave_to_codex)
             nursery.cancel_scope.cancel()
