@@ -27,7 +27,7 @@ from .._tasks import clock_jumps
 from .._values.errors import BackendFailed
 from .adapter import Adapter
 from .link import Link
-from .options import RunOptions
+from .options import Limits, RunOptions
 from .pool import Pool, log_failures
 from .sources import BlockSource, Source
 
@@ -126,6 +126,9 @@ async def _setting_to_share(adapter: Adapter, options: RunOptions) -> object:
     has_own_servers = options.mcp_servers and "mcp_servers" in adapter.fixed_at_launch
     # With `keep_daemons`, only the end of the process would end all of a cancelled run's commands.
     if not adapter.shares_transport or has_own_servers or options.keep_daemons:
+        return None
+    # One line that is too long ends the whole server, which a lowered limit makes likely.
+    if options.limits.line_bytes < Limits().line_bytes:
         return None
     if (found := await adapter._read_at_launch(options)) is None:
         return None

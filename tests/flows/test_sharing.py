@@ -9,7 +9,7 @@ import pytest
 import trio
 import trio.testing
 
-from orca_trio import Backend, Ok, Timeouts, fallback, fan_out, flow, loop, retry, times
+from orca_trio import Backend, Limits, Ok, Timeouts, fallback, fan_out, flow, loop, retry, times
 from orca_trio.adapter import Reply, StaleTransport, Transport, Wrapper, all_but
 from orca_trio.testing import FakeBackend
 from tests.support import result_of
@@ -139,11 +139,12 @@ async def test_two_objects_share_only_if_they_are_known_to_be_alike():
         assert sum(len(agent.servers) for agent in agents) == expected
 
 
-async def test_a_transport_for_one_conversation_and_one_that_keeps_daemons_stay_cold():
+async def test_a_transport_that_sharing_would_change_stays_cold():
     single, keeping = Shared(), Shared(keep_daemons=True)
+    fragile = Shared(limits=Limits(line_bytes=1000))
     single.shares_transport = False
     async with flow():
-        for agent in (single, keeping):
+        for agent in (single, keeping, fragile):
             result_of(await agent.run("go"))
             assert agent.open == 0
 
