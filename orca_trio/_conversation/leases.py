@@ -104,6 +104,8 @@ class Leases:
 
         Call it with no lease held.
         """
+        if source is self._source:
+            return
         self._give_back()
         if isinstance(source, BlockSource) and not self._own.draws_on(source):
             source.check_available()

@@ -44,7 +44,7 @@ from .options import RunOptions, out_of_requests, unhonoured
 from .records import RunEnded, RunEvents, RunMessages, RunStarted, current_reporter
 from .request import Request, resolve_options
 from .sink import EventSink
-from .sources import Source
+from .sources import BlockSource, SessionSource, Source
 from .state import RunState
 from .tracing import enter_run_span
 from .turn import Turn
@@ -291,16 +291,20 @@ class Run:
 
     async def _as_turn_of(self, backend: Adapter, source: Source, turn: Turn[Any]) -> Turn[Any]:
         """Hand the run to a backend that has a source and options of its own."""
+        # The backends of a `fallback` that is itself warm or a session draw on that one's source.
+        borrowed = source if isinstance(source, BlockSource) else turn._borrowed
         if backend is not self._handed_to:
-            await self._hand_to(backend, source, backend.tag, session_id=None)
+            await self._hand_to(backend, borrowed or source, backend.tag, session_id=None)
         kept = {
             name: getattr(turn.options, name) for name in ("schema", "images", "resume", "fork")
         }
         options = resolve_options(turn._given, **kept)
-        options = options if options.resume else self._leases.adapt(options)
+        if source is borrowed and not options.resume:
+            options = self._leases.adapt(options)
         self._deadlines.use(options.timeouts)
         self._cleanups.seconds = options.timeouts.cleanup
-        return attrs.evolve(turn, options=options)
+        memory = source.memory() if isinstance(source, SessionSource) else turn.memory
+        return attrs.evolve(turn, options=options, memory=memory, borrowed=borrowed)
 
     async def _take_back(self, tag: str, session_id: str | None) -> None:
         """Undo a handover that came to nothing, so that the run names an earlier context again."""

@@ -78,6 +78,8 @@ class Turn(Generic[TransportT]):
     _bare_prompt: str | None = None
     """The prompt without `_messages_in_prompt`, if there are any."""
     _messages_in_prompt: tuple[str, ...] = ()
+    _borrowed: Any = None
+    """The source of the innermost warm backend or session that a `fallback` has handed it to."""
     _inbox: Inbox
     _sink: EventSink
     _callbacks: Callbacks

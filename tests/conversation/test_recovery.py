@@ -292,6 +292,22 @@ async def test_they_work_in_loops_and_on_warm_backends_and_sessions(autojump_clo
     assert len(b.calls[-1].history) == 1
 
 
+async def test_a_fallback_within_another_keeps_its_pool_and_its_session(autojump_clock):
+    a, b, spare = fake("a"), fake("b"), fake("c")
+    async with fallback(a, b).warm() as warm:
+        for _ in range(2):
+            result_of(await fallback(warm, spare).run("go"))
+    assert a.opened == 1
+
+    a = fake("a", "first answer", LIMITED)
+    async with fallback(a, b).session() as session:
+        results = [result_of(await fallback(session, spare).run(word)) for word in "123"]
+        assert session.id == b.calls[0].session_id
+    assert [result.backend for result in results] == ["a", "b", "b"]
+    assert "first answer" in b.calls[0].prompt
+    assert (a.calls[1].history, len(b.calls[1].history), a.opened, b.opened) == (("1",), 1, 1, 1)
+
+
 async def test_an_option_that_one_of_them_lacks_is_refused_before_any_work(autojump_clock):
     a = fake("a")
     outcome = await fallback(a, Echo()).run("go", model="large")
