@@ -15,6 +15,7 @@ from .._values.ambient import StrPath, resolve_directory
 from .._values.arguments import require_string
 from .._values.errors import Err, FileSystemError, Ok, Result
 from .commands import Unsupported, refuse_windows
+from .reporting import reported
 
 T = TypeVar("T")
 
@@ -60,8 +61,9 @@ class FileSystem:
             `Ok(None)` once the text has been synced to the disk.
         """
         require_string("text", text)
-        async with errand("file", place=resolve_directory(os.fspath(path))):
-            return await _in_thread(path, lambda file: _write(file, text.encode(encoding)))
+        async with errand("file", place=(place := resolve_directory(os.fspath(path)))):
+            writing = _in_thread(path, lambda file: _write(file, text.encode(encoding)))
+            return await reported("write_text", place, writing)
 
     async def exists(self, path: StrPath) -> Result[bool, _FileFailure]:
         """Tell whether there is a file or a folder at `path`. A symlink is followed.

@@ -32,6 +32,10 @@ class Git:
     argument raises. Git never prompts. Reads write nothing to the repository, and writes take turns
     across tasks and processes. A cancelled write gets a moment to finish, so it may have been made.
 
+    It runs your hooks and filters, and none that a confined agent or command has added or changed.
+    Such a hook is skipped if the repository had no hooks. Otherwise the call is an `Err`, which
+    says how to accept the change.
+
     For a fake, subclass it and pass an instance as `flow(git=...)`. The subclass need not call
     `__init__`, and the methods that it does not override are the real ones.
     """
@@ -83,7 +87,8 @@ class Git:
 
         Returns:
             A string that changes with HEAD, and with the content or the executable bit of any file
-            that is not ignored, in submodules too. Staging and timestamps do not count.
+            that is not ignored, in submodules too. Staging and timestamps do not count, nor does an
+            untracked inner repository whose own settings name a filter.
         """
         return await attempt(read_fingerprint(self._here()))
 

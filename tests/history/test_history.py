@@ -17,6 +17,7 @@ from orca_trio import (
     UserMessage,
     command,
     flow,
+    fs,
     git,
     loop,
     stage,
@@ -259,6 +260,7 @@ async def test_the_status_comes_from_the_outermost_work(
     [
         ("push true", "nowhere"),
         ("true false", "false"),
+        ("write true", "directory"),
         ("false run", None),
         ("commit", None),
         ("checkout branch checkout", None),
@@ -271,6 +273,7 @@ async def test_an_err_of_the_workspace_fails_the_job_unless_it_is_made_good(call
 
     known = {
         "push": lambda: git().push("nowhere"),
+        "write": lambda: fs().write_text(".", "text"),
         "true": lambda: command().run(["true"]),
         "false": lambda: command().run(["false"]),
         "run": lambda: FakeBackend("fixed").run("Fix it."),

@@ -1,8 +1,8 @@
 """How a start of a job went.
 
 A block cannot see what its function returns, so the answer comes from the exception that left it,
-or else from the stages, loops, runs and writes of `git()` and `gh()` directly in it. A command
-that fails may only have been a question, so it counts if nothing followed it. What lies inside a
+or else from the stages, loops, runs and writes of the workspace directly in it. A command that
+fails may only have been a question, so it counts if nothing followed it. What lies inside a
 stage or a loop is for that one to judge.
 """
 
