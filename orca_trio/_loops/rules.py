@@ -95,8 +95,9 @@ def until_gates_green(
         *commands: Each is a program and its arguments, as a list. There is no shell.
         protect: Files, folders and globs, from the flow's directory. While any differs from how
             the loop found it, committed or not, the rule is not met, and the agent is told so. A
-            glob without a slash, such as `test_*.py`, matches at any depth. Files that git ignores
-            count only if they are named. With a store, the start outlasts a kill.
+            glob without a slash, such as `test_*.py`, matches at any depth. Files that git ignores,
+            by rules that were there at the start, count only if they are named. With a store, the
+            start outlasts a kill.
         timeout: The seconds that each gate may take.
         env: Variables to lay over the flow's and the host's. One that looks like a secret must
             also be named in `Sandbox.pass_env`.

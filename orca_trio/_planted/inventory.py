@@ -26,6 +26,11 @@ _HARMLESS = re.compile(
     r"filter\.lfs\.\w+=git-lfs (clean|smudge|filter-process)( --skip)?( -- %f)?"
     r"|(filter\..*\.required|core\.fsmonitor)=(true|false)"
 )
+# Git LFS adds these by itself when it is first used, and a push without them would lose files.
+_HOOK_OF_LFS = re.compile(
+    rb"#!/bin/sh\ncommand -v git-lfs >/dev/null 2>&1 \|\| "
+    rb'\{ (echo|printf) >&2( "([^"$`\\]|\\n)*")+; exit 2; \}\ngit lfs [a-z-]+ "\$@"\n'
+)
 _HOOK = re.compile(r"(pre|post|prepare|commit|reference)-.*(?<!\.sample)")
 
 
@@ -38,6 +43,8 @@ class Trap(NamedTuple):
     file: str
     digest: str
     """Its kind, and a hash of what it says. The text itself may hold a secret."""
+    is_harmless: bool = False
+    """Whether it may run whoever wrote it."""
 
     def __str__(self) -> str:
         return f"the hook {self.file}" if "." not in self.name else f"{self.name} in {self.file}"
@@ -68,7 +75,8 @@ class Repository:
         for folder in (join(self.common, "hooks"), *moved):
             for name in filter(_HOOK.fullmatch, _names_in(folder)):
                 if os.access(file := join(folder, name), os.X_OK):
-                    yield _trap("hook", name, file, (self.common, name, content_of(file)))
+                    trap = _trap("hook", name, file, (self.common, name, text := content_of(file)))
+                    yield trap._replace(is_harmless=bool(_HOOK_OF_LFS.fullmatch(text)))
 
     def inner_repositories(self) -> Iterator[Repository]:
         """Those that the index names, in each of which `git status` runs a git of its own."""

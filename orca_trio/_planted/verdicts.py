@@ -46,6 +46,7 @@ def find_objections(
     for watch in all_watches() if met else ():
         planted = watch.new_traps()
         had_hooks = any(digest.startswith("hook ") for digest in watch.before)
+        had_hooks |= any(trap.is_harmless for trap in met)
         for trap in (trap for trap in met if trap.digest in planted):
             reason = (
                 f"{trap} was written while a confined agent or command was at work, and git runs "

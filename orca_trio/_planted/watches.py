@@ -45,7 +45,7 @@ class Watch(msgspec.Struct):
             return set(self.planted)
         exempt = tuple(f"{path}/" for path in self.exempt)
         present = (trap for trap in _traps(self.folders) if not f"{trap.file}/".startswith(exempt))
-        return {trap.digest for trap in present}.difference(self.before)
+        return {trap.digest for trap in present if not trap.is_harmless}.difference(self.before)
 
 
 _OF_GIT = ("hooks", "config")

@@ -147,6 +147,19 @@ async def test_the_users_hooks_and_filters_run_until_one_is_changed(mark, tmp_pa
     assert not mark.exists()
 
 
+@pytest.mark.parametrize(("words", "runs"), [("No LFS.", True), ("$(touch $MARK)", False)])
+async def test_the_hooks_that_git_lfs_adds_are_run(
+    mark, remote, tmp_path, monkeypatch, words, runs
+):
+    write_script(tmp_path / "bin/git-lfs", 'touch "$MARK"')
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
+    check = f'command -v git-lfs >/dev/null 2>&1 || {{ printf >&2 "%s\\n" "{words}"; exit 2; }}'
+    write_script(tmp_path / "hooks/pre-push", f'{check}\ngit lfs pre-push "$@"')
+    plant(f"cp -r '{tmp_path}/hooks' .git")
+    or_throw(await git().push())
+    assert mark.exists() == runs
+
+
 async def test_hooks_that_the_sandbox_lets_an_agent_write_are_run(mark):
     plant(hook(".git/hooks/pre-commit"), write=[".git/hooks"])
     await commit_file("one")
