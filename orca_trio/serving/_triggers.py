@@ -86,7 +86,9 @@ def pack(trigger: Trigger) -> tuple[bytes, str]:
 def unpack(key: bytes, content: str) -> Trigger:
     """Undo `pack`."""
     payload, event = json.loads(content)
-    return Trigger(key.decode(errors="surrogatepass"), payload, event=event)
+    trigger = Trigger(key.decode(errors="surrogatepass"), event=event)
+    object.__setattr__(trigger, "payload", payload)  # it is a plain copy already, and may be large
+    return trigger
 
 
 def job_name(service: str, key: str, schedule: str | None = None) -> str:
