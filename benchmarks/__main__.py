@@ -8,6 +8,7 @@ from importlib.metadata import version
 import trio
 
 from benchmarks import (
+    features,
     git,
     jobs,
     loops,
@@ -36,6 +37,7 @@ SECTIONS = {
     "sharing": functools.partial(trio.run, sharing.report),
     "translators": functools.partial(trio.run, translators.report),
     "wide": functools.partial(trio.run, wide.report),
+    "features": functools.partial(trio.run, features.report),
     "sandbox": figures("Confinement", functools.partial(trio.run, sandbox.measure)),
     "git": functools.partial(trio.run, git.report),
     "stores": figures("Stores", functools.partial(trio.run, stores.measure)),

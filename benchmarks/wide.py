@@ -61,12 +61,29 @@ def in_memory():
             calls = [CallTool(tool.__name__, {"a": 1, "b": 2})] * count
             backend = FakeBackend(lambda call, calls=calls: calls, tools=[tool])
             yield f"{count} calls of {tool.__name__}", functools.partial(succeed, backend)
+    for megabytes in (1, 10):
+        text = "é of output\n" * (megabytes * 10**6 // 13)
+        rows = [{"line": n, "text": "é of output"} for n in range(megabytes * 10**6 // 37)]
+        for name, value in (("text", text), ("rows", rows)):
+            backend = FakeBackend(lambda call: CallTool("fetch"), tools=[tool_that_gives(value)])
+            yield (
+                f"{megabytes} MB of {name} from a Python tool",
+                functools.partial(succeed, backend),
+            )
+
+
+def tool_that_gives(value):
+    async def fetch() -> object:
+        """Fetch."""
+        return value
+
+    return fetch
 
 
 def on_a_process(session):
     for megabytes in (1, 10):
         prompt = FakeClaude.prompt(Shell(f"yes 'é of output' | head -c {megabytes}000000"))
-        yield f"a {megabytes} MB tool result", functools.partial(succeed, session, prompt)
+        yield f"a {megabytes} MB result of a command", functools.partial(succeed, session, prompt)
         prompt = "words " * (megabytes * 10**6 // 6)
         yield f"a {megabytes} MB prompt", functools.partial(succeed, session, prompt)
     for count in (20_000, 200_000):
