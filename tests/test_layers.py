@@ -37,7 +37,7 @@ TOP = "__init__"
 WIRE_HELPERS = {
     "_conversation.callbacks": {"NOBODY_TO_ASK"},
     "_logs": {"redact_error"},
-    "_sandbox.host": {"PYTHON"},
+    "_sandbox.host": {"PLAIN_SHELL", "PYTHON", "real_bash"},
     "_tasks": {"in_thread", "open_plain_nursery"},
     "_values.errors": {"FileSystemError"},
     "_values.sandbox": {"Sandbox"},

@@ -12,7 +12,6 @@ from __future__ import annotations
 import hashlib
 import marshal
 import os
-import shutil
 import tempfile
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -71,6 +70,8 @@ class Confinement:
         """A command line that prints which of its variables a command must not have. It is for a
         shell that has set more of them since it was confined."""
         self._digest_of_plan: bytes | None = None
+        self._mounted: list[str] = []
+        """What a command has last been seen to mask or lock."""
 
     async def enforce(
         self,
@@ -145,7 +146,8 @@ class Confinement:
             self._digest_of_plan = None
             file.unlink(missing_ok=True)
             return {}
-        plan = {"bash": _real_bash(options), **_plan(bounds, str(self.folder / "spare"))}
+        bash, spare = host.real_bash(options.environ), str(self.folder / "spare")
+        plan = {"bash": bash, **_plan(bounds, spare)}
         if (digest := hashlib.sha256(ascii(plan).encode()).digest()) != self._digest_of_plan:
             (new := file.with_suffix(".new")).write_bytes(marshal.dumps((_launcher_code(), plan)))
             new.replace(file)
@@ -156,7 +158,8 @@ class Confinement:
         """Many hosts refuse the namespace that a mask needs, and only trying it tells."""
         hidden = set(masked).intersection(bounds.hidden)
         buried = [path for path in bounds.writable for h in hidden if places.is_within(path, h)]
-        if not buried and await _can_mask(self):
+        if not buried and (masked == self._mounted or await _can_mask(self)):
+            self._mounted = masked
             return
         reason = (
             f"this host cannot {'hide' if hidden else 'lock'} {masked[0]} inside a folder that is "
@@ -297,12 +300,6 @@ async def _can_mask(confinement: Confinement) -> bool:
     argv = [*confinement.prefix, "/bin/sh", "-c", ""]
     async with spawn(argv, cwd=Path("/"), env={}, on_stdout=ignore, on_stderr=ignore) as child:
         return await child.wait() == 0
-
-
-def _real_bash(options: RunOptions) -> str:
-    # Not by the run's PATH alone, which `inherit_env=False` may have left out.
-    found = shutil.which("bash", path=options.environ.get("PATH")) or shutil.which("bash")
-    return os.path.abspath(found or "/bin/sh")
 
 
 @cache

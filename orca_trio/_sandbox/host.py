@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import os
+import shutil
 import sys
+from collections.abc import Mapping
 
 import attrs
 
@@ -12,6 +14,7 @@ from . import linux, macos
 
 PYTHON = os.path.realpath(getattr(sys, "_base_executable", None) or sys.executable or "")
 """What runs the launcher. A virtual environment's own would be in the agent's reach."""
+PLAIN_SHELL = "/bin/sh"
 
 
 @attrs.frozen
@@ -24,6 +27,13 @@ class Mechanism:
     """The version of Landlock's interface. On macOS it is 0."""
     cuts_network: bool = False
     """Whether a command can be kept off the network, which a read-only shell needs too."""
+
+
+def real_bash(environ: Mapping[str, str]) -> str:
+    """The shell that runs commands, which is `PLAIN_SHELL` if there is no bash. This blocks."""
+    # Not by the run's PATH alone, which `inherit_env=False` may have left out.
+    found = shutil.which("bash", path=environ.get("PATH")) or shutil.which("bash")
+    return os.path.abspath(found or PLAIN_SHELL)
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .bounds import Bounds
-from .places import is_within
+from .places import folders_above, is_within
 
 _WRITE_FILE, _READ_FILE, _LIST, _MAKE_DEVICES = 1 << 1, 1 << 2, 1 << 3, 1 << 6 | 1 << 11
 _MAKE_AND_REMOVE = sum(1 << bit for bit in range(4, 13))
@@ -96,7 +96,8 @@ def plan(bounds: Bounds, version: int, spare: str, *, can_filter: bool) -> dict[
     rules = [("/", _LIST), *((device, known & (_WRITE_FILE | _TRUNCATE)) for device in devices)]
     rules += [(path, known & ~_MAKE_DEVICES) for path in _outermost(bounds.writable)]
     masked = needing_masks(bounds)
-    pinned = {f for path in (*masked, *bounds.locked) for f in _between(path, bounds.writable)}
+    pinned = folders_above((*masked, *bounds.locked), bounds.writable)
+    pinned -= set(_outermost(bounds.writable))  # no command can rename these
     return {
         "handled": struct.pack("=3Q", known, 0, scopes),
         "for_files": known & (_WRITE_FILE | _READ_FILE | _TRUNCATE | _CONNECT),
@@ -150,14 +151,6 @@ def _program(
             yield from ((_IF_EQUAL, 0, 1, value), _ALLOW)
         yield _REFUSE
     yield _ALLOW
-
-
-def _between(path: str, writable: Sequence[str]) -> Iterator[str]:
-    """The folders above a path that a command could rename."""
-    while path != "/":
-        path = os.path.dirname(path)
-        if any(path != folder and is_within(path, folder) for folder in writable):
-            yield path
 
 
 def _outermost(paths: Sequence[str]) -> list[str]:

@@ -6,10 +6,8 @@ from the outermost path to the innermost. Paths are parameters, and so are never
 
 from __future__ import annotations
 
-import os
-
 from .bounds import Bounds
-from .places import is_within
+from .places import folders_above
 
 PROGRAM = "/usr/bin/sandbox-exec"
 
@@ -43,7 +41,9 @@ def prefix(bounds: Bounds) -> list[str]:
     rules += [(path, _HIDDEN) for path in bounds.hidden]
     rules.sort(key=lambda rule: len(rule[0]))
     rules += [(path, _PROTECTED) for path in bounds.locked]
-    rules += [(folder, _PINNED) for folder in _movable_parents(bounds)]
+    # Rules go by name, so renaming a folder above a hidden file would uncover it.
+    movable = folders_above((*bounds.hidden, *bounds.locked), bounds.writable) - {"/"}
+    rules += [(folder, _PINNED) for folder in sorted(movable)]
     opening = list(_OPENING)
     if bounds.network is False:
         opening.append("(deny network*)")
@@ -52,13 +52,3 @@ def prefix(bounds: Bounds) -> list[str]:
     lines = (rule.format(f'(param "{names[path]}")') for path, rule in rules)
     values = (f"-D{name}={path}" for path, name in names.items())
     return [PROGRAM, "-p", "\n".join([*opening, *lines]), *values, "--"]
-
-
-def _movable_parents(bounds: Bounds) -> list[str]:
-    """Rules go by name, so renaming a folder above a hidden file would uncover it."""
-    found = set()
-    for path in (*bounds.hidden, *bounds.locked):
-        while (path := os.path.dirname(path)) != "/":
-            if any(is_within(path, folder) for folder in bounds.writable):
-                found.add(path)
-    return sorted(found)

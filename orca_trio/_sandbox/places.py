@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from os.path import dirname, isdir, isfile, islink, join, lexists, realpath
+from pathlib import PurePosixPath
 
 _IN_THE_HOME = (
     *(".ssh", ".gnupg", ".netrc", ".git-credentials", ".password-store", "Library/Keychains"),
@@ -95,9 +97,15 @@ def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
+def folders_above(paths: Iterable[str], within: Sequence[str]) -> set[str]:
+    """The folders on the way to these paths that are one of `within`, or lie beneath one."""
+    above = {str(folder) for path in paths for folder in PurePosixPath(path).parents}
+    return {path for path in above if any(is_within(path, folder) for folder in within)}
+
+
 def homes(environ: Mapping[str, str]) -> list[str]:
     """The home of a process with this environment, and then the host's if that is another."""
-    found = (environ.get("HOME"), os.path.expanduser("~"), _account_home())
+    found = dict.fromkeys((environ.get("HOME"), os.path.expanduser("~"), _account_home()))
     return list(dict.fromkeys(realpath(home) for home in found if home and os.path.isabs(home)))
 
 
@@ -106,8 +114,10 @@ def credentials(environ: Mapping[str, str]) -> list[str]:
     named = [path for home in homes(environ) for path in _credentials_in(home)]
     for variables in (environ, os.environ):
         named += _credentials_moved_by(variables)
-    found = dict.fromkeys(realpath(path) if lexists(path) else path for path in (*named, *_SOCKETS))
-    found |= dict.fromkeys(target for path in found for target in _files_linked_from(path))
+    named = list(dict.fromkeys((*named, *_SOCKETS)))
+    real = {path: realpath(path) for path in named if lexists(path)}
+    found = dict.fromkeys(real.get(path, path) for path in named)
+    found |= dict.fromkeys(target for path in real.values() for target in _files_linked_from(path))
     # `KUBECONFIG=/dev/null` and the like mean that there is no such file.
     unhideable = (_PUBLIC_STORE, "/dev/null")
     return [path for path in found if not path.startswith(unhideable)]
@@ -181,12 +191,12 @@ def _caches(environ: Mapping[str, str]) -> list[str]:
     roots = _roots_of_caches(environ, home)
     found = [path for name in _CACHE_VARIABLES if (path := _absolute(environ, name))]
     wanted = list(found)
-    folders = os.get_exec_path(environ)
+    folders = list(filter(isdir, os.get_exec_path(environ)))
     for program, places in _CACHES.items():
         paths = [join(roots[root], rest) for root, rest in (p.split("/", 1) for p in places)]
         found += paths
         missing = [path for path in paths if not isdir(path) and _suits_this_system(path)]
-        if missing and any(os.access(join(folder, program), os.X_OK) for folder in folders):
+        if missing and any(os.access(f"{folder}/{program}", os.X_OK) for folder in folders):
             wanted += missing
     for path in wanted if isdir(home) else ():
         with suppress(OSError):
@@ -216,10 +226,14 @@ def _folder_that_owns(pointer: str) -> str | None:
 
 
 def _credentials_in(home: str) -> Iterator[str]:
-    yield from (join(home, name) for name in _IN_THE_HOME)
-    for (_, default), names in _IN_MOVABLE_FOLDERS.items():
-        yield from (f"{home}/{default}/{name}" for name in names)
+    yield from _usual_credentials_in(home)
     yield from filter(_holds_a_login, (join(home, name) for name in _REGISTRY_SETTINGS))
+
+
+@lru_cache(maxsize=8)
+def _usual_credentials_in(home: str) -> tuple[str, ...]:
+    movable = (f"{at}/{name}" for (_, at), names in _IN_MOVABLE_FOLDERS.items() for name in names)
+    return tuple(join(home, name) for name in (*_IN_THE_HOME, *movable))
 
 
 def _holds_a_login(settings: str) -> bool:

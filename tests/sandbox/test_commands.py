@@ -6,11 +6,13 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import attrs
 import pytest
 import trio
 
+import orca_trio._sandbox.confinement
 from orca_trio import Sandbox, UnsupportedFeature
 from orca_trio._sandbox import host
 from orca_trio.adapter import open_confinement
@@ -130,6 +132,18 @@ async def test_what_is_locked_can_be_read_but_not_changed(world, become):
         assert await probes.succeeding(tried, shell, options) == {"read", "beside"}
         await confinement.enforce(options, lock=[".."])
         assert await probes.succeeding(tried, shell, options) == {"read"}
+
+
+@needs_namespaces
+async def test_mounts_are_tried_again_only_when_they_change(world, monkeypatch):
+    can_mask = mock.AsyncMock(wraps=orca_trio._sandbox.confinement._can_mask)
+    monkeypatch.setattr(orca_trio._sandbox.confinement, "_can_mask", can_mask)
+    for name in "ab":
+        (world.work / name).touch()
+    async with open_confinement(world.options()) as confinement:
+        for name in "aab":
+            await confinement.enforce(world.options(), lock=[name])
+    assert can_mask.await_count == 2
 
 
 async def test_working_in_the_home_keeps_its_credentials_hidden(world):

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import shlex
-import shutil
 from pathlib import Path
 
+from ..._sandbox.host import PLAIN_SHELL, real_bash
 from ...adapter import Bounds, Confinement, RunOptions, write_private
 
 _NO_PROFILE = "--noprofile --norc"
@@ -57,13 +56,13 @@ _CLEANING = (
 
 def write_shell(options: RunOptions, confinement: Confinement) -> str:
     """Write the confined shell that Claude is to use, and return its path. This blocks."""
-    bash = shutil.which("bash", path=options.environ.get("PATH")) or shutil.which("bash")
-    flags = _NO_PROFILE if bash else ""
+    bash = real_bash(options.environ)
+    flags = "" if bash == PLAIN_SHELL else _NO_PROFILE
     cleaning = _CLEANING.format(list_secrets=shlex.join(confinement.list_secrets))
     script = _AFTER_EXPORTS.format(options=flags, cleaning=shlex.quote(cleaning))
     shell = _SHELL.format(
         after_exports=shlex.quote(write_private(confinement.folder / _EXPORTS_FILE, script)),
-        bash=shlex.quote(os.path.abspath(bash or "/bin/sh")),
+        bash=shlex.quote(bash),
         confined=shlex.quote(str(confinement.shell)),
         options=flags,
     )
