@@ -244,6 +244,11 @@ class AgentProcess(Transport):
             raise explain_spawn(self.program, error) from error.__cause__
 
     @property
+    def pid(self) -> int:
+        """Its process id, which may be another's once it is no longer `alive`."""
+        return self._child.pid
+
+    @property
     def alive(self) -> bool:
         """Whether it is running, and has not been given up."""
         return self._error is None and self._child.running

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -76,6 +77,15 @@ def scripted(tool, arguments):
 def configure(model, top="", tables=""):
     path = model.home / ".codex/config.toml"
     path.write_text(f"{top}\n{path.read_text()}\n{tables}\n")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it is skipped only on Linux")
+async def test_npms_launcher_is_recognised_and_skipped(agent, model, tmp_path):
+    (tmp_path / "node").symlink_to("/bin/false")
+    path = f"{tmp_path}:{model.env['PATH']}"
+    outcome = await agent.run(model.prompt(Shell("touch made")), env={**model.env, "PATH": path})
+    result_of(outcome)
+    assert (model.workdir / "made").exists()
 
 
 async def allowing_all(backend, prompt, **options):

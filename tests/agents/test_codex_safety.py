@@ -168,6 +168,15 @@ async def test_a_session_follows_what_appears_between_its_turns(agent, model):
         assert await succeeding(session, model, tried) == {"write"}
 
 
+async def test_later_turns_keep_the_profile_that_only_the_first_names(agent, model):
+    put(model.home, {".netrc": SECRET})
+    tried = {"read": "cat ~/.netrc", "write": "touch made", "leave": "touch ~/made"}
+    async with agent.session() as session:
+        result_of(await session.run(model.prompt(Say("hi"))))
+        configure(model, 'sandbox_mode = "danger-full-access"')
+        assert await succeeding(session, model, tried) == {"write"}
+
+
 async def test_a_host_on_which_the_sandbox_cannot_start(agent, model):
     # The limit is that of a user namespace made for this one process.
     forbid = 'echo 0 > /proc/sys/user/max_user_namespaces; exec setpriv --bounding-set=-all "$@"'

@@ -6,6 +6,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Unpack
 
+import attrs
+
 from ..._tasks import in_thread
 from ...adapter import (
     PROCESS_OPTIONS,
@@ -18,6 +20,7 @@ from ...adapter import (
     cwd_as_text,
 )
 from .environment import for_the_server
+from .native import find_native, raise_file_limit
 from .process import AppServer
 from .settings import stamp_of_server
 from .translator import CodexTranslator
@@ -80,7 +83,11 @@ class CodexBackend(TranslatingBackend):
     @asynccontextmanager
     async def connect(self, options: RunOptions) -> AsyncIterator[AppServer]:
         cwd_as_text(self.tag, options)  # other runs must not get a server that started there
-        env = for_the_server(options.environ)
-        async with AppServer(PROGRAM, options).running(["app-server"], env) as server:
+        native = await in_thread(find_native, PROGRAM, options)
+        program = attrs.evolve(PROGRAM, executable=native.path) if native else PROGRAM
+        env = {**for_the_server(options.environ), **(native.env if native else {})}
+        async with AppServer(program, options).running(["app-server"], env) as server:
+            if native and server.alive:
+                raise_file_limit(server.pid)
             await server.greet()
             yield server

@@ -115,13 +115,13 @@ def for_thread(
 
 
 def for_turn(
-    prompt: str, options: RunOptions, profile: str, skills: Iterable[str]
+    prompt: str, options: RunOptions, profile: str | None, skills: Iterable[str]
 ) -> dict[str, Any]:
-    """The prompt, and the permissions that it runs with."""
+    """The prompt, and the permissions that it runs with. With no `profile`, the last one holds."""
     images = [{"type": "image", "url": image.data_url} for image in options.images]
     return {
         "input": [*images, *plain_text(prompt, skills)],
-        "permissions": profile,
+        **({} if profile is None else {"permissions": profile}),
         "approvalPolicy": "untrusted" if options.approvals else "never",
         "approvalsReviewer": "user",
     }

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import attrs
+import trio
 
 from ..._tasks import in_thread
 from ..._wire.stamps import home
@@ -33,6 +35,8 @@ _OWN_LOOPBACK = "A command has no network, but can reach a server that it starts
 _NO_GIT_INIT = "`git init` works in a subfolder, and not in the work folder itself."
 # Codex opens files for these in its sandbox.
 _WITHOUT_A_SANDBOX = {"features.shell_tool": False, "features.view_image": False}
+# Hashes of the latest launches whose sandbox has started, which the next alike need not try again.
+_proven_launches: deque[int] = deque(maxlen=32)
 
 
 @attrs.frozen(kw_only=True)
@@ -67,7 +71,9 @@ class PolicyMaker:
     def __init__(self, server: JsonRpcProcess, ask: AskServer) -> None:
         self.settings = SettingsCache(ask)
         self._server = server
-        self._sandbox_works = False
+        self._launch = _launch_hash(server)
+        self._sandbox_works = self._launch in _proven_launches
+        self._probing = trio.Lock()
 
     async def make(
         self,
@@ -122,13 +128,17 @@ class PolicyMaker:
 
     async def _why_no_sandbox(self) -> str | None:
         """Codex would not tell. It would let the model find each of its commands failing."""
-        if self._sandbox_works:
-            return None
-        ended = (await self._server.call("command/exec", _PROBE)).ok()
-        if not dig(ended, "exitCode"):
+        async with self._probing:  # threads that load together wait for one answer
+            if self._sandbox_works:
+                return None
+            ended = (await self._server.call("command/exec", _PROBE)).ok()
+            if dig(ended, "exitCode"):
+                complaint = string(dig(ended, "stderr")).strip()
+                return f"Codex's sandbox cannot start on this host ({complaint})"
             self._sandbox_works = True
+            if self._launch is not None:
+                _proven_launches.append(self._launch)
             return None
-        return f"Codex's sandbox cannot start on this host ({string(dig(ended, 'stderr')).strip()})"
 
     async def _require_hooks(self, options: RunOptions) -> None:
         answer = await self._server.call("configRequirements/read", {})
@@ -144,13 +154,26 @@ class PolicyMaker:
 
 
 async def current_bounds(confinement: Confinement, options: RunOptions) -> Bounds:
-    """A run's bounds as of now, without the hidden paths that do not exist.
+    """A run's bounds as of now, without missing hidden paths or a temp folder that is not used.
 
-    Codex would list each of those to the model. When one appears, the bounds differ.
+    Codex would list each hidden path to the model. When one appears, the bounds differ.
     """
     bounds = await confinement.enforce(options, by_agent=True)
+    if not bounds.confined:
+        return bounds
     hidden = await in_thread(lambda: tuple(filter(os.path.exists, bounds.hidden)))
-    return attrs.evolve(bounds, hidden=hidden)
+    # Codex makes five mounts for a writable folder, for each command and each turn.
+    unused = {str(confinement.temp)} - {bounds.temp}
+    writable = tuple(path for path in bounds.writable if path not in unused)
+    return attrs.evolve(bounds, hidden=hidden, writable=writable)
+
+
+def _launch_hash(server: JsonRpcProcess) -> int | None:
+    """None with a `command`, which may lead to another host each time."""
+    options = server.options
+    if options.command:
+        return None
+    return hash((server.program, *options.extra_args, frozenset(options.environ.items())))
 
 
 def _hook_events(options: RunOptions, share: project.ProjectShare) -> list[str]:

@@ -223,7 +223,8 @@ class AppServer(Router):
         thread = await self._take_thread(turn)
         skills = await self.threads.skills_in_reach(thread, turn.prompt)
         request["threadId"] = thread.id
-        request |= launch.for_turn(turn.prompt, turn.options, thread.policy.profile_name, skills)
+        profile = None if thread.has_its_profile else thread.policy.profile_name
+        request |= launch.for_turn(turn.prompt, turn.options, profile, skills)
         request |= await self.threads.choose_model(thread, turn.options)
         await load_prices()
         feed = await self._start_turn(turn, thread, request)
@@ -234,6 +235,7 @@ class AppServer(Router):
             nursery.cancel_scope.cancel()
         if isinstance(result, Err):
             return result
+        thread.has_its_profile = True
         return Ok(await self._completed(result.ok_value, thread, feed))
 
     async def release(self, session_id: str) -> None:

@@ -105,6 +105,8 @@ class CodexThread:
     """When it must be known whether those have started."""
     placeholders: tuple[Path, ...] = ()
     """Empty folders that Codex makes for each command, and leaves if that is killed."""
+    has_its_profile: bool = False
+    """Whether a turn has selected it. Codex keeps it, and reads all settings anew if told again."""
     was_interrupted: bool = False
     """Whether the run that holds it has had its commands killed."""
     approved: set[tuple[str, str]] = attrs.Factory(set)

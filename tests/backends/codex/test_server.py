@@ -73,6 +73,22 @@ async def test_a_thread_starts_read_only_so_that_the_project_is_not_marked_trust
     assert fake.params("turn/start")[0]["permissions"] == ":danger-full-access"
 
 
+async def test_a_thread_is_told_its_profile_until_a_turn_has_run_with_it(fake):
+    async with fake.backend().session() as session:
+        assert (await session.run(script(wire.ends("failed")))).type == "failed"
+        for _ in range(2):
+            result_of(await session.run(script(*ANSWER)))
+    assert ["permissions" in turn for turn in fake.params("turn/start")] == [True, True, False]
+
+
+@pytest.mark.default_sandbox
+async def test_threads_that_load_together_try_the_sandbox_once(fake):
+    async with fake.backend().warm() as warm, trio.open_nursery() as nursery:
+        for _ in range(4):
+            nursery.start_soon(warm.run, script(*ANSWER))
+    assert (len(fake.params("turn/start")), len(fake.params("command/exec"))) == (4, 1)
+
+
 async def test_every_blocking_request_is_refused_when_nobody_can_be_asked(fake):
     child = {"thread": "child", "turn": "child-turn"}
     prompt = script(
