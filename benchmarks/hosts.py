@@ -16,6 +16,7 @@ from benchmarks.contenders import CONTENDERS, side_by_side
 MIB = 2**20
 DELTAS_IN_A_MESSAGE = 10_000  # a message is repeated whole, and agentabi's lines end at 64 KiB
 GREETING = "hello"
+GREET = ("say", {"text": GREETING})
 
 
 def prompt_for(*acts):
@@ -23,13 +24,13 @@ def prompt_for(*acts):
 
 
 class Gate:
-    """A locked file, at which agents wait once they have greeted the host."""
+    """A locked file, at which agents wait until the host opens it."""
 
-    def __init__(self, cli):
-        path = os.path.join(os.path.dirname(cli), "gate")
+    def __init__(self, cli, name):
+        path = os.path.join(os.path.dirname(cli), name)
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
         fcntl.flock(self._descriptor, fcntl.LOCK_EX)
-        self.acts = [("say", {"text": GREETING}), ("wait_at", {"gate": path})]
+        self.wait = ("wait_at", {"gate": path})
 
     def open(self):
         """Let them go on, and tell them all the same moment to count from."""
@@ -49,28 +50,32 @@ def burst(name, cli, count):
 
 
 def paced(name, cli, conversations=100, count=300, gap=0.01):
-    gate, greetings, delays, cpu = Gate(cli), [], [], []
+    # No agent starts or exits while another ticks.
+    start, end = Gate(cli, "start"), Gate(cli, "end")
+    greetings, delays, cpu = [], [], []
 
     def on_text(text):
         if text == GREETING:
             greetings.append(text)
             if len(greetings) == conversations:
-                gate.open()
+                start.open()
         else:
             delays.append(time.monotonic() - float(text))
             if len(delays) in (1, conversations * count):
                 cpu.append(time.process_time())
+                if len(cpu) == 2:
+                    end.open()
 
     offsets = (gap * number / conversations for number in range(conversations))
     ticks = (("ticks", {"offset": offset, "count": count, "gap": gap}) for offset in offsets)
-    prompts = [prompt_for(*gate.acts, act) for act in ticks]
+    prompts = [prompt_for(GREET, start.wait, act, end.wait) for act in ticks]
     side_by_side(name, CONTENDERS[name](), cli, prompts, on_text)
     p99 = sorted(delays)[len(delays) * 99 // 100]
     return {"CPU µs an event": (cpu[1] - cpu[0]) / len(delays) * 1e6, "p99 ms": p99 * 1e3}
 
 
 def idle(name, cli, conversations=100):
-    gate, greetings, figures = Gate(cli), [], {}
+    gate, greetings, figures = Gate(cli, "end"), [], {}
 
     def on_text(text):
         greetings.append(text)
@@ -79,7 +84,8 @@ def idle(name, cli, conversations=100):
             figures.update(json.loads(subprocess.check_output(weigh)))
             gate.open()
 
-    side_by_side(name, CONTENDERS[name](), cli, [prompt_for(*gate.acts)] * conversations, on_text)
+    prompts = [prompt_for(GREET, gate.wait)] * conversations
+    side_by_side(name, CONTENDERS[name](), cli, prompts, on_text)
     return figures
 
 

@@ -26,7 +26,6 @@ def ticks(turn, offset, count, gap):
     for tick in range(count):
         time.sleep(max(0, turn.start + offset + tick * gap - time.monotonic()))
         os.write(1, b"%b%.6f%b" % (before, time.monotonic(), after))
-    time.sleep(0.3)  # so that no agent's exit disturbs another's last ticks
 
 
 process.ScriptedTurn.wait_at = wait_at
