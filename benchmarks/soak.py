@@ -6,6 +6,7 @@ its script calls for, and nothing may be left afterwards. The home is a throwawa
 
 import collections
 import contextlib
+import ctypes
 import functools
 import gc
 import os
@@ -236,6 +237,14 @@ def leftovers(home, made):
     }
 
 
+def megabytes_held():
+    gc.collect()
+    # glibc keeps what each thread has freed, as for a job's store, which would look like a leak.
+    if give_back := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        give_back(0)
+    return psutil.Process().memory_info().rss / 2**20
+
+
 def move_into(home):
     """Give this process and its children that home, with a key in it, and no other variables."""
     for folder in (".ssh", "state", "tmp"):
@@ -270,8 +279,7 @@ async def main(total, home):
         await run_all(iter(range(total * part // 4, total * (part + 1) // 4)), stories, endings)
         assert leftovers(home, made) == before, leftovers(home, made)
         made.clear()
-        gc.collect()
-        memory.append(psutil.Process().memory_info().rss / 2**20)
+        memory.append(megabytes_held())
     assert sum(map(collections.Counter.total, endings.values())) == total
     print(f"{total} conversations in {time.monotonic() - began:.0f} s")
     for story, counts in endings.items():
