@@ -13,7 +13,7 @@ from .._process.descriptors import using_reserve
 from .._tasks import in_thread
 from .._values.errors import UnsupportedFeature
 from . import watches
-from .verdicts import find_objections
+from .verdicts import judge
 
 
 @asynccontextmanager
@@ -35,7 +35,7 @@ async def guarding(
     held: list[watches.Reach] = []
 
     def begin() -> None:
-        if runs_git and (objections := find_objections(cwd)):
+        if runs_git and (objections := judge(cwd).against_reading()):
             raise UnsupportedFeature("sandbox", objections[0].reason)
         if write is not None:
             held.append(watches.hold(cwd, write))

@@ -7,29 +7,35 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from os.path import dirname, isdir, isfile, join, realpath
-from typing import Literal, NamedTuple
+from os.path import basename, dirname, isdir, isfile, join, realpath
+from typing import Literal, NamedTuple, cast
 
 from .formats import content_of, gitlinks_in, path_from, settings_in
 
-_COMMAND = re.compile(
-    r"(filter|hook|include|includeif|protocol)\..*|credential\.(.*\.)?helper"
-    r"|lfs\.((extension|customtransfer)\..*|storage)|gpg\..*(program|command)"
+Kind = Literal["hook", "command", "transport", "address"]
+"""A `transport` is a command that runs only when git calls on another repository."""
+
+_KINDS: dict[Kind, str] = {
+    "hook": r"core\.hookspath",
+    "address": r"(url|http)\..*|(remote\..*|lfs)\.(\w*url|proxy)",
+    "transport": r"protocol\..*|credential\.(.*\.)?helper|extensions\.partialclone"
+    r"|remote\..*\.(uploadpack|receivepack|vcs|promisor)|core\.(sshcommand|gitproxy)",
+    "command": r"(filter|hook|include|includeif)\..*|gpg\..*(program|command)"
+    r"|lfs\.((extension|customtransfer)\..*|storage)|gc\.recentobjectshook"
     r"|(diff|merge|trailer)\.(.*\.)?(command|cmd|textconv|external|driver)"
-    r"|remote\..*\.(uploadpack|receivepack|vcs|promisor)|extensions\.partialclone"
-    r"|core\.(sshcommand|gitproxy|alternaterefscommand|fsmonitor|worktree)|gc\.recentobjectshook",
-    re.DOTALL,
-)
-_ADDRESS = re.compile(r"(url|http)\..*|(remote\..*|lfs)\.(\w*url|proxy)", re.DOTALL)
-# `git lfs install --local` writes these, and they run nothing but Git LFS.
+    r"|core\.(alternaterefscommand|fsmonitor|worktree)",
+}
+_KEY = re.compile("|".join(f"(?P<{kind}>{keys})" for kind, keys in _KINDS.items()), re.DOTALL)
+# `git lfs install --local` writes the first, which run nothing but Git LFS.
 _HARMLESS = re.compile(
     r"filter\.lfs\.\w+=git-lfs (clean|smudge|filter-process)( --skip)?( -- %f)?"
-    r"|(filter\..*\.required|core\.fsmonitor)=(true|false)"
+    r"|(filter\..*\.required|core\.fsmonitor|merge\..*\.driver)=(true|false)"
+    r"|(protocol\.(version|file\.allow)|http\.(postbuffer|version|lowspeed\w+))=[\w./]*"
 )
 # Git LFS adds these by itself when it is first used, and a push without them would lose files.
 _HOOK_OF_LFS = re.compile(
-    rb"#!/bin/sh\ncommand -v git-lfs >/dev/null 2>&1 \|\| "
-    rb'\{ (echo|printf) >&2( "([^"$`\\]|\\n)*")+; exit 2; \}\ngit lfs [a-z-]+ "\$@"\n'
+    r"#!/bin/sh\ncommand -v git-lfs >/dev/null 2>&1 \|\| "
+    r'\{ (echo|printf) >&2( "([^"$`\\]|\\n)*")+; exit 2; \}\ngit lfs [a-z-]+ "\$@"\n'
 )
 _HOOK = re.compile(r"(pre|post|prepare|commit|reference)-.*(?<!\.sample)")
 
@@ -37,12 +43,15 @@ _HOOK = re.compile(r"(pre|post|prepare|commit|reference)-.*(?<!\.sample)")
 class Trap(NamedTuple):
     """A hook or a setting that would do harm if an agent had chosen it."""
 
-    kind: Literal["hook", "command", "address"]
+    kind: Kind
     name: str
     """The name of the hook, or the key of the setting."""
     file: str
+    value: str
+    home: str
+    """The git folder that it belongs to, or else the folder of an included file."""
     digest: str
-    """Its kind, and a hash of what it says. The text itself may hold a secret."""
+    """A hash of its place, a colon, and a hash of its value, which may hold a secret."""
     is_harmless: bool = False
     """Whether it may run whoever wrote it."""
 
@@ -62,21 +71,19 @@ class Repository:
     def settings(self) -> Iterator[Trap]:
         """The settings that name a command, an address or a folder of hooks."""
         for file, key, value in self._settings:
-            if key == "core.hookspath":
-                yield _trap("hook", key, file, (file, key, value))
-            elif _ADDRESS.fullmatch(key):
-                yield _trap("address", key, file, (file, key, value))
-            elif _COMMAND.fullmatch(key) and not _HARMLESS.fullmatch(f"{key}={value}"):
-                yield _trap("command", key, file, (file, key, value))
+            if (found := _KEY.fullmatch(key)) and not _HARMLESS.fullmatch(f"{key}={value}"):
+                yield _trap(cast(Kind, found.lastgroup), key, file, value, dirname(realpath(file)))
 
-    def hooks(self) -> Iterator[Trap]:
+    def hooks(self, *other_roots: str) -> Iterator[Trap]:
         """The hooks. One that is checked out in several worktrees is the same in each."""
-        moved = (path_from(self.root, v) for _, key, v in self._settings if key == "core.hookspath")
+        paths = [value for _, key, value in self._settings if key == "core.hookspath"]
+        moved = (path_from(root, path) for root in (self.root, *other_roots) for path in paths)
         for folder in (join(self.common, "hooks"), *moved):
-            for name in filter(_HOOK.fullmatch, _names_in(folder)):
-                if os.access(file := join(folder, name), os.X_OK):
-                    trap = _trap("hook", name, file, (self.common, name, text := content_of(file)))
-                    yield trap._replace(is_harmless=bool(_HOOK_OF_LFS.fullmatch(text)))
+            for file in hooks_in(folder):
+                # The copy of a submodule runs the hooks in the git folder of the original.
+                home = above if _is_git_folder(above := realpath(dirname(folder))) else self.common
+                trap = _trap("hook", basename(file), file, os.fsdecode(content_of(file)), home)
+                yield trap._replace(is_harmless=bool(_HOOK_OF_LFS.fullmatch(trap.value)))
 
     def inner_repositories(self) -> Iterator[Repository]:
         """Those that the index names, in each of which `git status` runs a git of its own."""
@@ -102,7 +109,7 @@ def repositories_for(directory: str) -> list[Repository]:
     """Those around a real path. Outside any, those in the folders that it holds."""
     if around := repositories_around(directory):
         return around
-    roots = (join(directory, name) for name in _names_in(directory))
+    roots = (join(directory, name) for name in names_in(directory))
     return [Repository(root, folder) for root in roots if (folder := _git_folder_at(root))]
 
 
@@ -115,8 +122,24 @@ def modules_of(git_folder: str) -> Iterator[str]:
             yield from modules_of(folder)
 
 
-def _trap(kind: Literal["hook", "command", "address"], name: str, file: str, says: object) -> Trap:
-    return Trap(kind, name, file, f"{kind} {hashlib.sha256(ascii(says).encode()).hexdigest()[:32]}")
+def hooks_in(folder: str) -> list[str]:
+    """The files in a folder that git would run as hooks."""
+    files = (join(folder, name) for name in names_in(folder) if _HOOK.fullmatch(name))
+    return [file for file in files if os.access(file, os.X_OK)]
+
+
+def birth_of(home: str) -> int | None:
+    """What tells a git folder from an earlier one at the same path. None if there is no folder."""
+    with suppress(OSError):
+        if _is_git_folder(home):  # git writes this file once, as it makes the repository
+            return os.stat(join(home, "description")).st_mtime_ns
+    return 0 if isdir(home) else None
+
+
+def _trap(kind: Kind, name: str, file: str, value: str, home: str) -> Trap:
+    parts = (home, birth_of(home), name), value
+    hashes = (hashlib.sha256(ascii(part).encode()).hexdigest()[:32] for part in parts)
+    return Trap(kind, name, file, value, home, ":".join(hashes))
 
 
 def _git_folder_at(root: str) -> str | None:
@@ -136,7 +159,8 @@ def _named_in(pointer: str, start: str) -> str | None:
     return realpath(join(start, text.partition("\0")[0])) if text else None
 
 
-def _names_in(folder: str) -> list[str]:
+def names_in(folder: str) -> list[str]:
+    """What a folder holds, if it can be listed."""
     with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
         return os.listdir(folder)
     return []

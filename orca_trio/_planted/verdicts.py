@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from os.path import realpath
+from os.path import dirname, exists, realpath
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from .watches import all_watches
 
 _RUN_BY_STATUS = ("filter.", "hook.", "include", "lfs.")
 _FETCHES_UNASKED = (".promisor", ".partialclone")
+_RUN_BY_WRITES = ("merge.", "trailer.")
 
 
 class Objection(NamedTuple):
@@ -20,46 +21,88 @@ class Objection(NamedTuple):
     trap: Trap
     reason: str
     """What is wrong and what to do about it, in words for the user."""
-    can_be_skipped: bool = False
-    """Whether it is a hook in a repository where the user had none."""
+    replaces_the_users: bool = False
 
 
-def find_objections(
+class Verdict(NamedTuple):
+    """On the traps that git would meet in one directory."""
+
+    repositories: list[Repository]
+    objections: list[Objection]
+    trusted: list[Trap]
+
+    def against_reading(self) -> list[Objection]:
+        """The objections to a git that only looks at the repository, as that of a CLI does."""
+        traps = (*self.trusted, *(each.trap for each in self.objections))
+        fetches = any(trap.name.endswith(_FETCHES_UNASKED) for trap in traps)
+        return [
+            each
+            for each in self.objections
+            if (fetches or each.trap.kind != "transport")
+            and not each.trap.name.startswith(_RUN_BY_WRITES)
+            and not each.trap.name.endswith(_FETCHES_UNASKED)
+        ]
+
+
+def judge(
     directory: Path, *, hooks: bool = False, pushes_to: Sequence[str] | None = None
-) -> list[Objection]:
-    """What git would meet in this directory.
+) -> Verdict:
+    """Part the user's traps from the others.
 
     Args:
-        directory: Where it runs.
+        directory: Where git runs.
         hooks: Whether it runs hooks.
         pushes_to: For a push, its arguments, one of which may name a remote.
     """
-    traps: list[Trap] = []
+    own: list[Trap] = []
+    of_inner: list[Trap] = []
     objections: list[Objection] = []
-    for repository in repositories_around(realpath(directory)):
-        traps += [*repository.settings(), *(repository.hooks() if hooks else ())]
+    for repository in (repositories := repositories_around(realpath(directory))):
+        own += repository.settings()
+        if hooks:  # a worktree may be sent to the hooks of the original
+            is_linked = repository.common != repository.folder
+            own += repository.hooks(*([dirname(repository.common)] if is_linked else ()))
         for inner, is_module in _inner_repositories(repository, set()):
-            commands = [trap for trap in inner.settings() if trap.kind == "command"]
-            traps += commands
+            # A worktree inside the working tree shares the settings that are judged already.
+            commands = [trap for trap in _commands_of(inner) if trap not in own]
+            of_inner += commands
             objections += () if is_module else _objections_to_stranger(commands)
-    met = [trap for trap in traps if _is_met(trap, hooks, pushes_to)]
-    for watch in all_watches() if met else ():
-        planted = watch.new_traps()
-        had_hooks = any(digest.startswith("hook ") for digest in watch.before)
-        had_hooks |= any(trap.is_harmless for trap in met)
-        for trap in (trap for trap in met if trap.digest in planted):
-            reason = (
-                f"{trap} was written while a confined agent or command was at work, and git runs "
-                f"outside the sandbox; undo that, or if you trust it, delete {watch.file}"
-            )
-            objections.append(Objection(trap, reason, trap.kind == "hook" and not had_hooks))
-    return objections
+    if met := [trap for trap in (*own, *of_inner) if _is_met(trap, hooks, pushes_to)]:
+        objections += _objections_to_planted(met, [each.root for each in repositories])
+    suspect = {each.trap for each in objections}
+    return Verdict(repositories, objections, [trap for trap in own if trap not in suspect])
+
+
+def _objections_to_planted(traps: Sequence[Trap], roots: Sequence[str]) -> Iterator[Objection]:
+    places = {*roots, *(trap.home for trap in traps)}
+    found = {each.file: each.findings() for each in all_watches() if each.may_know_of(places)}
+    planted = {digest for each in found.values() for digest in each.planted}
+    suspects = [trap for trap in traps if trap.digest in planted]
+    digests = {trap.digest for trap in suspects}
+    found = {file: each for file, each in found.items() if not digests.isdisjoint(each.planted)}
+    lost = {_place(digest) for each in found.values() for digest in each.removed - planted}
+    files = " ".join(filter(exists, found))
+    remedy = f"delete {files}" if files else "start your program again"
+    for trap in suspects:
+        reason = (
+            f"{trap} was written while a confined agent or command was at work, and git runs "
+            f"outside the sandbox; undo that, or if you trust it, {remedy}"
+        )
+        yield Objection(trap, reason, _place(trap.digest) in lost)
+
+
+def _place(digest: str) -> str:
+    return digest.partition(":")[0]
+
+
+def _commands_of(repository: Repository) -> list[Trap]:
+    return [trap for trap in repository.settings() if trap.kind in ("command", "transport")]
 
 
 def names_commands(root: Path) -> bool:
     """Whether looking at a repository that nobody has asked for would run a command of its own."""
     return any(
-        list(_objections_to_stranger([trap for trap in each.settings() if trap.kind == "command"]))
+        list(_objections_to_stranger(_commands_of(each)))
         for outer in repositories_around(realpath(root))
         for each in (outer, *(inner for inner, _ in _inner_repositories(outer, set())))
     )
@@ -94,6 +137,6 @@ def _starts_a_fetch(trap: Trap) -> bool:
 
 def _is_met(trap: Trap, hooks: bool, pushes_to: Sequence[str] | None) -> bool:
     if trap.kind != "address":
-        return hooks or trap.kind == "command"
+        return hooks or trap.kind != "hook"
     section, _, remote = trap.name.rpartition(".")[0].partition(".")
     return pushes_to is not None and (section != "remote" or remote in pushes_to)

@@ -1,19 +1,20 @@
 """Notes which hooks and settings appear while something confined can write them.
 
 A watch opens with a list of what the repositories in reach have, and closes by listing them again.
-If nothing is new, it is dropped. Otherwise it stays, until the user deletes it. Each watch is a
-file in the user's state folder, so that it holds for other processes and outlasts a kill; the next
-to read the watch of a dead process closes it. Everything here blocks.
+If nothing is new, it is dropped. Otherwise it stays, until the user deletes it or the repository.
+Each watch is a file in the user's state folder, so that it holds for other processes and outlasts a
+kill; the next to read the watch of a dead process closes it. Everything here blocks.
 """
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import tempfile
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from os.path import basename, join, realpath
 from pathlib import Path
@@ -23,7 +24,16 @@ import msgspec
 from .._logs import logger
 from .._process.descriptors import using_reserve
 from .formats import content_of
-from .inventory import Repository, Trap, modules_of, repositories_around, repositories_for
+from .inventory import Repository, Trap, birth_of, modules_of, names_in, repositories_around, repositories_for
+
+
+class Findings(msgspec.Struct):
+    """What has changed under a watch. Traps are named by their digests."""
+
+    planted: set[str]
+    removed: set[str]
+    homes: dict[str, int | None]
+    """Those of the planted traps, each with its birth."""
 
 
 class Watch(msgspec.Struct):
@@ -35,17 +45,24 @@ class Watch(msgspec.Struct):
     git_folders: list[str]
     exempt: list[str]
     """The hooks and settings that `Sandbox.write` names, or that a worktree has out of reach."""
-    before: list[str]
-    planted: list[str] | None = None
-    """None while it is open."""
+    before: set[str]
+    closed_with: Findings | None = None
 
-    def new_traps(self) -> set[str]:
-        """What has appeared under this watch."""
-        if self.planted is not None:
-            return set(self.planted)
-        exempt = tuple(f"{path}/" for path in self.exempt)
-        present = (trap for trap in _traps(self.folders) if not f"{trap.file}/".startswith(exempt))
-        return {trap.digest for trap in present if not trap.is_harmless}.difference(self.before)
+    def may_know_of(self, paths: Iterable[str]) -> bool:
+        """False if it is open, and so costly to ask, and none of these paths is in its reach."""
+        reach = tuple(join(folder, "") for folder in (*self.folders, *self.git_folders))
+        return self.closed_with is not None or any(f"{path}/".startswith(reach) for path in paths)
+
+    def findings(self) -> Findings:
+        """What it found as it closed, or else what has changed so far."""
+        if self.closed_with is not None:
+            return self.closed_with
+        exempt, present = tuple(f"{path}/" for path in self.exempt), list(_traps(self.folders))
+        new = [trap for trap in present if not (trap.digest in self.before or trap.is_harmless)]
+        new = [trap for trap in new if not f"{trap.file}/".startswith(exempt)]
+        removed = self.before.difference(trap.digest for trap in present)
+        homes = {trap.home: birth_of(trap.home) for trap in new}
+        return Findings({trap.digest for trap in new}, removed, homes)
 
 
 _OF_GIT = ("hooks", "config")
@@ -69,23 +86,30 @@ if hasattr(os, "register_at_fork"):
 
 def all_watches() -> list[Watch]:
     """The watches of every process, open or closed."""
-    folder = _state_folder()
     with _turn:
-        found = {watch.file: watch for watch in (*_open.values(), *_unsaved)}
-        for file in (join(folder, name) for name in _saved_in(folder)):
-            if file not in found and (watch := _load(file)):
-                found[file] = watch
-    return list(found.values())
+        own = {watch.file: watch for watch in (*_open.values(), *_unsaved)}
+        others = _saved(state_folder(), own)
+        for watch in others:
+            _bring_up_to_date(watch)
+    return [*own.values(), *others]
 
 
 def hold(cwd: Path, write: Iterable[str]) -> Reach:
     """Open a watch over these places, or share the one that is open."""
     reach = tuple(realpath(cwd / os.path.expanduser(path)) for path in (".", *write))
+    _tidy_once(state_folder())
     with _turn:
         if reach not in _open:
             _open[reach] = _begin(reach)
         _holders[reach] += 1
     return reach
+
+
+@functools.cache
+def _tidy_once(folder: str) -> None:
+    """A watch that a kill has left open would take all that the user does later for the agent's."""
+    with suppress(OSError):
+        all_watches()
 
 
 def _begin(reach: Reach) -> Watch:
@@ -97,8 +121,8 @@ def _begin(reach: Reach) -> Watch:
     for each in around:
         if each.common != each.folder and not f"{each.common}/".startswith(writable):
             exempt += (join(each.common, name) for name in _OF_GIT)
-    file = join(_state_folder(), f"{os.urandom(8).hex()}.json")
-    before = [trap.digest for trap in _traps(folders)]
+    file = join(state_folder(), f"{os.urandom(8).hex()}.json")
+    before = {trap.digest for trap in _traps(folders)}
     watch = Watch(file, os.getpid(), folders, [each.common for each in around], exempt, before)
     _save(watch)
     return watch
@@ -116,11 +140,16 @@ def release(reach: Reach) -> None:
 
 
 def _close(watch: Watch) -> None:
-    watch.planted = sorted(watch.new_traps())
-    if not watch.planted:
+    watch.closed_with = found = watch.findings()
+    if not found.planted or _is_on_record(found):
         _discard(watch)
     elif not _save(watch):
         _unsaved.append(watch)
+
+
+def _is_on_record(found: Findings) -> bool:
+    """A job that plants the same each night leaves one file."""
+    return any(watch.closed_with == found for watch in _saved(state_folder(), ()))
 
 
 def _traps(folders: Iterable[str]) -> Iterator[Trap]:
@@ -133,16 +162,20 @@ def _traps(folders: Iterable[str]) -> Iterator[Trap]:
         yield from (t for t in repository.settings() if not is_module or t.name != "core.worktree")
 
 
-def _state_folder() -> str:
+def state_folder() -> str:
+    """Where the watches are saved."""
     state = os.environ.get("XDG_STATE_HOME", "")
     state = state if os.path.isabs(state) else os.path.expanduser("~/.local/state")
     return join(state, "orca-trio", "git-watches")
 
 
-def _saved_in(folder: str) -> list[str]:
-    with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-        return [name for name in os.listdir(folder) if name.endswith(".json")]
-    return []
+def _saved(folder: str, but_for: Container[str]) -> list[Watch]:
+    found = []
+    for file in (join(folder, name) for name in names_in(folder) if name.endswith(".json")):
+        if file not in but_for:
+            with suppress(ValueError, TypeError):  # it has just been dropped
+                found.append(msgspec.convert({**json.loads(content_of(file)), "file": file}, Watch))
+    return found
 
 
 def _save(watch: Watch) -> bool:
@@ -158,17 +191,14 @@ def _save(watch: Watch) -> bool:
     return True
 
 
-def _load(file: str) -> Watch | None:
-    try:
-        watch = msgspec.convert({**json.loads(content_of(file)), "file": file}, Watch)
-    except (ValueError, TypeError):  # it has just been dropped
-        return None
-    # In a container, a process has the same id as the one before it.
-    if watch.planted is None and (watch.owner == os.getpid() or not _is_alive(watch.owner)):
-        _close(watch)
-    elif watch.planted and not any(map(os.path.exists, (*watch.folders, *watch.git_folders))):
+def _bring_up_to_date(watch: Watch) -> None:
+    if (found := watch.closed_with) is None:
+        # In a container, a process has the same id as the one before it.
+        if watch.owner == os.getpid() or not _is_alive(watch.owner):
+            with suppress(OSError):  # another repository's trouble must not stop this one's git
+                _close(watch)
+    elif all(birth_of(home) != birth for home, birth in found.homes.items()):
         _discard(watch)
-    return watch
 
 
 def _discard(watch: Watch) -> None:

@@ -19,7 +19,7 @@ from orca_trio import (
     or_throw,
     stage,
 )
-from orca_trio._planted import formats, watches
+from orca_trio._planted import formats, verdicts, watches
 from orca_trio._workspace import trail
 from orca_trio.testing import FakeBackend, FakeClaude, Say, Shell
 
@@ -61,36 +61,84 @@ def saved_watches():
     return list(Path(os.environ["XDG_STATE_HOME"], "orca-trio/git-watches").iterdir())
 
 
+def trust(complaint):
+    for file in complaint.rstrip().rpartition("delete ")[2].split():
+        os.unlink(file)
+
+
 @needs_landlock
-async def test_a_job_runs_no_filter_of_its_agent_until_the_user_trusts_it(mark):
+async def test_a_job_runs_no_filter_of_its_agent_until_the_user_trusts_it(mark, caplog):
     agent = FakeBackend([Shell(f"{FILTER}; {STALE} src/app.py"), "done"])
     async with flow(job="night"):
         await stage("work", agent.run, "Work.")
-        refused = error_of(await git().commit_changes("Work"), CommandFailed)
+        or_throw(await git().commit_changes("Work"))
     later = await FakeClaude(Say("never")).run("Look.", access="read-only")
     assert isinstance(later.error, UnsupportedFeature)
     assert "filter.x.clean" in str(later.error)
-    assert "filter.x.clean" in refused.stderr
+    assert "filter.x.clean" in caplog.text
     assert not mark.exists()
 
-    os.unlink(refused.stderr.rpartition("delete ")[2])
-    or_throw(await git().diff())
+    trust(later.error.reason)
+    await commit_file("one")
     assert mark.exists()
 
 
 @needs_landlock
-async def test_a_confined_command_is_watched_and_a_plain_one_is_not(mark):
+async def test_a_confined_command_is_watched_and_a_plain_one_is_not(mark, remote):
     or_throw(await command().run(["git", "config", "core.sshCommand", "ssh -4"]))
     or_throw(await command().run(["git", "config", "user.name", "Agent"], sandbox=Sandbox()))
-    assert await git().status() == Ok(())
+    assert await git().push() == Ok(None)
     assert saved_watches() == []
-    or_throw(await command().run(["git", "config", "gpg.program", "x"], sandbox=Sandbox()))
-    assert "gpg.program" in error_of(await git().status(), CommandFailed).stderr
+    or_throw(await command().run(["git", "config", "credential.helper", "x"], sandbox=Sandbox()))
+    assert "credential.helper" in error_of(await git().push(), CommandFailed).stderr
 
 
 @pytest.mark.parametrize(
     "line",
     [
+        "git config credential.helper store; git config core.sshCommand 'ssh -4'",
+        "git config merge.npm.driver 'npx merge'; git config protocol.file.allow always",
+        "git checkout -qb topic --track main; git worktree add -q more; git clone -q . fixture",
+    ],
+)
+async def test_what_agents_set_up_in_good_faith_stops_no_work(mark, line):
+    shell(FILTER)
+    plant(f"{line}; git add -A 2>&1")
+    await commit_file("one")
+    assert mark.exists()
+    assert verdicts.judge(Path.cwd()).against_reading() == []
+
+
+async def test_git_fails_where_it_cannot_do_without_a_planted_command(mark):
+    plant(f"{FILTER}; git config filter.x.required true")
+    assert "filter.x.clean" in error_of(await git().add(["."]), CommandFailed).stderr
+    assert not mark.exists()
+
+
+async def test_the_users_filter_runs_in_place_of_a_planted_one(mark):
+    sh("config", "--global", "filter.x.clean", "tr a-z A-Z")
+    plant(f"{FILTER}; echo word > file")
+    or_throw(await git().add(["file"]))
+    assert sh("show", ":file") == "WORD"
+    assert not mark.exists()
+
+
+async def test_a_partial_clone_fetches_nothing_through_a_planted_command(mark):
+    blob = sh("rev-parse", "HEAD:src/app.py")
+    plant(
+        "git remote add up ../up; git config remote.up.promisor true; echo x > src/app.py;"
+        f"""git config remote.up.uploadpack 'touch "$MARK"'; rm -f .git/objects/*/{blob[2:]}"""
+    )
+    assert "outside the sandbox" in error_of(await git().diff(), CommandFailed).stderr
+    assert verdicts.judge(Path.cwd()).against_reading()
+    assert not mark.exists()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        FILTER,
+        f"{FILTER}; sed -i.old 's/\"x\"/\"\\\\x\"/' .git/config",
         f"{FILTER}; mv .git/config more; git config include.path ../more",
         f"cp -r .git other; {FILTER}; mv .git/config other; echo ../other > .git/commondir",
         f"{FILTER}; mv .git other; echo 'gitdir: other' > .git",
@@ -98,11 +146,11 @@ async def test_a_confined_command_is_watched_and_a_plain_one_is_not(mark):
         f"{INNER}; cd ..; git submodule -q add ./inner; git submodule -q absorbgitdirs;"
         f"cd inner; {FILTER}; {STALE} file",
     ],
-    ids=["included", "common folder", "pointer", "inner repository", "submodule"],
+    ids=["plain", "escaped", "included", "common folder", "pointer", "inner repository", "submodule"],
 )
-async def test_no_way_to_a_filter_is_open_to_git_or_to_the_guardian(mark, repo, line):
+async def test_no_way_to_a_filter_is_open_to_git_or_to_the_guardian(mark, line, caplog):
     plant(f"{STALE} src/app.py; {line}")
-    assert "outside the sandbox" in error_of(await git().status(), CommandFailed).stderr
+    assert "outside the sandbox" in f"{(await git().status()).err()} {caplog.text}"
     will = await trio.run_process(trail._LIST_DIRTY_FILES, capture_stdout=True)
     assert b"## main" in will.stdout
     assert not mark.exists()
@@ -124,7 +172,57 @@ async def test_a_planted_hook_is_skipped_where_the_user_has_none(mark, folder, c
     async with git().worktree():
         await commit_file("two")
     assert not mark.exists()
-    assert "without the repository's hooks" in caplog.text
+    assert "git goes on without this" in caplog.text
+
+
+@pytest.mark.parametrize("folder", [".git/hooks", ".husky/_"])
+async def test_the_users_hooks_run_beside_planted_ones(mark, folder):
+    write_script(".git/hooks/commit-msg", 'echo "by $(basename "$(dirname "$0")")" >> "$1"')
+    moved = "" if folder == ".git/hooks" else f"; git config core.hooksPath {folder}"
+    plant(hook(f"{folder}/pre-commit") + moved)
+    await commit_file("one")
+    assert sh("log", "-1", "--format=%B").endswith("by hooks")
+    async with git().worktree():
+        await commit_file("two")
+        assert sh("log", "-1", "--all", "--format=%B", "--", "two").endswith("by hooks")
+    assert not mark.exists()
+    assert len(saved_watches()) == 1
+
+
+async def test_a_worktree_is_sent_to_no_planted_hook_of_the_original(mark):
+    sh("config", "core.hooksPath", "untracked")
+    plant(hook("untracked/pre-commit"))
+    async with git().worktree():
+        await commit_file("one")
+    assert not mark.exists()
+
+
+async def test_hooks_that_are_planted_night_after_night_stop_nothing_and_leave_few_records(mark):
+    plant(hook(".git/hooks/pre-commit"))
+    os.unlink(".git/hooks/pre-commit")
+    plant(hook(".git/hooks/pre-commit"))
+    assert len(saved_watches()) == 1
+    plant("echo '# a newer version' >> .git/hooks/pre-commit")
+    await commit_file("one")
+    assert not mark.exists()
+
+
+async def test_a_repository_that_is_made_anew_has_a_clean_record(mark):
+    Path(".git/description").touch()
+    plant(hook(".git/hooks/pre-commit"))
+    shell(f"rm -rf .git; git init -q; {STALE} .git/description; {hook('.git/hooks/pre-commit')}")
+    await commit_file("one")
+    assert mark.exists()
+    assert saved_watches() == []
+
+
+async def test_hooks_are_skipped_without_a_state_folder(mark, monkeypatch, caplog):
+    monkeypatch.setenv("XDG_STATE_HOME", os.devnull)
+    monkeypatch.setattr(watches, "_unsaved", [])
+    plant(hook(".git/hooks/pre-commit"))
+    await commit_file("one")
+    assert not mark.exists()
+    assert "start your program again" in caplog.text
 
 
 async def test_the_users_global_hooks_run_beside_a_planted_folder(mark, tmp_path):
@@ -144,6 +242,7 @@ async def test_the_users_hooks_and_filters_run_until_one_is_changed(mark, tmp_pa
 
     plant(hook(".git/hooks/pre-commit") + "; git add .gitattributes")
     assert "hooks/pre-commit" in error_of(await git().commit("Work"), CommandFailed).stderr
+    or_throw(await git().branch("topic"))
     assert not mark.exists()
 
 
@@ -179,13 +278,29 @@ async def test_a_watch_holds_while_it_is_open_and_after_its_process_has_died(mar
     [file] = saved_watches()
     left_by_a_kill = json.dumps({**json.loads(file.read_text()), "owner": 2**22 + 1})
     shell(FILTER)
-    error_of(await git().status(), CommandFailed)
+    await commit_file("one")
     watches.release(reach)
     file.write_text(left_by_a_kill)
-    error_of(await git().status(), CommandFailed)
+    await commit_file("two")
+    assert not mark.exists()
 
-    sh("config", "filter.x.clean", "cat")  # by the user, now that the watch has been closed
-    or_throw(await git().status())
+    sh("config", "filter.x.clean", 'cat; touch "$MARK"')  # by the user, as the watch is now closed
+    await commit_file("three")
+    assert mark.exists()
+
+
+async def test_a_rerun_closes_the_watch_that_a_kill_has_left_open(mark):
+    reach = watches.hold(Path.cwd(), ())
+    [file] = saved_watches()
+    left_by_a_kill = file.read_text()
+    watches.release(reach)
+    file.write_text(left_by_a_kill)
+    watches._tidy_once.cache_clear()  # as in a new process
+    plant("true")
+
+    shell(hook(".git/hooks/pre-commit"))
+    await commit_file("one")
+    assert mark.exists()
 
 
 def test_settings_are_read_as_git_reads_them(tmp_path):
