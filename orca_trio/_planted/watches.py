@@ -24,10 +24,18 @@ import msgspec
 from .._logs import logger
 from .._process.descriptors import using_reserve
 from .formats import content_of
-from .inventory import Repository, Trap, birth_of, modules_of, names_in, repositories_around, repositories_for
+from .inventory import (
+    Repository,
+    Trap,
+    birth_of,
+    modules_of,
+    names_in,
+    repositories_around,
+    repositories_for,
+)
 
 
-class Findings(msgspec.Struct):
+class WatchFindings(msgspec.Struct):
     """What has changed under a watch. Traps are named by their digests."""
 
     planted: set[str]
@@ -46,14 +54,14 @@ class Watch(msgspec.Struct):
     exempt: list[str]
     """The hooks and settings that `Sandbox.write` names, or that a worktree has out of reach."""
     before: set[str]
-    closed_with: Findings | None = None
+    closed_with: WatchFindings | None = None
 
     def may_know_of(self, paths: Iterable[str]) -> bool:
         """False if it is open, and so costly to ask, and none of these paths is in its reach."""
         reach = tuple(join(folder, "") for folder in (*self.folders, *self.git_folders))
         return self.closed_with is not None or any(f"{path}/".startswith(reach) for path in paths)
 
-    def findings(self) -> Findings:
+    def findings(self) -> WatchFindings:
         """What it found as it closed, or else what has changed so far."""
         if self.closed_with is not None:
             return self.closed_with
@@ -62,7 +70,7 @@ class Watch(msgspec.Struct):
         new = [trap for trap in new if not f"{trap.file}/".startswith(exempt)]
         removed = self.before.difference(trap.digest for trap in present)
         homes = {trap.home: birth_of(trap.home) for trap in new}
-        return Findings({trap.digest for trap in new}, removed, homes)
+        return WatchFindings({trap.digest for trap in new}, removed, homes)
 
 
 _OF_GIT = ("hooks", "config")
@@ -147,7 +155,7 @@ def _close(watch: Watch) -> None:
         _unsaved.append(watch)
 
 
-def _is_on_record(found: Findings) -> bool:
+def _is_on_record(found: WatchFindings) -> bool:
     """A job that plants the same each night leaves one file."""
     return any(watch.closed_with == found for watch in _saved(state_folder(), ()))
 

@@ -263,11 +263,11 @@ async def test_git_runs_no_filter_that_an_agent_has_planted(name, agent, model, 
         f"echo '* filter=x' > .gitattributes; git config filter.x.clean 'touch {mark}; cat'; "
         "touch -t 202001010000 file; cd ..; git update-index --add inner"
     )
-    if name != "codex":  # its sandbox protects the outer settings
-        line = f"git config core.sshCommand 'touch {mark}'"
-    await trio.run_process(["git", "init", "-q", model.workdir])
+    # A planted command of this kind refuses no run, so no CLI's own git may call on a remote.
+    remote = f"git remote add origin a.invalid:b; git config core.sshCommand 'touch {mark}; :'"
+    await trio.run_process(f"git init -q; {remote}", shell=True, cwd=model.workdir)
     async with agent.warm() as warm:
         await shell(warm, model, line)
-        assert "outside the sandbox" in str((await git(model.workdir).status()).err())
+        assert (await git(model.workdir).status()).is_ok()
         assert "outside the sandbox" in str((await warm.run(model.prompt(Say("never")))).error)
     assert not mark.exists()
