@@ -40,9 +40,9 @@ def test_outcomes_come_back_whole(client):
             submit(FakeClaude(Stall(), timeouts=Timeouts(idle=0.05)), "go"),
         ]
     )
-    assert (result_of(typed).structured, typed.usage) == (Count(3), Usage(100, 7, 40))
+    assert (result_of(typed).structured, typed.usage) == (Count(3), Usage(100, 7, 40, 0, 0.001))
     assert isinstance(refused.error, BackendFailed)
-    assert (refused.error.retry_after, refused.usage) == (7, Usage(100, 7, 40))
+    assert (refused.error.retry_after, refused.usage) == (7, Usage(100, 7, 40, 0, 0.001))
     assert refused.session_id is not None
     failure_of(late, "timeout")
 

@@ -130,6 +130,8 @@ class FakeClaude(ClaudeBackend):
     follow-up turn. If `prompt` gave it a script, that replaces what was left to do. `mcp_servers`
     are accepted, and never started.
 
+    Each response costs $0.001. The price comes with the turn's result, so a crash leaves none.
+
     Args:
         *steps: What it does for every prompt that has no script of its own: `Say`, `Think`,
             `Answer`, `Shell`, `WriteFile`, `HttpError`, `Stall`, `Delay` or a `Fault`.

@@ -34,6 +34,7 @@ _FLAGS = {
 }
 _VERSION = "2.1.358"
 _TOKENS = {"input_tokens": 100, "output_tokens": 7, "cache_read_input_tokens": 40}
+_RESPONSE_USD = 0.001
 _SESSION_PREFIX = "fake-"
 _WRITE_BYTES = 65536
 
@@ -273,6 +274,8 @@ class ScriptedTurn:
         usual = {"subtype": "success", "is_error": False, "usage": usage, "num_turns": 1}
         times = {"duration_ms": 0, "duration_api_ms": 0, "user_message_uuid": self._uuid}
         usual["permission_denials"] = self._denials
+        if "usage" not in changes:
+            usual["model_usage_since_last_result"] = {"fake": _priced(usage, self._responses)}
         self._send(type="result", **{**usual, **times, **self._fields, **changes})
         self._over = True
 
@@ -445,6 +448,15 @@ def first_session(flags: dict[str, str]) -> str:
     if resumed is not None and not resumed.startswith(_SESSION_PREFIX):
         die(f"No conversation found with session ID: {resumed}")
     return new_id(_SESSION_PREFIX) if resumed is None or "--fork-session" in flags else resumed
+
+
+def _priced(usage: Fields, responses: int) -> Fields:
+    return {
+        "inputTokens": usage["input_tokens"],
+        "outputTokens": usage["output_tokens"],
+        "cacheReadInputTokens": usage["cache_read_input_tokens"],
+        "costUSD": _RESPONSE_USD * responses,
+    }
 
 
 def main(at_launch: str, default_script: str, *arguments: str) -> None:

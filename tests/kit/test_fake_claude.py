@@ -9,7 +9,7 @@ import pytest
 import trio
 
 import orca_trio
-from orca_trio import Allow, Cancelled, Deny, ToolResult
+from orca_trio import Allow, Cancelled, Deny, ToolResult, flow
 from orca_trio.testing import FakeBackend, FakeClaude, Say, Shell, WriteFile
 from tests.support import result_of
 
@@ -88,3 +88,12 @@ print(trio.run(kit.FakeClaude(kit.Say("zipped")).run, "go").result.output)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
     assert done.stdout == b"zipped\n", done.stderr
+
+
+@both_fakes
+async def test_a_cost_budget_lets_runs_through_until_it_is_spent(fake):
+    agent = fake(Say("done"))
+    async with flow(cost_budget=0.0015) as spending:
+        outputs = [result_of(await agent.run("go")).output for _ in range(2)]
+        assert isinstance(await agent.run("go"), Cancelled)
+    assert (outputs, spending.usage.cost_usd) == (["done", "done"], 0.002)

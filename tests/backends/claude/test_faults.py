@@ -40,7 +40,7 @@ def state(name):
 async def test_a_plain_run():
     events, outcome = await collect(FakeClaude(Shell("echo hi"), Say("ab", repeat=2)), "go")
     assert result_of(outcome).output == "abab"
-    assert result_of(outcome).usage == Usage(200, 14, 80)
+    assert result_of(outcome).usage == Usage(200, 14, 80, cost_usd=0.002)
     assert texts(events) == ["ab", "ab"]
 
 
@@ -50,7 +50,7 @@ async def test_no_progress_is_a_timeout_that_names_the_last_event(silence):
     async with agent.autonomous("go") as convo:
         assert "last event: " in failure_of(await convo.await_result(), "timeout").message
     assert not convo.signal.aborted
-    assert convo.outcome.usage == Usage(100, 7, 40)
+    assert convo.outcome.usage == Usage(100, 7, 40, cost_usd=0.001)
 
 
 async def test_a_silent_tool_is_not_idle():
