@@ -154,7 +154,7 @@ class CallEnded(msgspec.Struct, frozen=True):
     """A call of the workspace has given its result. Its start is not reported."""
 
     name: str
-    """Such as `git push`."""
+    """Such as `git merge topic`. It is the same for two tries at one thing."""
     directory: Path
     error: object
     may_be_a_question: bool = False

@@ -70,9 +70,8 @@ class ReviewedTree:
             diff = or_halt(await attempt(read_own_diff(self.checkout, base)))
         else:
             diff = or_halt(await git(self._cwd).diff(base))
-        if (
-            getattr(git(self._cwd).__class__, "diff", None) is Git.diff
-        ):  # a fake's patch is not of the real tree
+        # A fake's patch is not of the real tree.
+        if getattr(git(self._cwd).__class__, "diff", None) is Git.diff:
             diff += or_halt(await attempt(self._inner_diffs(diff)))
         return await in_thread(bound_patch, diff)
 

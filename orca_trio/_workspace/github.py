@@ -106,7 +106,8 @@ class GitHub:
         require_text("title", title)
         require_string("body", body)
         options = [f"--title={title}", *(["--draft"] if draft else [])]
-        return await self._change("pr create", self._ensure_pull_request(head, base, options, body))
+        ensuring = self._ensure_pull_request(head, base, options, body)
+        return await self._change(f"pr create {head}", ensuring)
 
     async def read_issue(self, number: int) -> Result[Issue, AnyError]:
         """Fetch the issue `number`, with its labels and the text of its comments.
@@ -131,7 +132,8 @@ class GitHub:
         """
         require_text("body", body)
         arguments = ("issue", "comment", _number(number), "--body-file=-")
-        return await self._change("issue comment", _text(self._invocation(*arguments, body=body)))
+        posting = _text(self._invocation(*arguments, body=body))
+        return await self._change(f"issue comment {number}", posting)
 
     async def _change(self, verb: str, steps: Awaitable[T]) -> Result[T, AnyError]:
         return await reported(f"gh {verb}", self._invocation().cwd, attempt(steps))

@@ -167,7 +167,7 @@ class Git:
             `Ok(None)`, or an `Err` if the two have diverged: it never makes a merge commit.
         """
         require_text("ref", ref)
-        return await self._change("merge", writes.fast_forward, ref)
+        return await self._change(f"merge {ref}", writes.fast_forward, ref)
 
     async def push(
         self, remote: str = "origin", branch: str | None = None
@@ -184,7 +184,7 @@ class Git:
         require_text("remote", remote)
         if branch is not None:
             require_text("branch", branch)
-        return await self._change("push", writes.push, remote, branch)
+        return await self._change(f"push {remote} {branch}", writes.push, remote, branch)
 
     def worktree(
         self, branch: str | None = None, *, base: str = "HEAD"

@@ -265,6 +265,8 @@ async def test_the_status_comes_from_the_outermost_work(
         ("commit", None),
         ("checkout branch checkout", None),
         ("coping", None),
+        ("merge merge-another", "new"),
+        ("merge branch merge", None),
     ],
 )
 async def test_an_err_of_the_workspace_fails_the_job_unless_it_is_made_good(calls, error, tmp_path):
@@ -280,6 +282,8 @@ async def test_an_err_of_the_workspace_fails_the_job_unless_it_is_made_good(call
         "commit": lambda: git().commit("Nothing"),
         "checkout": lambda: git().checkout("new"),
         "branch": lambda: git().branch("new"),
+        "merge": lambda: git().fast_forward("new"),
+        "merge-another": lambda: git().fast_forward("HEAD"),
         "coping": lambda: stage("coping", coping),
     }
     async with job(make_project(tmp_path)):

@@ -138,7 +138,7 @@ async def test_a_partial_clone_fetches_nothing_through_a_planted_command(mark):
     "line",
     [
         FILTER,
-        f"{FILTER}; sed -i.old 's/\"x\"/\"\\\\x\"/' .git/config",
+        f'{FILTER}; sed -i.old \'s/"x"/"\\\\x"/\' .git/config',
         f"{FILTER}; mv .git/config more; git config include.path ../more",
         f"cp -r .git other; {FILTER}; mv .git/config other; echo ../other > .git/commondir",
         f"{FILTER}; mv .git other; echo 'gitdir: other' > .git",
@@ -146,7 +146,15 @@ async def test_a_partial_clone_fetches_nothing_through_a_planted_command(mark):
         f"{INNER}; cd ..; git submodule -q add ./inner; git submodule -q absorbgitdirs;"
         f"cd inner; {FILTER}; {STALE} file",
     ],
-    ids=["plain", "escaped", "included", "common folder", "pointer", "inner repository", "submodule"],
+    ids=[
+        "plain",
+        "escaped",
+        "included",
+        "common folder",
+        "pointer",
+        "inner repository",
+        "submodule",
+    ],
 )
 async def test_no_way_to_a_filter_is_open_to_git_or_to_the_guardian(mark, line, caplog):
     plant(f"{STALE} src/app.py; {line}")
