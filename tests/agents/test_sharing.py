@@ -9,7 +9,7 @@ import trio
 import orca_trio
 from orca_trio import flow
 from orca_trio.testing import Say, Shell
-from tests.agents.helpers import AWAIT_GO, DESCENDANTS, agent_pids, sleepers, turns
+from tests.agents.helpers import AWAIT_GO, DESCENDANTS, agent_pids, put, sleepers, turns
 from tests.support import result_of, until
 
 pytestmark = pytest.mark.agents
@@ -50,6 +50,22 @@ async def test_new_backends_share_a_server_that_keeps_up_with_the_disk(name, mod
         assert ("damsons" in shown, "quinces" in shown, "blet" in shown) == (True, False, True)
         assert len(pids) == 1
         assert agent_pids(model) == pids
+
+
+@pytest.mark.codex
+async def test_a_shared_codex_sees_each_change_to_a_folder_of_skills(model):
+    agent = orca_trio.codex(**model.options, trust_project=True)
+    folders = (model.workdir / ".agents/skills", model.home / ".codex/skills")
+    for number, folder in enumerate(folders):
+        put(folder / "old/SKILL.md", SKILL.replace("bletting", f"old{number}"))
+    async with flow():
+        result_of(await agent.run(model.prompt(Say("one"))))
+        for number, folder in enumerate(folders):
+            (folder / "old/SKILL.md").unlink()
+            put(folder / "new/SKILL.md", SKILL.replace("bletting", f"new{number}"))
+            result_of(await agent.run(model.prompt(Say("two"))))
+            shown = turns(model)[-1].text
+            assert (f"- old{number}:" in shown, f"- new{number}:" in shown) == (False, True)
 
 
 @pytest.mark.codex

@@ -29,6 +29,7 @@ from . import environment, hooks, launch, project
 from .permissions import BARE_READ_ONLY, NO_SANDBOX, PermissionProfile, build_profile
 from .rules import PrefixRule
 from .settings import AskServer, CodexSettings, SettingsCache, codex_home
+from .skills import have_changed, stamp_skills
 
 _PROBE = {"command": ["/bin/sh", "-c", ":"], "cwd": "/", "permissionProfile": BARE_READ_ONLY}
 _OWN_LOOPBACK = "A command has no network, but can reach a server that it starts on loopback."
@@ -74,6 +75,7 @@ class PolicyMaker:
         self._launch = _launch_hash(server)
         self._sandbox_works = self._launch in _proven_launches
         self._probing = trio.Lock()
+        self._skill_stamps: dict[str, int] = {}
 
     async def make(
         self,
@@ -100,6 +102,7 @@ class PolicyMaker:
         if lack is not None and not bounds.read_only:
             way_out = "pass sandbox=False if something else, such as a container, confines it"
             raise UnsupportedFeature("sandbox", f"{lack}; {way_out}")
+        await self._refresh_skills(options)
         share, skills = await self._project_share(options, settings)
         source = None
         if _hook_events(options, share):
@@ -114,6 +117,12 @@ class PolicyMaker:
         request = {"cwds": [str(options.cwd)], "forceReload": True}
         places = listed(dig((await self._server.call("skills/list", request)).ok(), "data"))
         return [skill for place in places for skill in listed(dig(place, "skills"))]
+
+    async def _refresh_skills(self, options: RunOptions) -> None:
+        stamps = await in_thread(stamp_skills, options)
+        if have_changed(self._skill_stamps, stamps):
+            await self.skills(options)
+        self._skill_stamps |= stamps
 
     async def _project_share(
         self, options: RunOptions, settings: CodexSettings
