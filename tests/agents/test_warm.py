@@ -25,6 +25,7 @@ from tests.agents.helpers import (
     converse,
     everything_running,
     instructions_file,
+    put,
     sleepers,
     tokens,
     tokens_of,
@@ -68,6 +69,16 @@ async def test_a_warm_conversation_is_fresh(name, agent, model):
     assert one.session_id != two.session_id
     assert tokens(two.usage) == tokens_of(2)
     assert two.usage.cost_usd == pytest.approx(one.usage.cost_usd)
+
+
+@pytest.mark.pi
+async def test_a_warm_pi_runs_an_extension_as_it_now_is(model):
+    source = 'export default (pi) => pi.on("before_agent_start", () => ({systemPrompt: "%s"}))'
+    async with orca_trio.pi(**model.options).warm() as warm:
+        for fruit in ("quince", "greengage"):
+            put(model.home / ".pi/agent/extensions/fruit.ts", source % fruit)
+            result_of(await warm.run(model.prompt(Say("done"))))
+            assert fruit in turns(model)[-1].text
 
 
 async def test_each_conversation_has_its_own_options(name, agent, model):

@@ -21,6 +21,7 @@ import trio
 from ..._tasks import in_thread
 from ..._wire.decoding import encode_message
 from ..._wire.mcp import image_blocks, server_failure, server_patience
+from ..._wire.stamps import Stamp
 from ...adapter import (
     AgentProcess,
     AnyError,
@@ -58,6 +59,7 @@ class PiProcess(AgentProcess):
     message_type = PiMessage
 
     _confinement: Confinement
+    _extensions_at_launch: Stamp
     _bounds: Bounds
     """Those of the newest turn."""
 
@@ -76,6 +78,7 @@ class PiProcess(AgentProcess):
         """Start it with our extension, and keep a confined shell for it."""
         await in_thread(project.require_harmless_start, self.options)
         env = await in_thread(project.environment, self.options)
+        self._extensions_at_launch = await in_thread(project.stamp_of_extensions, self.options)
         async with open_confinement(self.options) as self._confinement:
             extensions = await in_thread(launch.copy_extensions, self._confinement.folder)
             async with self.running(launch.arguments(self.options, extensions), env):
@@ -132,6 +135,10 @@ class PiProcess(AgentProcess):
     async def _enter_session(self, options: RunOptions) -> None:
         used, self._used = self._used, True
         self._live_id = None
+        if used:
+            extensions = await in_thread(project.stamp_of_extensions, self.options)
+            if extensions != self._extensions_at_launch:
+                raise StaleTransport("Pi's extensions have changed")
         await self._require_extension()
         if options.resume is not None:
             elsewhere = await in_thread(project.other_session_folders, options)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import attrs
 
-from ..._wire.stamps import home
+from ..._wire.stamps import Stamp, home, stamp_files
 from ...adapter import RunOptions, UnsupportedFeature, dig, text_of
 from .paths import literal_path
 
@@ -73,6 +73,13 @@ def left_out(options: RunOptions) -> list[str]:
     paths = [cwd / ".pi" / name for name in _PROJECT_FILES]
     paths += [folder / _SHARED_SKILLS for folder in (cwd, *cwd.parents) if folder != users]
     return [os.path.relpath(path, cwd) for path in paths if os.path.exists(path)]
+
+
+def stamp_of_extensions(options: RunOptions) -> Stamp:
+    """Of the code that Pi imports once. It reads the rest of its files for each session."""
+    folders = [_agent_folder(options), *([options.cwd / ".pi"] if options.trust_project else [])]
+    extensions = (folder / "extensions" for folder in folders)
+    return frozenset(stamp_files(*extensions, skip=("node_modules", ".git")))
 
 
 def naming_agent_folder(options: RunOptions) -> RunOptions:
