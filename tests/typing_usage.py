@@ -1,7 +1,7 @@
 """A user's program, which mypy checks against the installed wheel: types reach the caller."""
 
 from functools import partial
-from typing import Unpack, assert_never, assert_type
+from typing import Any, Unpack, assert_never, assert_type
 
 import attrs
 
@@ -72,6 +72,7 @@ async def flows() -> None:
     assert_type(await stage("c", answer, 1), Outcome[int])
     assert_type(await fan_out([partial(answer, 1)]), list[Outcome[int]])
     assert_type(await fan_out([fallible], first=1), list[Result[int, KeyError] | Cancelled])
+    assert_type(await fan_out([partial(stage, "e", answer, 1)]), list[Any])
     await stage("d", plain, "one")  # type: ignore[arg-type]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar, TypeVarTuple, overload
+from typing import Any, Never, TypeVar, TypeVarTuple, overload
 
 import msgspec
 import trio
@@ -36,6 +36,9 @@ Args = TypeVarTuple("Args")
 _ABSENT = object()
 
 
+# No call matches the first. mypy gives its result to any `partial(stage, ...)`, whatever `fn` is.
+@overload
+async def stage(name: str, fn: Never) -> Any: ...
 @overload
 async def stage(
     name: str, fn: Callable[[*Args], Awaitable[Result[T, E]]], *args: *Args, returns: Any = ...
