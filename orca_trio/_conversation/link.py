@@ -27,7 +27,7 @@ from .._logs import log_error
 from .._tasks import QueueTime
 from .._values.errors import BackendFailed
 from .adapter import Adapter, Transport
-from .options import RunOptions
+from .options import RunOptions, all_but
 from .signal import AbortSignal
 
 _NO_HOOKS = Transport()
@@ -92,9 +92,9 @@ class Link:
 
     def would_fail_alike(self, options: RunOptions) -> bool:
         """Whether it could not connect, for a reason that would hold for `options` too."""
-        # A shared transport is launched in the directory of the run that happened to be first.
-        unlaunched = isinstance(self._error, BackendFailed) and self._error.kind == "launch"
-        its_own_fault = unlaunched and options.cwd != self._options.cwd
+        # A shared transport is launched with the options of the run that happened to be first.
+        refused = not isinstance(self._error, BackendFailed) or self._error.kind == "launch"
+        its_own_fault = refused and self._options.differences(options, all_but())
         return self._error is not None and not (self._connected or its_own_fault)
 
     def enter(self) -> None:

@@ -13,7 +13,8 @@ the host is short of descriptors.
 from __future__ import annotations
 
 import math
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeAlias
 
 import attrs
@@ -72,6 +73,16 @@ class Pool:
 
     def __contains__(self, link: Link) -> bool:
         return link in self._links
+
+    @contextmanager
+    def keeping_more(self, count: int) -> Iterator[None]:
+        """Let so many more links be idle during the block."""
+        self._most_idle += count
+        try:
+            yield
+        finally:
+            self._most_idle -= count
+            self._close_surplus_idle_links()
 
     async def lease(self, adapter: Adapter, options: RunOptions, setting: object = None) -> Link:
         """A link that fits, and that was first leased with an equal `setting`."""

@@ -18,6 +18,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
+from contextvars import Context, copy_context
 from typing import Any, get_args
 
 import attrs
@@ -87,6 +88,7 @@ class Run:
             state, self._log, self._inbox, options.questions, self._is_inside
         )
         self._nursery: trio.Nursery | None = None
+        self._drivers_context: Context | None = None
         self._stop_listening: Callable[[], object] | None = None
         self._leases = Leases(source, state, self._deadlines, self._sink)
         self._at_own_rank = keep_rank()
@@ -159,7 +161,7 @@ class Run:
         state = self._state
         if self._stop_listening is not None:
             self._stop_listening()
-        self._nursery = None
+        self._nursery = self._drivers_context = None
         state.publish()
         self._log.close()
         self._leases.withdraw()
@@ -187,6 +189,7 @@ class Run:
     async def _converse_and_clean_up(self, nursery: trio.Nursery) -> None:
         (queue_time := QueueTime()).adopt_task()
         enter_run_span(self._state.run_id)
+        self._drivers_context = copy_context() if self._reporter.observers else None
         try:
             with self._state.stopping.scope(), self._deadlines.excusing(queue_time):
                 await self._converse(nursery)
@@ -399,9 +402,10 @@ class Run:
 
     def _report_events(self, events: Sequence[Event]) -> None:
         from_wrapper = bool(self._wrappers_waiting) and self._attempt is None
-        self._reporter.report(
-            RunEvents(self.conversation, events, from_wrapper), self._state.run_id
-        )
+        # The task that reads a reused transport has the context variables of its first run.
+        context = copy_context() if self._drivers_context is None else self._drivers_context.copy()
+        what = RunEvents(self.conversation, events, from_wrapper)
+        context.run(self._reporter.report, what, self._state.run_id)
 
     def _report_messages(self, turn: Turn[Any], messages: Sequence[Any]) -> None:
         self._reporter.report(RunMessages(turn, messages), self._state.run_id)

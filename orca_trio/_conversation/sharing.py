@@ -17,7 +17,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from contextvars import ContextVar
 
 import trio
@@ -80,10 +80,12 @@ _around = ContextVar[tuple[Commons, ...]]("orca_trio.commons", default=())
 async def sharing(kept: Sequence[Adapter] = ()) -> AsyncIterator[Commons]:
     """Share transports in the block and its tasks. Those of the `kept` backends are all pooled."""
     commons = Commons(kept)
-    still_open = (outer for outer in _around.get() if outer.is_open)
+    still_open = [outer for outer in _around.get() if outer.is_open]
     token = _around.set((*still_open, commons))
     try:
-        with when_short(commons.pool.close_idle_links):
+        with when_short(commons.pool.close_idle_links), ExitStack() as stack:
+            for outer in still_open:  # it may hold the transports that this block is to keep
+                stack.enter_context(outer.pool.keeping_more(_MOST_IDLE_FOR_EACH_KEPT * len(kept)))
             yield commons
     finally:
         try:

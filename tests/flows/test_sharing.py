@@ -1,6 +1,7 @@
 """Runs beneath a flow share transports, and that shows in nothing but their number."""
 
 import contextlib
+import contextvars
 import functools
 from contextlib import asynccontextmanager
 
@@ -9,7 +10,23 @@ import pytest
 import trio
 import trio.testing
 
-from orca_trio import Backend, Limits, Ok, Timeouts, fallback, fan_out, flow, loop, retry, times
+from orca_trio import (
+    Backend,
+    Limits,
+    Notice,
+    Ok,
+    Timeouts,
+    UnsupportedFeature,
+    codex,
+    fallback,
+    fan_out,
+    flow,
+    loop,
+    opencode,
+    retry,
+    times,
+)
+from orca_trio._conversation.request import resolve_options
 from orca_trio.adapter import Reply, StaleTransport, Transport, Wrapper, all_but
 from orca_trio.testing import FakeBackend
 from tests.support import result_of
@@ -204,6 +221,90 @@ async def test_idle_servers_are_few_and_end_in_time(mock_clock):
         mock_clock.jump(121)
         await settle()
         assert agent.open == 0
+
+
+async def test_loops_beneath_a_flow_keep_all_their_servers_until_they_end():
+    agent = Shared()
+
+    async def pause(state):
+        await settle()
+        return state
+
+    def one_loop(number):
+        steps = loop("x").reason(agent, "go", env={"TASK": str(number)}).step("pause", pause)
+        return steps.until(times(2)).run
+
+    async with flow():
+        assert all(each.is_ok() for each in await fan_out(map(one_loop, range(6))))
+        await settle()
+        assert (len(agent.servers), agent.open) == (6, 3)
+
+
+async def test_a_run_is_not_refused_for_the_options_of_the_run_that_started_the_server():
+    class Picky(Shared):
+        @asynccontextmanager
+        async def connect(self, options):
+            await self.go.wait()
+            if options.model == "odd":
+                raise UnsupportedFeature("model", "it is odd")
+            async with super().connect(options) as server:
+                yield server
+
+    agent, convos = Picky(), []
+    async with flow(), trio.open_nursery() as nursery:
+        for model in ("odd", "even", "odd"):
+            convos.append(agent.start_soon(nursery, "go", model=model))
+            await settle()
+        convos.pop().cancel_nowait()
+        agent.go.set()
+    assert [convo.outcome.type for convo in convos] == ["failed", "success"]
+
+
+async def test_on_event_has_the_context_of_the_run_and_not_of_the_servers_first():
+    class Talkative(Shared):
+        @asynccontextmanager
+        async def connect(self, options):
+            async def read():
+                async for turn in turns:
+                    turn.emit(Notice(turn.prompt))
+
+            async with super().connect(options) as server, trio.open_nursery() as nursery:
+                nursery.start_soon(read)
+                yield server
+                nursery.cancel_scope.cancel()
+
+        async def drive(self, turn):
+            await prompts.send(turn)
+            await settle()
+            return await super().drive(turn)
+
+    def note(record):
+        if isinstance(record.what, Notice):
+            seen.append((record.what.message, request.get()))
+
+    agent, request, seen = Talkative(), contextvars.ContextVar("request"), []
+    prompts, turns = trio.open_memory_channel(0)
+    async with flow(on_event=note):
+        for name in "ab":
+            request.set(name)
+            result_of(await agent.run(name))
+    assert (seen, len(agent.servers)) == ([("a", "a"), ("b", "b")], 1)
+
+
+@pytest.mark.parametrize(
+    ("make", "variable"),
+    [(codex, "CODEX_HOME"), (opencode, "OPENCODE_CONFIG"), (opencode, "OPENCODE_CONFIG_DIR")],
+)
+async def test_a_server_whose_configuration_is_at_a_relative_path_is_not_shared(
+    make, variable, tmp_path
+):
+    async def may_share(path):
+        env = {"HOME": str(tmp_path), variable: str(path)}
+        options = resolve_options({"cwd": tmp_path, "env": env, "inherit_env": False})
+        return await make()._read_at_launch(options) is not None
+
+    assert await may_share(tmp_path / "mine")
+    assert not await may_share("mine")
 
 
 async def test_an_idle_server_does_not_make_a_clock_jump(autojump_clock):

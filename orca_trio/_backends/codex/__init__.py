@@ -22,7 +22,7 @@ from ...adapter import (
 from .environment import for_the_server
 from .native import find_native, raise_file_limit
 from .process import AppServer
-from .settings import stamp_of_server
+from .settings import codex_home, stamp_of_server
 from .translator import CodexTranslator
 
 __all__ = ["codex"]
@@ -78,6 +78,8 @@ class CodexBackend(TranslatingBackend):
     _is_stateless = True
 
     async def _read_at_launch(self, options: RunOptions) -> object:
+        if not codex_home(options.environ).is_absolute():  # it is another in each directory
+            return None
         return await in_thread(stamp_of_server, options.environ, abandon_on_cancel=True)
 
     @asynccontextmanager

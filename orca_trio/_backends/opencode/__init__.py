@@ -80,7 +80,10 @@ class OpenCodeBackend(TranslatingBackend):
 
     async def _read_at_launch(self, options: RunOptions) -> object:
         from .instances import look_at_directory
+        from .launch import names_a_relative_path
 
+        if names_a_relative_path(options.environ):
+            return None
         # A server notices changed files by itself. But it starts the MCP servers that they name
         # once for each directory, so conversations there would see each other's state in those.
         found = await look_at_directory(options)

@@ -207,6 +207,12 @@ def instruction_names(environ: Mapping[str, str]) -> list[str]:
     return [name for name in INSTRUCTION_FILES if name not in off]
 
 
+def names_a_relative_path(environ: Mapping[str, str]) -> bool:
+    """Whether a server's configuration would depend on the directory in which it starts."""
+    paths = (*_named(environ, "OPENCODE_CONFIG"), *_named(environ, "OPENCODE_CONFIG_DIR"))
+    return not all(path.is_absolute() for path in paths)
+
+
 def can_load_plugin(options: RunOptions) -> bool:
     """Whether a server for these options can be expected to load our plugin."""
     arguments = (*(options.command or ()), *options.extra_args)
