@@ -54,7 +54,7 @@ async def test_new_backends_share_a_server_that_keeps_up_with_the_disk(name, mod
 
 @pytest.mark.codex
 async def test_a_shared_codex_sees_each_change_to_a_folder_of_skills(model):
-    agent = orca_trio.codex(**model.options, trust_project=True)
+    agent = orca_trio.codex(**model.options, trust_project=True, access="full")
     folders = (model.workdir / ".agents/skills", model.home / ".codex/skills")
     for number, folder in enumerate(folders):
         put(folder / "old/SKILL.md", SKILL.replace("bletting", f"old{number}"))
