@@ -6,6 +6,7 @@ import gc
 import itertools
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -25,8 +26,12 @@ _DRAFTS: Mapping[str, Any] = {
     **_OLD_DRAFTS,
     "json-schema.org/draft/2019-09/schema": jsonschema_rs.Draft201909Validator,
 }
+_CHOICES = ("anyOf", "oneOf")
+_REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _HALF_MESSAGE = 150
-_DEEPEST = 1000  # the library recurses with no check, and would overflow the stack in the end
+# The library recurses with no check, many times for each level if a schema has chains of `$ref`,
+# and an overflow of the stack ends the process. Nor can it compare or quote what is over 255 deep.
+_DEEPEST = 200
 
 
 class SchemaValidator:
@@ -42,7 +47,7 @@ class SchemaValidator:
         notes += [] if draft in _OLD_DRAFTS else ["dependencies"]
         try:
             self._validator = _DRAFTS.get(draft, jsonschema_rs.Draft202012Validator)(
-                _with_addresses_quoted(schema),
+                _adapted(schema),
                 offline=True,
                 validate_formats=False,
                 keywords={"pattern": _Pattern, **dict.fromkeys(notes, _Unenforced)},
@@ -56,11 +61,8 @@ class SchemaValidator:
         """What is wrong with the data, each as `$.path: problem`."""
         if _is_too_deep(data):
             return (f"$: nested over {_DEEPEST} deep",)
-        try:
-            errors = itertools.islice(self._validator.iter_errors(data), MAX_ISSUES)
-            return tuple(f"${path_of(error.instance_path)}: {_cause(error)}" for error in errors)
-        except ValueError as error:  # it cannot compare or quote what is nested over 255 deep
-            return (f"$: {error}",)
+        errors = itertools.islice(self._validator.iter_errors(data), MAX_ISSUES)
+        return tuple(f"${path_of(error.instance_path)}: {_cause(error)}" for error in errors)
 
 
 class _Pattern:
@@ -96,24 +98,50 @@ def _draft_named_in(schema: Mapping[str, Any]) -> str:
         raise ValueError("schema is not a valid JSON Schema: its $schema must be a string")
     if address.startswith(_DRAFT_3):
         raise ValueError("schema is written in draft 3 of JSON Schema; use draft 4 or a later one")
-    return address.rstrip("#").partition("://")[2].lower()
+    return _draft_at(address)
 
 
-def _with_addresses_quoted(node: Any, *, holds_names: bool = False) -> Any:
-    """Generators write addresses such as `#/$defs/Page<Item>`, and the library demands URIs."""
+def _draft_at(address: object) -> str:
+    return str(address).rstrip("#").partition("://")[2].lower()
+
+
+def _adapted(node: Any, *, is_old: bool = False, in_a_choice: bool = False) -> Any:
+    """The same schema, in a form that the library accepts and can check in good time."""
     if isinstance(node, list):
-        return [_with_addresses_quoted(member) for member in node]
+        return [_adapted(member, is_old=is_old, in_a_choice=in_a_choice) for member in node]
     if not isinstance(node, dict):
         return node
-    quoted = dict(node)
+    new, is_old = dict(node), is_old or _draft_at(node.get("$schema")) in _OLD_DRAFTS
     for key, part in node.items():
-        if holds_names:
-            quoted[key] = _with_addresses_quoted(part)
-        elif key in ("$ref", "$id", "id") and isinstance(part, str):
-            quoted[key] = re.sub("%(?![0-9A-Fa-f]{2})", "%25", quote(part, "%/:?#@!$&'()*+,;="))
+        adapt = partial(_adapted, is_old=is_old, in_a_choice=in_a_choice or key in _CHOICES)
+        if key in HOLD_NAMED_SCHEMAS and isinstance(part, dict):
+            new[key] = {name: adapt(member) for name, member in part.items()}
+        elif key in (*_REFERENCES, "$id", "id") and isinstance(part, str):
+            new[key] = _as_uri(part)
         elif key not in ("const", "enum"):
-            quoted[key] = _with_addresses_quoted(part, holds_names=key in HOLD_NAMED_SCHEMAS)
-    return quoted
+            new[key] = adapt(part)
+    return _with_references_unexplained(new, is_old) if in_a_choice else new
+
+
+def _as_uri(address: str) -> str:
+    """Generators write addresses such as `#/$defs/Page<Item>`, which are not URIs."""
+    return re.sub("%(?![0-9A-Fa-f]{2})", "%25", quote(address, "%/:?#@!$&'()*+,;="))
+
+
+def _with_references_unexplained(node: dict[str, Any], is_old: bool) -> dict[str, Any]:
+    """Ask only whether the data fits what is referred to.
+
+    The library collects why each member of a choice fails, which we never show. In a recursive
+    schema that multiplies with each level, so a short answer could use up the host's memory.
+    """
+    if is_old:  # in those drafts, nothing beside a `$ref` counts
+        is_reference = isinstance(node.get("$ref"), str)
+        return {"not": {"not": node}} if is_reference else node
+    for key in _REFERENCES:
+        if isinstance(node.get(key), str) and isinstance(others := node.get("allOf", []), list):
+            # Unlike `not`, `if` tells `unevaluatedProperties` what it has seen.
+            node["allOf"] = [*others, {"if": {key: node.pop(key)}, "else": False}]
+    return node
 
 
 def _fault(error: ValueError) -> str:

@@ -7,7 +7,7 @@ import socket
 import jsonschema
 import pytest
 
-from orca_trio._values.validation import SchemaValidator
+from orca_trio._values.validation import SchemaValidator, _Pattern
 from orca_trio.testing import FakeBackend
 
 
@@ -20,6 +20,8 @@ def defined_as(name):
 
 
 TEXT = {"type": "string"}
+HAS_A = {"$ref": "#/definitions/A"}
+A = {"definitions": {"A": {"properties": {"a": TEXT}}}}
 CASES = [
     ({"type": "integer"}, [1.0, True, 10**400, 1e30, 1.5]),
     ({"maximum": 2**64}, [2**64, 2**64 + 1]),
@@ -41,6 +43,11 @@ CASES = [
     ({"pattern": r"^\d+$"}, ["٣", "1\n", "a", 1]),
     ({"pattern": r"^(?!b)(?P<x>.)(?P=x)[]&]"}, ["aa]", "bb]", "ab]"]),
     ({"patternProperties": {r"^\w+$": TEXT}}, [{"é": 1}, {"-": 1}]),
+    ({"anyOf": [{**HAS_A, "allOf": [{"required": ["a"]}]}], **A}, [{"a": "b"}, {"a": 1}, {}]),
+    ({"oneOf": [HAS_A], "unevaluatedProperties": False, **A}, [{"a": "b"}, {"b": "b"}]),
+    ({**draft(7), "anyOf": [{**HAS_A, "required": ["a"]}], **A}, [{"a": "b"}, {"a": 1}, {}]),
+    ({"anyOf": [HAS_A], "items": {"$ref": "#/anyOf/0"}, **A}, [[{"a": "b"}], [{"a": 1}]]),
+    ({"anyOf": [{"properties": {"$ref": TEXT}}]}, [{"$ref": "a"}, {"$ref": 1}]),
 ]
 
 
@@ -76,11 +83,30 @@ async def test_the_repair_names_the_place_and_the_cause(schema, value, ending):
     assert issue in fake.calls[1].prompt
 
 
-@pytest.mark.parametrize(("depth", "fits"), [(900, True), (50_000, False)])
+@pytest.mark.parametrize(("depth", "fits"), [(200, True), (900, False), (50_000, False)])
 def test_deep_data_does_not_overflow_the_stack(depth, fits):
     data = functools.reduce(lambda inner, _: [{"a": inner}], range(depth // 2), [])
-    tree = SchemaValidator({"items": {"$ref": "#"}, "additionalProperties": {"$ref": "#"}})
-    assert tree.issues_in(data) == (() if fits else ("$: nested over 1000 deep",))
+    chain = {f"{n}": {"allOf": [{"minLength": 1}, {"$ref": f"#/$defs/{n + 1}"}]} for n in range(30)}
+    chain["30"] = {"items": {"$ref": "#"}, "additionalProperties": {"$ref": "#"}}
+    tree = SchemaValidator({"$ref": "#/$defs/0", "$defs": chain})
+    assert tree.issues_in(data) == (() if fits else ("$: nested over 200 deep",))
+
+
+@pytest.mark.parametrize("dialect", [{}, draft(4)])
+@pytest.mark.parametrize("choice", ["anyOf", "oneOf"])
+def test_a_fault_deep_in_a_recursive_choice_is_not_explained_for_each_way_there(
+    dialect, choice, monkeypatch
+):
+    compared = []
+    monkeypatch.setattr(_Pattern, "validate", lambda _, data: compared.append(data))
+    operations = [
+        {"type": "object", "properties": {"op": {"enum": [op], "pattern": ""}, "x": {"$ref": "#"}}}
+        for op in "abc"
+    ]
+    validator = SchemaValidator({**dialect, choice: [{"type": "integer"}, *operations]})
+    wrong = functools.reduce(lambda inner, _: {"op": "c", "x": inner}, range(6), "no number")
+    assert len(validator.issues_in(wrong)) == 1
+    assert 0 < len(compared) < 3**4
 
 
 def test_a_reference_reaches_no_file_and_no_server(tmp_path):
