@@ -13,11 +13,15 @@ from collections.abc import Sequence
 
 from .._planted.verdicts import names_commands
 from .._tasks import in_thread
-from .changes import list_untracked, side_by_side
+from .changes import list_untracked, resolve_base, side_by_side
 from .checkout import Checkout
 from .scratch import for_reading, update_index, with_empty_index
 
-_NO_FILE = b"000000"
+_NO_FILE, _REPOSITORY = b"000000", b"160000"
+_EMPTY_BLOBS = {
+    hashlib.new(algorithm, b"blob 0\0", usedforsecurity=False).hexdigest().encode()
+    for algorithm in ("sha1", "sha256")
+}
 
 
 async def read_fingerprint(here: Checkout) -> str:
@@ -27,6 +31,8 @@ async def read_fingerprint(here: Checkout) -> str:
         here.top, functools.partial(_read_tracked, here), functools.partial(list_untracked, here)
     )
     changes = await in_thread(_Changes, status, untracked)
+    if changes.has_lost_an_empty_file:
+        changes.leave_out_of_head(await _added_to_index(top))
     digest = hashlib.sha256(await in_thread(changes.summary, await _hash_unstaged(top, changes)))
     for path, is_tracked in sorted(changes.repositories.items()):
         # The summary has only the commit of an inner repository, not the edits on top of it.
@@ -43,6 +49,12 @@ async def _read_tracked(here: Checkout) -> bytearray:
         *("status", "--porcelain=v2", "-z", "--branch", "--no-ahead-behind", "--no-renames"),
         *("--untracked-files=no", "--ignore-submodules=none"),
     )
+
+
+async def _added_to_index(top: Checkout) -> list[bytes]:
+    options = ("--cached", "--name-only", "--diff-filter=A", "-z")
+    listing = await top.read("diff-index", *options, await resolve_base(top, None), "--")
+    return bytes(listing).split(b"\0")[:-1]
 
 
 async def _hash_unstaged(top: Checkout, changes: _Changes) -> bytes:
@@ -66,6 +78,8 @@ class _Changes:
         """What the real index has for those."""
         self.repositories: dict[bytes, bool] = {}
         """The inner ones, and whether each is tracked."""
+        self.has_lost_an_empty_file = False
+        """Git says the same of one that only `add --intent-to-add` has told it of."""
         self._head = b""
         self._committed: dict[bytes, bytes] = {}
         self._staged: dict[bytes, bytes] = {}
@@ -79,6 +93,10 @@ class _Changes:
                 self.repositories[path[:-1]] = False
             else:
                 self.unstaged.append(path)
+
+    def leave_out_of_head(self, paths: Sequence[bytes]) -> None:
+        """Take it that HEAD has none of these."""
+        self._committed.update(dict.fromkeys(paths, b""))
 
     def summary(self, hashed: bytes) -> bytes:
         """HEAD and the entries that differ from it, given the listing of the unstaged files."""
@@ -103,9 +121,13 @@ class _Changes:
             self.repositories[path] = True
         if is_staged:
             self._staged[path] = staged
-        elif on_disk != _NO_FILE:
+        elif on_disk == _NO_FILE:
+            self.has_lost_an_empty_file |= name in _EMPTY_BLOBS
+        else:
             self.unstaged.append(path)
-            self.replaced += [b"%b 0\t%b" % (staged, path)] if staged else []
+            # Given a file's entry, git would not look at a repository that has taken its place.
+            if staged and (on_disk != _REPOSITORY or mode == _REPOSITORY):
+                self.replaced.append(b"%b 0\t%b" % (staged, path))
 
 
 def _entry(mode: bytes, name: bytes) -> bytes:

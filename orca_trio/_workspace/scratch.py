@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import AsyncIterator, Sequence
@@ -13,9 +14,12 @@ import attrs
 import trio
 
 from .._files import file_error
+from .._process.lines import Tail
 from .._tasks import in_thread
 from .checkout import Checkout, git_environment
+from .commands import TAIL_BYTES
 
+_REFUSED_PATH = re.compile(r"^Ignoring path (.*)", re.MULTILINE)
 _SCRATCH_SETTINGS = (
     "core.abbrev=12",
     "core.bigFileThreshold=512m",
@@ -63,9 +67,13 @@ async def with_empty_index(top: Checkout) -> AsyncIterator[Checkout]:
 
 async def update_index(scratch: Checkout, records: Sequence[bytes], *options: str) -> None:
     """Give paths or entries to `git update-index`, if there are any."""
-    if records:
-        listing = b"\0".join([*records, b""])
-        await scratch.invocation("update-index", "-z", *options, stdin=listing).read()
+    if not records:
+        return
+    update = scratch.invocation("update-index", "-z", *options, stdin=b"\0".join([*records, b""]))
+    await update.run(Tail(TAIL_BYTES), remarks := Tail(TAIL_BYTES))
+    # Git passes over a path such as `.GIT/x`, and still exits with 0.
+    if refused := _REFUSED_PATH.search(remarks.text()):
+        raise update.failure(f"git cannot track the path {refused[1]!r}; rename or ignore it")
 
 
 @contextlib.asynccontextmanager

@@ -231,3 +231,32 @@ async def test_head_resolves_a_ref(repo):
     sh("commit", "--allow-empty", "-m", "Later")
     assert or_throw(await git().head("v1")) == start
     assert "names no commit" in error_of(await git().head("v2"), CommandFailed).stderr
+
+
+async def test_a_path_that_git_cannot_track_is_an_error_and_not_left_out(repo):
+    (repo / "git~1").mkdir()
+    (repo / "git~1/work").write_text("unseen")
+    for call in (git().diff, git().fingerprint):
+        assert "'git~1/work'" in error_of(await call(), CommandFailed).stderr
+
+
+async def test_fingerprint_tells_a_lost_empty_file_from_a_lost_intention(repo):
+    (repo / "empty").touch()
+    sh("add", "empty")
+    sh("commit", "-m", "Add an empty file")
+    clean = or_throw(await git().fingerprint())
+    (repo / "intended").write_text("text")
+    sh("add", "--intent-to-add", "intended")
+    (repo / "intended").unlink()
+    assert or_throw(await git().fingerprint()) == clean
+    (repo / "empty").unlink()
+    assert or_throw(await git().fingerprint()) != clean
+
+
+async def test_staging_a_repository_in_place_of_a_file_keeps_the_fingerprint(repo):
+    (repo / "src/app.py").unlink()
+    sh("init", "src/app.py")
+    sh("commit", "--allow-empty", "-m", "Inner", cwd="src/app.py")
+    unstaged = or_throw(await git().fingerprint())
+    sh("add", "--all")
+    assert or_throw(await git().fingerprint()) == unstaged
