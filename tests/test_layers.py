@@ -230,6 +230,26 @@ def test_exports_are_listed_before_they_are_loaded_and_a_misspelt_one_is_named()
         orca_trio.flwo  # noqa: B018
 
 
+NAMING_EXPORTS_TOGETHER = """
+import threading, orca_trio
+from importlib.machinery import SourceFileLoader
+
+def let_the_other_thread_in(loader, spec):  # when the package is locked, and is not yet listed
+    if spec.name == "orca_trio._flows":
+        other.start()
+        other.join(0.1)
+
+other = threading.Thread(target=lambda: orca_trio.WorkEnded)
+SourceFileLoader.create_module = let_the_other_thread_in
+orca_trio.flow
+other.join()
+assert "WorkEnded" in vars(orca_trio)"""
+
+
+def test_two_threads_can_name_exports_of_one_package_at_once():
+    assert "orca_trio._flows.watching" in loaded_by(NAMING_EXPORTS_TOGETHER)
+
+
 def test_the_testing_kit_needs_neither_pytest_nor_its_extra():
     absent = "import sys; sys.modules.update(pytest=None, hypothesis=None)"
     assert "orca_trio.testing" in loaded_by(
