@@ -16,6 +16,7 @@ from orca_trio import (
     ToolResult,
     opencode,
 )
+from orca_trio._backends.opencode.process import OpenCodeServer
 from orca_trio._wire.http import Exchange, serve
 from orca_trio.testing import Answer, CallTool, Delegate, Say, Shell, Stall, WriteFile
 from tests.agents.helpers import (
@@ -466,3 +467,22 @@ async def test_compaction_does_not_replace_the_answer(agent, model):
         model.when("That answer cannot be used", verdict)
         repaired = await warm.run(model.prompt(Say("prose")), schema=Verdict)
         assert result_of(repaired).structured == Verdict(True, [])
+
+
+async def test_a_fork_does_not_take_its_copied_history_for_new_work(model, monkeypatch):
+    take_events, held = OpenCodeServer._take_events, []
+
+    def take_only_during_a_turn(server, envelopes):  # as on a busy machine, where events lag
+        held.extend(envelopes)
+        if server.feeds:
+            take_events(server, held[:])
+            held.clear()
+
+    async with opencode(**model.options).warm() as warm:
+        one = result_of(await warm.run(model.prompt(Shell("echo old"), Say("one"))))
+        monkeypatch.setattr(OpenCodeServer, "_take_events", take_only_during_a_turn)
+        prompt = model.prompt(Say("two"))
+        events, outcome = await collect(warm, prompt, resume=one.session_id, fork=True)
+    assert result_of(outcome).output == "two"
+    assert not any(isinstance(event, ToolResult) for event in events)
+    assert outcome.usage.total * 2 == one.usage.total

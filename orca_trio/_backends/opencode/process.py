@@ -187,7 +187,7 @@ class OpenCodeServer(AgentProcess):
         self._keep_gate(feed, gate)
         servers = [*instance.reported("mcpServers"), *options.mcp_servers]
         tools = {"toolServer": tool_server, "mcpServers": servers}
-        feed.push({"type": "orca.session", "id": session.id, **tools})
+        feed.push({"type": "orca.session", "id": session.id, "after": session.last_copy, **tools})
         tenant.tell_once_of_left_out(turn, found.project, instance.reported("turnedOff"))
         turn.nursery.start_soon(tenant.tell_once_of_dead_servers, feed, instance)
         turn.nursery.start_soon(prompt.submit, feed, body)

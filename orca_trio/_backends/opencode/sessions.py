@@ -25,6 +25,7 @@ from ...adapter import (
     dig,
     listed,
     mapping,
+    string,
 )
 from .instances import Instance, refusal
 from .launch import TAG
@@ -46,6 +47,8 @@ class OpenedSession:
     id: str
     earlier_rules: list[Any] | None = None
     """The permission rules under which its history ended, or None if it has no history."""
+    last_copy: str = ""
+    """For a fork, the id of the newest message that was copied into it."""
 
 
 @attrs.define
@@ -144,9 +147,14 @@ async def open_session(
     rules = listed(dig(found, "permission"))
     if not options.fork:
         return OpenedSession(options.resume, rules)
-    return OpenedSession(
-        _id_of(await instance.call("POST", f"/session/{options.resume}/fork", {})), rules
-    )
+    id = _id_of(await instance.call("POST", f"/session/{options.resume}/fork", {}))
+    return OpenedSession(id, rules, string(dig(await newest_message(instance, id), "info", "id")))
+
+
+async def newest_message(instance: Instance, session_id: str) -> Any:
+    """Its `info` and `parts`, or None if the session is empty."""
+    found = listed(await instance.call("GET", f"/session/{session_id}/message?limit=1"))
+    return found[-1] if found else None
 
 
 async def _create_session(instance: Instance, subject: str) -> str:

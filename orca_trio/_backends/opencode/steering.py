@@ -25,6 +25,7 @@ import trio
 from ...adapter import Feed, dig, listed
 from .instances import Instance
 from .posts import MARK
+from .sessions import newest_message
 from .translator import OpenCodeTranslator
 
 
@@ -78,8 +79,8 @@ class Steering:
 async def delete_abandoned_messages(instance: Instance, session_id: str) -> None:
     """Remove those at the end of an idle session that no request followed, emptied ones too."""
     path = f"/session/{session_id}/message"
-    while newest := listed(await instance.call("GET", f"{path}?limit=1")):
-        info, parts = dig(newest[-1], "info"), listed(dig(newest[-1], "parts"))
+    while newest := await newest_message(instance, session_id):
+        info, parts = dig(newest, "info"), listed(dig(newest, "parts"))
         is_marked = any(dig(part, "metadata", MARK) for part in parts)
         if dig(info, "role") != "user" or (parts and not is_marked):
             return

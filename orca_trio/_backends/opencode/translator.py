@@ -97,6 +97,7 @@ class OpenCodeTranslator(Translator):
         self.compactions: list[tuple[str, str]] = []
         """The message and part of each compaction that the turn's own work goes on after."""
         self.posts = Posts()
+        self._last_copy = ""
         self._tool_prefix: str | None = None
         self._mcp_servers: list[str] = []
         self._running: dict[_CallKey, ToolCall] = {}
@@ -171,6 +172,7 @@ class OpenCodeTranslator(Translator):
         match message.get("type"):
             case "orca.session":
                 self.sessions[string(message.get("id"))] = None
+                self._last_copy = string(message.get("after"))
                 server = string(message.get("toolServer"))
                 self._tool_prefix = f"{server}_" if server else None
                 self._mcp_servers = list(map(string, listed(message.get("mcpServers"))))
@@ -193,6 +195,9 @@ class OpenCodeTranslator(Translator):
 
     def _on_message(self, session: str, info: object) -> None:
         id, role, parent_id = string(dig(info, "id")), dig(info, "role"), self.sessions[session]
+        # A fork announces the history that it copies, and that can arrive late. Ids ascend.
+        if self._last_copy and id <= self._last_copy:
+            return
         # Earlier prompts are announced again as they get their `summary` of changes.
         if role == "user" and parent_id is None and dig(info, "summary") is None:
             self.start(session)
