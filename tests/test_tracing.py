@@ -187,13 +187,20 @@ async def give(value):
 async def test_every_span_ends_on_cancel_and_none_is_an_error(spans):
     agent = FakeBackend([ToolCall("1", "Bash", {}), ToolCall("1", "Bash", {}), Stall()])
 
+    calls = trio.Semaphore(0)
+
+    def count_calls(record):
+        if isinstance(record.what, ToolCall):
+            calls.release()
+
     async def work():
-        async with flow():
+        async with flow(on_event=count_calls):
             await stage("s", loop("l").reason(agent, "go").until(times(1)).run, None)
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(work)
-        await trio.testing.wait_all_tasks_blocked(0.05)
+        for _ in range(2):
+            await calls.acquire()
         nursery.cancel_scope.cancel()
     assert [(span.name, *ending(span)) for span in spans.ended] == [
         *[("execute_tool Bash", "unfinished", None)] * 2,

@@ -21,6 +21,7 @@ from .._conversation.backend import Backend
 from .._conversation.options import Options, Timeouts
 from .._display import show_progress
 from .._display.text import BAD, GOOD, WARNING, harmless, one_line
+from .._planted.guarding import unwatched
 from .._sandbox import host
 from .._sandbox.bounds import seems_refused
 from .._tasks import in_thread, open_plain_nursery
@@ -57,7 +58,8 @@ async def demo(name: str | None) -> int:
         try:
             for number, (title, scene) in enumerate(SCENES.items(), 1):
                 await show("\n", (f"{number}. {title}", "bold"))
-                await scene(agent)
+                with unwatched():
+                    await scene(agent)
         except NotAsShown as surprise:
             await show(BAD, f" {harmless(str(surprise))}")
             return 1

@@ -7,6 +7,7 @@ import tempfile
 import trio
 
 from .._display.text import GOOD, WARNING, StyledPart, one_line
+from .._planted.guarding import unwatched
 from .._sandbox import host, linux
 from .._values.errors import Err
 from .._values.sandbox import Sandbox
@@ -37,7 +38,7 @@ async def examine_sandbox(patience: float) -> list[tuple[StyledPart, str]]:
 
 async def _why_not(sandbox: Sandbox, patience: float) -> str | None:
     """Why no command can be started in this sandbox, in a scratch folder with a file `private`."""
-    with tempfile.TemporaryDirectory(prefix="orca-trio-doctor-") as folder:
+    with tempfile.TemporaryDirectory(prefix="orca-trio-doctor-") as folder, unwatched():
         await trio.Path(folder, "private").touch()
         # With a home that does not exist, no package cache is made in the user's.
         env = {"HOME": f"{folder}/home"}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import trio
@@ -14,6 +15,21 @@ from .._tasks import in_thread
 from .._values.errors import UnsupportedFeature
 from . import watches
 from .verdicts import judge
+
+_is_scratch = ContextVar("orca_trio.scratch", default=False)
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """Keep no watch in a block that runs only our own commands, in a folder that it throws away.
+
+    Such a block then leaves nothing in the user's state folder.
+    """
+    token = _is_scratch.set(True)
+    try:
+        yield
+    finally:
+        _is_scratch.reset(token)
 
 
 @asynccontextmanager
@@ -37,7 +53,7 @@ async def guarding(
     def begin() -> None:
         if runs_git and (objections := judge(cwd).against_reading()):
             raise UnsupportedFeature("sandbox", objections[0].reason)
-        if write is not None:
+        if write is not None and not _is_scratch.get():
             held.append(watches.hold(cwd, write))
 
     try:
