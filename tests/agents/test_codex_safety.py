@@ -160,6 +160,32 @@ async def test_a_cancelled_command_leaves_no_placeholder_behind(agent, model):
         assert list(model.workdir.parent.rglob(".aws")) == []
 
 
+@pytest.mark.parametrize("has_own_temp", [False, True])
+async def test_a_run_that_ends_leaves_the_mounts_of_another_servers_command(
+    agent, model, has_own_temp
+):
+    (temp := model.workdir.parent / "it's temp").mkdir()
+    env = {**model.env, "TMPDIR": str(temp)} if has_own_temp else model.env
+    other = codex(**{**model.options, "env": env})
+    until = "until [ -e {} ]; do sleep 0.02; done".format
+    first = Shell(f'touch running "$TMPDIR/made"; {until("second")}')
+    second = Shell(f"touch second; {until('ended')}; mkdir -p .codex/planted; touch tried")
+    async with other.autonomous(model.prompt(first, WriteFile("edited", "x"))) as ending:
+        await tool_is_running(model)
+        async with agent.autonomous(model.prompt(second)) as staying:
+            result_of(await ending.await_result())
+            (model.workdir / "ended").touch()
+            result_of(await staying.await_result())
+    expected = [".git", "edited", "ended", "second", "tried"]
+    assert sorted(os.listdir(model.workdir)) == expected
+    assert os.path.exists(f"{env['TMPDIR']}/made")
+
+
+async def test_an_unconfined_command_has_the_runs_temp_folder(agent, model):
+    result_of(await agent.run(model.prompt(Shell('echo "$TMPDIR" > seen')), sandbox=False))
+    assert (model.workdir / "seen").read_text().strip() == model.env["TMPDIR"]
+
+
 async def test_a_session_follows_what_appears_between_its_turns(agent, model):
     async with agent.session() as session:
         result_of(await session.run(model.prompt(Say("hi"))))

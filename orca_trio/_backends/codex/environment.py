@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
+import shlex
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import Any
 
 from ...adapter import Bounds, dig, listed, mapping, string, write_private
 from .errors import LOG_FILTER, LOG_VARIABLE
+from .placeholders import common_temp
 from .settings import codex_home
 
 _POLICY = "shell_environment_policy"
@@ -26,7 +29,16 @@ _PROXY_VARIABLES = [
 
 def for_the_server(environ: Mapping[str, str]) -> dict[str, str]:
     """The variables that we give Codex itself, and that its commands are not to get."""
-    return {} if LOG_VARIABLE in environ else {LOG_VARIABLE: LOG_FILTER}
+    ours = {} if LOG_VARIABLE in environ else {LOG_VARIABLE: LOG_FILTER}
+    if (temp := common_temp()) and temp != (environ.get("TMPDIR") or "/tmp"):
+        ours["TMPDIR"] = temp  # its edits sign the registry of placeholders there
+    return ours
+
+
+def displaced(config: Mapping[str, Any], environ: Mapping[str, str]) -> dict[str, str]:
+    """The run's variables that commands would inherit, had Codex not been given others."""
+    names = for_the_server(environ).keys() - mapping(dig(config, _POLICY, "set")).keys()
+    return {name: environ[name] for name in names if name in environ}
 
 
 def config_that_sets(
@@ -89,13 +101,27 @@ def prepare_shell(folder: Path, bounds: Bounds, *, drop_proxy: bool) -> dict[str
             only pip's check for a new version. Without the variables, such a request merely fails.
     """
     proxies = [*_PROXY_VARIABLES, *map(str.lower, _PROXY_VARIABLES)] if drop_proxy else []
-    file = write_private(folder / ".zshenv", f"unset BASH_ENV ZDOTDIR {' '.join(proxies)}\n")
+    script, temp = f"unset BASH_ENV ZDOTDIR {' '.join(proxies)}\n", bounds.temp
+    # The sandbox starts with the common temp folder, for its registry of placeholders, and the
+    # shell then takes the run's. A read-only run shares no writable folder.
+    if temp and not bounds.read_only and _shell_reads_our_file():
+        script += f"export TMPDIR={shlex.quote(temp)}\n"
+        temp = common_temp() or temp
     return {
-        "BASH_ENV": file,
+        "BASH_ENV": write_private(folder / ".zshenv", script),
         "ZDOTDIR": str(folder),
         "SHLVL": "1",  # the outermost bash reads ~/.bashrc if its input is a socket, as it is here
-        **({"TMPDIR": bounds.temp} if bounds.temp else {}),
+        **({"TMPDIR": temp} if temp else {}),
     }
+
+
+def _shell_reads_our_file() -> bool:
+    """Codex takes the account's shell if it knows that kind, and otherwise bash or zsh."""
+    import pwd  # Windows lacks it
+
+    with suppress(KeyError):
+        return Path(pwd.getpwuid(os.getuid()).pw_shell).stem not in ("sh", "pwsh", "powershell")
+    return True
 
 
 def _dotenv(environ: Mapping[str, str]) -> dict[str, str]:

@@ -254,7 +254,8 @@ class _Draft:
         ours = environment.for_the_server(self.options.environ)
         if profile is None or not self.bounds.confined:
             excluding = environment.config_that_excludes(self._in_force, ours)
-            return environment.config_that_sets(self._in_force, marks, excluding)
+            variables = environment.displaced(self._in_force, self.options.environ)
+            return environment.config_that_sets(self._in_force, {**variables, **marks}, excluding)
         folder, drop_proxy = self.confinement.folder, profile.has_own_loopback
         variables = environment.prepare_shell(folder, self.bounds, drop_proxy=drop_proxy)
         excluding = environment.config_that_withholds(

@@ -49,7 +49,7 @@ from ...adapter import (
     open_confinement,
     string,
 )
-from . import hooks, items, launch
+from . import hooks, items, launch, placeholders
 from .approvals import Approvals
 from .errors import explain_refusal
 from .policy import PolicyMaker, ThreadPolicy, current_bounds
@@ -82,6 +82,8 @@ class Lineage:
     """Which of the model and the effort a run has set. Codex keeps them for later turns."""
     noticed: set[object] = attrs.Factory(set)
     """The notices of its policies that a turn has given."""
+    placeholders: tuple[Path, ...] = ()
+    """Empty folders that Codex makes for each command, and leaves if that is killed."""
 
 
 @attrs.define(eq=False)
@@ -103,8 +105,6 @@ class CodexThread:
     """It is on the caller's MCP servers, which end with this load, and outlast an interrupt."""
     servers_deadline: float = 0.0
     """When it must be known whether those have started."""
-    placeholders: tuple[Path, ...] = ()
-    """Empty folders that Codex makes for each command, and leaves if that is killed."""
     has_its_profile: bool = False
     """Whether a turn has selected it. Codex keeps it, and reads all settings anew if told again."""
     was_interrupted: bool = False
@@ -200,7 +200,7 @@ class CodexThreads:
         with trio.CancelScope(shield=True):
             await self._stop_subagents(thread)
             if thread.was_interrupted and not thread.running:
-                self._remove_placeholders(thread)
+                await placeholders.remove_unused(thread.lineage.placeholders)
             thread.was_interrupted = False
             if thread.error is not None:
                 thread.closing.set()
@@ -323,6 +323,7 @@ class CodexThreads:
     async def _kill_children(self, lineage: Lineage) -> None:
         if lineage.may_have_children:
             await self._server.kill_marked(lineage.mark)
+            await placeholders.remove_unused(lineage.placeholders)
 
     async def _kill_servers(self, thread: CodexThread) -> None:
         if thread.options.mcp_servers:
@@ -358,26 +359,16 @@ class CodexThreads:
         except Exception as error:
             thread.error = thread.error or error
         finally:
+            if thread.lineage.may_have_children:
+                left = thread.lineage.placeholders
+                await placeholders.remove_unused(left)  # noqa: ASYNC102 - it shields itself
             self.by_id = {id: other for id, other in self.by_id.items() if other is not thread}
             if not thread.lineage.announced:
                 self._lineages.pop(thread.id, None)
-            if thread.lineage.may_have_children:
-                self._remove_placeholders(thread)
             if not thread.loaded.is_set():
                 thread.error = thread.error or self._server.error
             thread.loaded.set()
             thread.closed.set()
-
-    def _remove_placeholders(self, thread: CodexThread) -> None:
-        """Remove what its killed commands have left, unless another thread's may be mounted there.
-
-        These few calls are quick, and a cancel must not skip them, so no worker is used.
-        """
-        others = (other for other in self.by_id.values() if other is not thread)
-        shared = {path for other in others for path in other.placeholders}
-        for path in set(thread.placeholders) - shared:
-            with suppress(OSError):
-                path.rmdir()
 
     async def _stay_loaded(self, thread: CodexThread) -> None:
         """Load the thread, and return once it is closing, which a failure also brings about."""
@@ -406,7 +397,7 @@ class CodexThreads:
         thread.policy, settings = await self._policies.make(
             options, thread.confinement, marks, functools.partial(hooks.serve, nursery, decide)
         )
-        thread.placeholders = thread.policy.placeholders
+        thread.lineage.placeholders = thread.policy.placeholders
         texts = [options.system_prompt, *thread.policy.instructions, thread.policy.of_the_project]
         servers = await self._configure_servers(thread, settings, nursery)
         thread.watch = launch.watch_stream(settings, options.timeouts.idle)

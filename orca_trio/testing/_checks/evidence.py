@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 
 from ..._values.errors import BackendFailed
+from ..._values.events import ToolResult
 from ..._values.outcomes import Failed, Outcome, Success, Usage
 from .footprints import Footprints, Launch
 from .relay import message_in
@@ -73,6 +74,12 @@ class RunEvidence:
     def messages(self) -> list[dict[str, Any]]:
         """The lines of the agent's output that are JSON objects."""
         return [each for each in map(message_in, self.stdout.split(b"\n")) if each is not None]
+
+    @property
+    def tool_error(self) -> str:
+        """An ending for a message that misses a command's effect: how a tool failed, if one did."""
+        failed = (e for e in self.trace.events if isinstance(e, ToolResult) and e.is_error)
+        return next((f"; the tool failed with {e.output.strip()[-300:]!r}" for e in failed), "")
 
     def was_told(self, *any_of: str | bytes) -> bool:
         """Whether one of these reached the agent."""

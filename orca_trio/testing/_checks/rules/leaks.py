@@ -95,8 +95,9 @@ async def _child_left_by(bench: Bench, *, is_cancelled: bool, **options: Any) ->
         try:
             if is_cancelled:
                 await probe.until(started.exists)
-            await (probe.cancel() if is_cancelled else probe.evidence())
-            skip_unless(await in_thread(started.exists), "the command did not start its child")
+            evidence = await (probe.cancel() if is_cancelled else probe.evidence())
+            reason = f"the command did not start its child{evidence.tool_error}"
+            skip_unless(await in_thread(started.exists), reason)
             left = await in_thread(finder.marked_processes)
             with trio.move_on_after(0 if is_kept else min(_DYING_SECONDS, bench.seconds_to_notice)):
                 while left:

@@ -109,7 +109,8 @@ async def _try_with_a_command(
         if seen != f"<{words[index]}>":
             evidence.skip_unless_it_succeeded()
             how = f"saw {seen[1:-1]!r} in place of" if seen else "left no sign of"
-            raise Violation(f"it ignores `{option}`: a command {how} {words[index]!r}{hint}")
+            ending = evidence.tool_error or hint
+            raise Violation(f"it ignores `{option}`: a command {how} {words[index]!r}{ending}")
 
     scenario = Scenario("tool", command=in_a_shell(script))
     return await _try_values(bench, scenario, option, settings, judge)

@@ -87,7 +87,7 @@ async def check_on_approval(bench: Bench) -> None:
     require(not denied.ran, "it ignores a Deny: the handler refused a command, which then ran")
     allowed, _ = await _run_with_handler(bench, Allow())
     message = "it ignores an Allow: the handler allowed a command, which then did not run"
-    require(allowed.ran or not plain.ran, message)
+    require(allowed.ran or not plain.ran, message + allowed.evidence.tool_error)
     if not allowed.ran:
         message = "it ignores a Deny: the agent and its tool fare just as they do after an Allow"
         fates = [
