@@ -147,6 +147,8 @@ class Inputs:
 
     def _sum_of_object(self, value: Any, held: bool) -> _Sum:
         kind = type(value)  # `isinstance` would believe a mock
+        if kind is types.FunctionType:
+            return self._sum_of_function(value, held)
         if _is_a_means(kind):
             return _Sum()
         if issubclass(kind, Backend):
@@ -162,8 +164,6 @@ class Inputs:
             return self._sum_of_call(value, held)
         if kind is types.MethodType:
             return _total([self._sum(value.__self__, held=True), self._sum(value.__func__, held)])
-        if kind is types.FunctionType:
-            return self._sum_of_function(value, held)
         if held and not _is_immutable(kind):
             self.mutable.append(value)
             return _Sum()

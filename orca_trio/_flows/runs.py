@@ -95,6 +95,11 @@ class Journal:
         self.is_open = False
         if self.is_cut_short and self._is_held_up and self._outer is not None:
             self._outer.hold_up()
+        if self.turns:
+            with trio.CancelScope(shield=True):
+                await self._close_turns()
+
+    async def _close_turns(self) -> None:
         for turn in self.turns:
             if self.is_cut_short and not (turn.is_answered or turn.is_void):
                 await turn.save()
@@ -136,8 +141,7 @@ async def keeping_turns(work: Work, key: str) -> AsyncIterator[Journal]:
         raise
     finally:
         _journal.reset(token)
-        with trio.CancelScope(shield=True):
-            await journal.close()
+        await journal.close()  # noqa: ASYNC102  # it shields itself
 
 
 class _JournalledTurn:

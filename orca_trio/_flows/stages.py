@@ -179,7 +179,7 @@ class _SavedStage:
 
     async def _run(self) -> Any:
         work = self._work
-        async with work.watched(), keeping_turns(work, self._outer.key("run", self._name)) as turns:
+        async with work, keeping_turns(work, self._outer.key("run", self._name)) as turns:
             value = await _call(self._outer.beneath(self._name, work=work), self._fn, self._args)
             # The work is done and paid for; a cancellation that arrives now must not lose it.
             with trio.CancelScope(shield=True):

@@ -87,7 +87,8 @@ class Work:
     ) -> None:
         self._reporter, self._run_id = current_reporter(), run_id
         self.store, self.tracking, self._outer = store, tracking, outer
-        self._directory = Path(os.path.realpath(directory))
+        real = os.path.realpath(directory)
+        self._directory = directory if real == str(directory) else Path(real)
         context = (outer.token if outer else "", store._path_to(self._directory))
         exact, without_numbers = inputs.digests()
         self.inputs, self._request = digest(context, exact), digest(context, without_numbers)
@@ -150,14 +151,16 @@ class Work:
         else:
             self.repeat(None)
 
-    @asynccontextmanager
-    async def watched(self) -> AsyncIterator[None]:
+    async def __aenter__(self) -> None:
         """Watch its tree for the length of a block."""
         try:
             await self.begin()
-            yield
-        finally:
+        except BaseException:
             self.end()
+            raise
+
+    async def __aexit__(self, *_: object) -> None:
+        self.end()
 
     async def begin(self) -> None:
         """Watch its tree from now until `end`."""

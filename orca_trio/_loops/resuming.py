@@ -63,7 +63,7 @@ class SavedEngine(Engine):
         self._initial = initial
         async with tracking_with(self._store, self._scope.tracking) as tracking:
             await self._find_place(tracking)
-            async with self._work.watched():
+            async with self._work:
                 await self._carry_on_or_start()
                 stopped = await self._cycles()
                 # The tokens and the time are both saved whatever else has failed.

@@ -8,7 +8,7 @@
 
 Every change takes effect with its last record, which for a checkpoint is `head`. Whatever a crash
 leaves before that is either unreferenced or a copy of something that `head` still holds, so there
-is nothing to recover. Nothing is cached either: after a failed write, the storage is the truth.
+is nothing to recover. No record is cached either: after a failed write, the storage is the truth.
 
 Failures are raised as `FileSystemError`.
 """
@@ -71,6 +71,8 @@ class Ledger:
     def __init__(self, storage: StateStorage) -> None:
         self._storage = storage
         self.path = storage.locate(HEAD)
+        self._maybe_in_head: set[str] | None = None
+        """Every note that `head` can hold, once the storage has said that nobody else writes."""
 
     def prepare(self) -> None:
         """Start a new store, or make sure that this version can read the existing one."""
@@ -99,6 +101,8 @@ class Ledger:
             head.pages, head.recent = head.pages + 1, []
         head.recent.append(digest)
         head.notes = {key: msgspec.Raw(value) for key, value in notes.items()}
+        if self._maybe_in_head is not None:
+            self._maybe_in_head.update(notes)  # a write that fails may take effect all the same
         self._write({**records, HEAD: _text(head)})
         return digest
 
@@ -140,9 +144,10 @@ class Ledger:
 
     def save_notes(self, notes: Mapping[str, str]) -> None:
         """In one write, of which a crash keeps at least the first if it keeps any."""
-        head, records = self._head(), {}
+        are_apart = self._maybe_in_head is not None and self._maybe_in_head.isdisjoint(notes)
+        head, records = None if are_apart else self._head(), {}
         for key, value in notes.items():
-            if key in head.notes:  # the copy in `head` would hide a record of its own
+            if head and key in head.notes:  # the copy in `head` would hide a record of its own
                 head.notes[key] = msgspec.Raw(value)
                 records[HEAD] = _text(head)
             else:
@@ -153,7 +158,10 @@ class Ledger:
         """The `note_key` of every note, if the storage can tell."""
         with as_file_errors(self.path):
             keys = self._storage._keys_in("notes")
-        return None if keys is None else {*keys, *map(note_key, self._head().notes)}
+        if keys is None:
+            return None
+        self._maybe_in_head = set(self._head().notes)
+        return {*keys, *map(note_key, self._maybe_in_head)}
 
     def locate_note(self, key: str) -> str:
         return self._storage.locate(note_key(key))

@@ -7,7 +7,7 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Generic, TypeVar, final, overload
+from typing import Any, Generic, TypeVar, cast, final, overload
 
 import msgspec
 import trio
@@ -44,7 +44,7 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
         self._ledger = ledger
         self._state_type = state_type
         # It makes calls take turns, and keeps them from queueing behind unrelated threads.
-        self._turn = trio.CapacityLimiter(1)
+        self._turn = cast("trio.CapacityLimiter", _OneAtATime())
         self._closed = False
         self._released = False
         self._possible_notes: set[str] = set()
@@ -329,6 +329,24 @@ class StateStore(trio.abc.AsyncResource, Generic[S]):
     def _decode_state(self, saved: Saved) -> S:
         state: S = _decode(saved, self._state_type, "the saved state")
         return state
+
+
+class _OneAtATime:
+    """A limiter for `trio.to_thread` that skips a trip through the scheduler when it is free.
+
+    The call is a checkpoint without that: it looks for a cancellation, and waits for its thread.
+    """
+
+    def __init__(self) -> None:
+        self._limiter = trio.CapacityLimiter(1)
+        self.release_on_behalf_of = self._limiter.release_on_behalf_of
+
+    @trio.lowlevel.enable_ki_protection
+    async def acquire_on_behalf_of(self, call: object) -> None:
+        if self._limiter.available_tokens:
+            self._limiter.acquire_on_behalf_of_nowait(call)
+        else:
+            await self._limiter.acquire_on_behalf_of(call)
 
 
 def check_store(store: object) -> None:

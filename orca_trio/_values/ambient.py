@@ -41,7 +41,8 @@ def absolute(path: Path) -> Path:
 def resolve_directory(path: StrPath | None = None) -> Path:
     """Make `path` absolute against the ambient directory, which is also what None means."""
     place = _place.get()
-    resolved = absolute((place.directory or Path()) / (path or ""))
+    start = place.directory or Path()
+    resolved = absolute(start / path if path else start)
     for original, copy in place.mirrors:
         real = resolved.resolve()
         if real.is_relative_to(original) and not real.is_relative_to(copy):

@@ -29,3 +29,16 @@ async def test_a_closed_store_does_not_answer_from_its_listing(open_store, path)
         or_throw(await store._load_notes(NAMES))
     with pytest.raises(trio.ClosedResourceError):
         await store._load_notes(NAMES)
+
+
+@pytest.mark.parametrize("listed", ["before", "after"])
+async def test_a_checkpoints_note_can_be_overwritten_once_notes_are_listed(
+    open_store, path, listed
+):
+    async with or_throw(await open_store(path, int)) as store:
+        if listed == "before":
+            or_throw(await store._load_notes(NAMES))
+        or_throw(await store.checkpoint(1, notes={"kept": 1}))
+        or_throw(await store._load_notes(NAMES))
+        or_throw(await store.save_note("kept", 2))
+        assert await store.load_note("kept", int) == Ok(2)
