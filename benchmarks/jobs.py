@@ -2,7 +2,8 @@
 
 Both sides keep SQLite in the same temporary folder, with `synchronous=FULL`. We use a write-ahead
 log. DBOS leaves SQLite's rollback journal on, so it is also timed on a file that has been switched
-to a log, and a bare commit to such a file shows what the disk alone costs.
+to a log, and a bare commit to such a file shows what the disk alone costs. Steps are timed from
+inside their workflow and stages from inside their job, so neither pays for making its database.
 """
 
 import contextlib
@@ -66,14 +67,15 @@ def _dbos_steps(journal):
             return 2 * number
 
         @DBOS.workflow()
-        def steps(count: int) -> None:
-            for number in range(count):
-                assert double(number) == 2 * number
+        def steps(count: int) -> dict[str, float]:
+            with _each_of(count) as figures:
+                for number in range(count):
+                    assert double(number) == 2 * number
+            return figures
 
         DBOS.launch()
         steps(FEW)  # what is loaded on first use counts for neither side
-        with _each_of(STEPS) as figures:
-            steps(STEPS)
+        figures = steps(STEPS)
         DBOS.destroy()
         saved = database.execute("SELECT count(*) FROM operation_outputs").fetchall()
         assert saved == [(FEW + STEPS,)]
@@ -95,8 +97,19 @@ async def bare_commits():
 async def plain_stages():
     with _state_folder(), tempfile.TemporaryDirectory() as work:
         await _time_job(_plain, FEW, work)
-        done, skipped = [await _time_job(_plain, STEPS, work) for _ in range(2)]
-    return done | {"skipped ms": skipped["ms"]}
+        with _each_of(1) as whole:
+            done = await _time_stages(work)
+        skipped = await _time_stages(work)
+    one_off = whole["ms"] - STEPS * done["ms"]
+    return done | {"skipped ms": skipped["ms"], "the job's start and end, ms": one_off}
+
+
+async def _time_stages(directory):
+    async with flow(job="plain", cwd=directory):
+        with _each_of(STEPS) as figures:
+            for number in range(STEPS):
+                await _plain(number)
+    return figures
 
 
 async def inside_repositories():
