@@ -49,7 +49,8 @@ SECTIONS = {
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - SECTIONS.keys():
         sys.exit(f"no section {unknown.pop()!r}; there are: {', '.join(SECTIONS)}")
-    packages = (f"{name} {version(name)}" for name in ("trio", "claude-agent-sdk", "openai-codex"))
+    names = ("trio", "claude-agent-sdk", "openai-codex", "agentabi", "dbos")
+    packages = (f"{name} {version(name)}" for name in names)
     print(f"Python {platform.python_version()} on {platform.platform()};", ", ".join(packages))
     for section in sys.argv[1:] or SECTIONS:
         SECTIONS[section]()

@@ -6,7 +6,6 @@ This process is the host. It imports nothing of weight but the contender and its
 import fcntl
 import json
 import os
-import resource
 import subprocess
 import sys
 import time
@@ -96,19 +95,21 @@ def long_line(name, cli, mebibytes):
     opening, closing = (json.dumps(message) + "\n").split("@")
     parts = [(opening, 1), ("x" * 1024, 1024 * mebibytes), (closing, 1)]
     acts = [("write", {"data": data, "repeat": n, "stderr": False}) for data, n in parts]
-    before, began = _peak_bytes(), time.process_time()
+    before, began = peak_bytes(), time.process_time()
     try:
         side_by_side(name, converse, cli, [prompt_for(*acts)], lambda text: sizes.append(len(text)))
     except ValueError as error:
         return {f"failures with {error!r}": 1}
     cpu = time.process_time() - began
     assert sizes == [mebibytes * MIB]
-    return {"CPU ms": cpu * 1e3, "peak, in lines": (_peak_bytes() - before) / sizes[0]}
+    return {"CPU ms": cpu * 1e3, "peak, in lines": (peak_bytes() - before) / sizes[0]}
 
 
-def _peak_bytes():
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
+def peak_bytes():
+    """Not `ru_maxrss`, which starts at the peak of the process that spawned this one."""
+    with open("/proc/self/status") as status:
+        [kibibytes] = (line.split()[1] for line in status if line.startswith("VmHWM:"))
+    return int(kibibytes) * 1024
 
 
 if __name__ == "__main__":

@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import os
-import resource
-import sys
 import tempfile
 import time
 
@@ -13,6 +11,7 @@ import trio
 
 import orca_trio
 from benchmarks.harness import interleaved, sample, table
+from benchmarks.hosts import peak_bytes
 from orca_trio.testing import FakeBackend, Say, ScriptedModel
 
 AT_ONCE = 16
@@ -90,10 +89,8 @@ async def queued(count, with_a_store):
                 convos = [warm.start_soon(nursery, "go") for _ in range(count)]
             seconds = time.process_time() - began
     assert all(convo.outcome.type == "success" for convo in convos)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
-    return {"CPU s": seconds, "CPU µs a run": seconds / count * 1e6, "peak RSS MB": peak / MIB}
+    peak = peak_bytes() / MIB
+    return {"CPU s": seconds, "CPU µs a run": seconds / count * 1e6, "peak RSS MB": peak}
 
 
 async def report_queued(rounds):
