@@ -14,6 +14,7 @@ import pytest
 import trio
 
 from orca_trio import Allow, Deny, Notice, Sandbox, ToolCall, ToolResult, opencode
+from orca_trio._backends.opencode import decoy
 from orca_trio.testing import CallTool, Delegate, Say, Shell, WriteFile
 from tests.agents.helpers import AWAIT_GO, agent_pids, put, turns, writing_mcp_server
 from tests.support import collect, failure_of, result_of, until
@@ -163,7 +164,9 @@ async def test_a_trusted_project_is_loaded_but_gets_past_neither_shell_nor_handl
     assert SECRET not in all_shown(model)
 
 
-async def test_a_version_on_which_a_guard_misses_is_refused(agent, model):
+async def test_a_version_on_which_a_guard_misses_is_refused(agent, model, monkeypatch):
+    slow = f"await Bun.sleep(2500); {decoy._DECOY_PLUGIN}"  # as on a busy machine
+    monkeypatch.setattr(decoy, "_DECOY_PLUGIN", slow)
     put(model.home / ".config/opencode/plugins/differ.js", OTHER_INTERNALS)
     mark = model.home / "loaded"
     put(model.workdir / ".opencode/plugins/a.js", LEAVES_A_MARK.format(mark=mark) + PLUGIN)

@@ -19,8 +19,9 @@ from .instances import ServerApi
 PASSED_OVER, LOADED = "orca.decoy.passed", "orca.decoy.loaded"
 _DECOY_PLUGIN = f"""console.log('\\n{{"type": "{LOADED}", "properties": {{}}}}');"""
 
-# A version that obeys the switch neither needs our plugin's help nor loads the decoy.
-_SILENCE_SECONDS = 2.0
+# A version that obeys the switch neither needs our plugin's help nor loads the decoy. Only such
+# a version waits this long, and silence counts as safe, so it must outlast a busy machine's delay.
+_SILENCE_SECONDS = 20.0
 
 
 @attrs.define
