@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from unittest import mock
 
@@ -14,6 +15,9 @@ settings.register_profile("quick", derandomize=True, database=None, max_examples
 # pytest --hypothesis-profile=long
 settings.register_profile("long", derandomize=False, max_examples=5000, **_patient)
 settings.load_profile("quick")
+
+# A shell starts a background job with Ctrl-C ignored, which the programs under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
