@@ -87,7 +87,9 @@ def test_forgetting_never_lets_two_holders_in(tmp_path):
             lock.release()
 
     def repeat(action):
-        for _ in range(60):
+        tries = 0
+        while tries < 60 or len(crowds) < 10:  # every try of one thread can meet another's hold
+            tries += 1
             try:
                 action()
             except FileSystemError as error:

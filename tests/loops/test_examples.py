@@ -82,7 +82,9 @@ async def test_in_a_dirty_tree_and_on_the_next_day(project, example):
         assert await getattr(examples, example)(agent) == Ok(run_git(project, "rev-parse", "HEAD"))
         assert run_git(project, "show", "--format=", "--name-only") == "answer.py"
         assert run_git(project, "status", "--short") == "A  private"
-        assert not any("diary" in c.prompt or "a/test_answer" in c.prompt for c in agent.calls)
+        prompts = "\n".join(call.prompt for call in agent.calls)
+        assert "diary" not in prompts
+        assert " a/test_answer" not in prompts  # a worktree's name can end in "a" too
         (project / "test_answer.py").write_text(FAILING_TEST.replace("42", str(value + 1)))
         run_git(project, "commit", "--message", "Raise the bar", "test_answer.py")
 
