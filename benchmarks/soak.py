@@ -41,6 +41,7 @@ from orca_trio.testing import FakeClaude, Fault, HttpError, Say, Shell, Stall
 
 AT_ONCE = 100
 ALLOWED_GROWTH_MB = 6
+M_ARENA_MAX = -8  # from glibc's malloc.h
 # A hundred interpreters starting on a small machine can make any one cleanup wait its turn.
 PATIENT = Timeouts(120, Timeouts().idle, Timeouts().total, 120)
 CARRIED_ON = "carried on"
@@ -237,9 +238,15 @@ def leftovers(home, made):
     }
 
 
+def use_one_heap():
+    """glibc gives threads heaps of their own, whose free ends `malloc_trim` cannot give back."""
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(M_ARENA_MAX, 1)
+
+
 def megabytes_held():
     gc.collect()
-    # glibc keeps what each thread has freed, as for a job's store, which would look like a leak.
+    # glibc keeps memory that has been freed, which would look like a leak.
     if give_back := getattr(ctypes.CDLL(None), "malloc_trim", None):
         give_back(0)
     return psutil.Process().memory_info().rss / 2**20
@@ -289,6 +296,7 @@ async def main(total, home):
 
 
 if __name__ == "__main__":
+    use_one_heap()
     # Not in /tmp, where any command may write.
     with tempfile.TemporaryDirectory(dir="/var/tmp") as home:
         move_into(home)
