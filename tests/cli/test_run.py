@@ -1,6 +1,7 @@
 """`orca-trio run`, with a fake `claude` on the PATH."""
 
 import json
+import shutil
 import signal
 import sys
 
@@ -216,6 +217,18 @@ async def test_a_signal_cleans_up_before_the_exit(machine, stop):
     assert json_lines(stdout)[-1]["reason"] == stop.name
     assert b"session fake-" in stderr
     assert b"Traceback" not in stderr
+
+
+async def test_under_nohup_a_hangup_does_not_stop_the_run(machine):
+    waits = Shell("touch running; until [ -e hung-up ]; do sleep 0.01; done")
+    machine.install_claude(FakeClaude.command(waits, Say("finished")))
+    with machine.start("run", "go", command=[shutil.which("nohup"), *COMMAND]) as process:
+        await until((machine.folder / "running").exists)
+        process.send_signal(signal.SIGHUP)
+        (machine.folder / "hung-up").touch()
+        stdout, _ = process.communicate()
+    assert process.returncode == 0
+    assert b"finished" in stdout
 
 
 async def test_a_closed_pipe_stops_even_a_silent_agent(machine):
