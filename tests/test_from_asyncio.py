@@ -136,12 +136,14 @@ def test_cancelling_again_and_again_does_not_cut_the_cleanup_short_or_touch_anot
         bystander = asyncio.create_task(run_from_asyncio(other.wait))
         task = asyncio.create_task(run_from_asyncio(work))
         await work.started.wait()
+        task.cancel("enough")
+        await work.stopping.wait()  # Trio wakes through a thread, so no count of passes is enough
         for _ in range(3):
             task.cancel("enough")
             await passes()
-        assert work.stopping.is_set()
-        assert not task.done()
+        cut_short = task.done()
         work.may_stop.set()
+        assert not cut_short
         with pytest.raises(asyncio.CancelledError, match="enough"):
             await task
         assert work.stopped
