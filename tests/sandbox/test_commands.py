@@ -281,8 +281,11 @@ async def test_the_folder_goes_when_the_host_has_no_descriptor_left(world):
         "from orca_trio.adapter import RunOptions, open_confinement\n"
         "async def main():\n"
         "    async with open_confinement(RunOptions(cwd=pathlib.Path.cwd())) as confinement:\n"
-        "        resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))\n"
+        "        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)\n"
+        "        resource.setrlimit(resource.RLIMIT_NOFILE, (3, hard))\n"
         "    print(confinement.folder.exists())\n"
+        # To end a thread at exit, glibc opens a library, and aborts if it cannot.
+        "    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))\n"
         "trio.run(main)"
     )
     done = await trio.run_process([sys.executable, "-c", code], cwd=world.work, capture_stdout=True)
